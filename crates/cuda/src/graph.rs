@@ -1,0 +1,146 @@
+//! Stream capture and graphs.
+
+use std::ffi::c_void;
+
+use crate::driver::{Handle, Result, call, fetch};
+use crate::{Context, Event, Stream};
+
+const THREAD_LOCAL_MODE: u32 = 1;
+const RELAXED_MODE: u32 = 2;
+
+/// Runs `work`, whose allocations and waits then do not disturb any capture in progress.
+pub fn relax_capture_mode<T>(work: impl FnOnce() -> T) -> T {
+    let mut mode = RELAXED_MODE;
+    // SAFETY: swaps the thread's mode with `mode`. It fails only where there is no driver, so no capture.
+    let mut swap = || _ = unsafe { call!(cuThreadExchangeStreamCaptureMode(&mut mode)) };
+    swap();
+    let result = work();
+    swap();
+    result
+}
+
+/// A node of a graph that is being captured.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Node(Handle);
+
+/// The state of a capturing stream at one moment.
+#[derive(Clone, Copy)]
+pub struct Capture {
+    /// Unique for the life of the process.
+    pub id: u64,
+    /// The node that the stream's next work will follow, if there is exactly one.
+    pub tip: Option<Node>,
+    stream: Stream,
+    graph: Handle,
+}
+
+impl Stream {
+    /// The capture that the stream is part of, if any.
+    pub fn capture(self) -> Result<Option<Capture>> {
+        const INVALIDATED: u32 = 2;
+        const INVALIDATED_ERROR: u32 = 901;
+        let (mut status, mut id, mut graph, mut tips, mut count) = (0, 0, 0, std::ptr::null(), 0);
+        // SAFETY: the stream is alive, and the call only stores its results.
+        unsafe { call!(cuStreamGetCaptureInfo_v2(self.0, &mut status, &mut id, &mut graph, &mut tips, &mut count)) }?;
+        if status == INVALIDATED {
+            crate::driver::get()?.check("the stream's capture", INVALIDATED_ERROR)?;
+        }
+        // SAFETY: the array is valid until the next call on the stream.
+        let tip = (status != 0 && count == 1).then(|| Node(unsafe { *tips }));
+        Ok((status != 0).then_some(Capture { id, tip, stream: self, graph }))
+    }
+}
+
+impl Capture {
+    /// Makes the stream's next work follow `node` too.
+    pub fn follow(self, node: Node) -> Result<()> {
+        const ADD: u32 = 0;
+        // SAFETY: the node belongs to this capture.
+        unsafe { call!(cuStreamUpdateCaptureDependencies(self.stream.0, &node.0, 1, ADD)) }
+    }
+
+    /// Adds a node that waits, at each launch, for what the event has recorded by then.
+    pub fn wait_at_launch(self, event: &Event) -> Result<()> {
+        const EXTERNAL: u32 = 1;
+        // SAFETY: both are alive.
+        unsafe { call!(cuStreamWaitEvent(self.stream.0, event.handle, EXTERNAL)) }
+    }
+
+    /// Adds a node that records the event after `node`, at each launch. Nothing follows it.
+    pub fn record_at_launch(self, event: &Event, after: Node) -> Result<Node> {
+        // SAFETY: a graph under capture may be added to, and the node belongs to it.
+        unsafe { fetch!(cuGraphAddEventRecordNode(self.graph, &after.0, 1, event.handle)) }.map(Node)
+    }
+
+    /// Makes `node` follow `to` in place of `from`.
+    pub fn move_node(self, node: Node, from: Node, to: Node) -> Result<()> {
+        // SAFETY: edges of a graph under capture may be changed, and the nodes belong to it.
+        unsafe {
+            call!(cuGraphAddDependencies(self.graph, &to.0, &node.0, 1))?;
+            call!(cuGraphRemoveDependencies(self.graph, &from.0, &node.0, 1))
+        }
+    }
+
+    /// Keeps `value` until the graph, its copies and their launches have all ended.
+    pub fn keep<T: Send + 'static>(self, value: T) -> Result<()> {
+        const NO_DESTRUCTOR_SYNC: u32 = 1;
+        const MOVE: u32 = 1;
+
+        unsafe extern "C" fn release<T: Send + 'static>(value: *mut c_void) {
+            // SAFETY: the driver calls this once, with the box made below.
+            let value = unsafe { Box::from_raw(value.cast::<T>()) };
+            // The driver's thread must neither block nor call CUDA, and dropping the value may do both.
+            _ = std::thread::Builder::new().spawn(move || drop(value));
+        }
+
+        let value = Box::into_raw(Box::new(value)).cast();
+        // SAFETY: the object owns the box, and the graph takes over its one reference.
+        unsafe {
+            let object = fetch!(cuUserObjectCreate(value, release::<T>, 1, NO_DESTRUCTOR_SYNC))?;
+            call!(cuGraphRetainUserObject(self.graph, object, 1, MOVE))
+        }
+    }
+}
+
+/// A graph that is ready to launch.
+pub struct Graph {
+    handle: Handle,
+    context: Context,
+}
+
+impl Graph {
+    /// Captures what `enqueue` puts on the stream.
+    pub fn capture<E: From<crate::Error>>(
+        context: Context,
+        stream: Stream,
+        enqueue: impl FnOnce() -> std::result::Result<(), E>,
+    ) -> std::result::Result<Self, E> {
+        let _entered = context.enter()?;
+        let mut graph = 0;
+        // SAFETY: the stream is alive, and the graph is ours to destroy once the capture has ended.
+        unsafe {
+            call!(cuStreamBeginCapture_v2(stream.0, THREAD_LOCAL_MODE))?;
+            let enqueued = enqueue();
+            let ended = call!(cuStreamEndCapture(stream.0, &mut graph));
+            let made = ended.and_then(|()| {
+                let made = fetch!(cuGraphInstantiateWithFlags(graph, 0)).map(|handle| Self { handle, context });
+                call!(cuGraphDestroy(graph)).and(made)
+            });
+            enqueued.and(made.map_err(E::from))
+        }
+    }
+
+    /// # Safety
+    /// All memory that the captured work uses must be valid until the stream has run it.
+    pub unsafe fn launch(&self, stream: Stream) -> Result<()> {
+        // SAFETY: the caller vouches for the memory.
+        unsafe { call!(cuGraphLaunch(self.handle, stream.0)) }
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        // SAFETY: the graph is ours. Its pending launches still run.
+        self.context.clean_up(|| unsafe { call!(cuGraphExecDestroy(self.handle)) });
+    }
+}

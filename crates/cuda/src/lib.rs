@@ -1,0 +1,18 @@
+//! The CUDA driver calls that allfold uses, checked and owning.
+//!
+//! The driver is loaded on first use, so nothing here needs CUDA to be installed. Objects remember
+//! their context, and no call leaves another context current than the one it found.
+
+mod context;
+mod driver;
+mod graph;
+mod memory;
+mod module;
+mod stream;
+
+pub use context::{Context, Device, Entered};
+pub use driver::{Error, Result, driver_version, version_text};
+pub use graph::{Capture, Graph, Node, relax_capture_mode};
+pub use memory::{DeviceMemory, ImportedMemory, IpcHandle, PinnedRange, ShareableMemory, is_known_to_cuda};
+pub use module::{Function, Module, Shape};
+pub use stream::{Event, OwnedStream, Stream};

@@ -1,0 +1,191 @@
+//! Memory that kernels can reach. Dropping any of it may wait for running kernels.
+
+use crate::driver::{Result, call, fetch};
+use crate::{Context, Device};
+
+/// Whether an address is device, pinned or managed memory, as opposed to pageable or unmapped.
+pub fn is_known_to_cuda(address: u64) -> Result<bool> {
+    const MEMORY_TYPE: u32 = 2;
+    let mut kind = 0u32;
+    let results = [(&raw mut kind).cast()];
+    // SAFETY: this attribute is a 32-bit value, and zero for an unknown address.
+    unsafe { call!(cuPointerGetAttributes(1, &MEMORY_TYPE, results.as_ptr(), address)) }.map(|()| kind != 0)
+}
+
+/// Memory as from `cudaMalloc`.
+pub struct DeviceMemory {
+    address: u64,
+    context: Context,
+}
+
+impl DeviceMemory {
+    pub fn new(context: Context, bytes: usize) -> Result<Self> {
+        let _entered = context.enter()?;
+        // SAFETY: only stores its result.
+        Ok(Self { address: unsafe { fetch!(cuMemAlloc_v2(bytes)) }?, context })
+    }
+
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    /// A handle with which another process can map this memory.
+    pub fn export(&self) -> Result<IpcHandle> {
+        let _entered = self.context.enter()?;
+        // SAFETY: the address starts an allocation.
+        unsafe { fetch!(cuIpcGetMemHandle(self.address)) }
+    }
+}
+
+impl Drop for DeviceMemory {
+    fn drop(&mut self) {
+        // SAFETY: the allocation is ours.
+        self.context.clean_up(|| unsafe { call!(cuMemFree_v2(self.address)) });
+    }
+}
+
+/// A `CUipcMemHandle`.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct IpcHandle(pub [[u8; 32]; 2]);
+
+/// Another process's device memory.
+pub struct ImportedMemory {
+    address: u64,
+    context: Context,
+}
+
+impl ImportedMemory {
+    pub fn new(context: Context, handle: IpcHandle) -> Result<Self> {
+        const LAZY_ENABLE_PEER_ACCESS: u32 = 1;
+        let _entered = context.enter()?;
+        // SAFETY: the driver checks the handle.
+        Ok(Self { address: unsafe { fetch!(cuIpcOpenMemHandle_v2(handle, LAZY_ENABLE_PEER_ACCESS)) }?, context })
+    }
+
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+}
+
+impl Drop for ImportedMemory {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours.
+        self.context.clean_up(|| unsafe { call!(cuIpcCloseMemHandle(self.address)) });
+    }
+}
+
+/// Host memory that is locked and mapped for a context's kernels.
+pub struct PinnedRange {
+    host: usize,
+    address: u64,
+    context: Context,
+}
+
+impl PinnedRange {
+    /// # Safety
+    /// The range must stay mapped for as long as the value lives.
+    pub unsafe fn new(context: Context, host: *mut u8, bytes: usize) -> Result<Self> {
+        const DEVICE_MAP: u32 = 2;
+        let _entered = context.enter()?;
+        // SAFETY: the caller vouches for the range.
+        unsafe { call!(cuMemHostRegister_v2(host, bytes, DEVICE_MAP)) }?;
+        let mut range = Self { host: host as usize, address: 0, context };
+        // SAFETY: the range is registered.
+        range.address = unsafe { fetch!(cuMemHostGetDevicePointer_v2(host, 0)) }?;
+        Ok(range)
+    }
+
+    /// The address at which kernels see the range.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+}
+
+impl Drop for PinnedRange {
+    fn drop(&mut self) {
+        // SAFETY: the registration is ours.
+        self.context.clean_up(|| unsafe { call!(cuMemHostUnregister(self.host as *mut u8)) });
+    }
+}
+
+/// A `CUmemLocation`.
+#[repr(C)]
+struct Location {
+    kind: u32,
+    device: i32,
+}
+
+impl From<Device> for Location {
+    fn from(device: Device) -> Self {
+        Self { kind: 1, device: device.0 }
+    }
+}
+
+/// A `CUmemAllocationProp`.
+#[repr(C)]
+pub(crate) struct AllocationProperties {
+    kind: u32,
+    handle_kinds: u32,
+    location: Location,
+    unused: [u64; 2],
+}
+
+/// A `CUmemAccessDesc`.
+#[repr(C)]
+pub(crate) struct AccessDescription {
+    location: Location,
+    access: u32,
+}
+
+/// Device memory that can be shared by descriptor, open to every device that can reach it.
+pub struct ShareableMemory {
+    address: u64,
+    bytes: usize,
+    context: Context,
+}
+
+impl ShareableMemory {
+    pub fn new(context: Context, bytes: usize) -> Result<Self> {
+        const PINNED: u32 = 1;
+        const DESCRIPTOR: u32 = 1;
+        const RECOMMENDED: u32 = 1;
+        const READ_WRITE: u32 = 3;
+
+        let _entered = context.enter()?;
+        let home = context.device();
+        let properties =
+            AllocationProperties { kind: PINNED, handle_kinds: DESCRIPTOR, location: home.into(), unused: [0; 2] };
+        let mut access = Vec::new();
+        for device in Device::all()? {
+            if device.can_access(home)? {
+                access.push(AccessDescription { location: device.into(), access: READ_WRITE });
+            }
+        }
+        // SAFETY: the calls get a fresh range and a fresh handle. The mapping keeps the memory after the release.
+        unsafe {
+            let granule = fetch!(cuMemGetAllocationGranularity(&properties, RECOMMENDED))?;
+            let bytes = bytes.checked_next_multiple_of(granule).unwrap_or(usize::MAX);
+            let handle = fetch!(cuMemCreate(bytes, &properties, 0))?;
+            let mapped = fetch!(cuMemAddressReserve(bytes, granule, 0, 0)).and_then(|address| {
+                let memory = Self { address, bytes, context };
+                call!(cuMemMap(address, bytes, 0, handle, 0))?;
+                call!(cuMemSetAccess(address, bytes, access.as_ptr(), access.len())).map(|()| memory)
+            });
+            call!(cuMemRelease(handle)).and(mapped)
+        }
+    }
+
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+}
+
+impl Drop for ShareableMemory {
+    fn drop(&mut self) {
+        // SAFETY: the range is ours. It is freed even if it was never mapped.
+        self.context.clean_up(|| unsafe {
+            call!(cuMemUnmap(self.address, self.bytes)).and(call!(cuMemAddressFree(self.address, self.bytes)))
+        });
+    }
+}

@@ -1,0 +1,143 @@
+//! Streams and events.
+
+use std::ffi::c_void;
+
+use crate::driver::{Error, Handle, Result, call, fetch};
+use crate::{Context, Device, Entered};
+
+/// A stream that someone else owns. The default is the legacy default stream of the current context.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Stream(pub(crate) Handle);
+
+impl Stream {
+    /// # Safety
+    /// `raw` must be a `cudaStream_t` or null, and stay alive while the value is used.
+    pub unsafe fn from_raw(raw: *mut c_void) -> Self {
+        Self(raw as Handle)
+    }
+
+    /// The `cudaStream_t`.
+    pub fn as_raw(self) -> *mut c_void {
+        self.0 as *mut c_void
+    }
+
+    /// Unlike the handle, this is never used again for another stream.
+    pub fn id(self) -> Result<u64> {
+        let mut id = 0;
+        // SAFETY: the stream is alive.
+        unsafe { call!(cuStreamGetId(self.0, &mut id)) }.map(|()| id)
+    }
+
+    /// The stream's device, if the stream does not belong to `context`.
+    pub fn foreign_device(self, context: Context) -> Result<Option<Device>> {
+        let mut owner = 0;
+        // SAFETY: the stream is alive.
+        unsafe { call!(cuStreamGetCtx(self.0, &mut owner)) }?;
+        if owner == context.handle {
+            return Ok(None);
+        }
+        let _entered = Entered::new(owner)?;
+        Device::current()
+    }
+
+    /// Makes later work on the stream wait for the work that the event last recorded.
+    pub fn wait(self, event: &Event) -> Result<()> {
+        // SAFETY: both are alive.
+        unsafe { call!(cuStreamWaitEvent(self.0, event.handle, 0)) }
+    }
+
+    pub fn record(self, event: &Event) -> Result<()> {
+        // SAFETY: both are alive.
+        unsafe { call!(cuEventRecord(event.handle, self.0)) }
+    }
+
+    pub fn synchronize(self) -> Result<()> {
+        // SAFETY: the stream is alive.
+        unsafe { call!(cuStreamSynchronize(self.0)) }
+    }
+
+    /// Copies between any two kinds of memory.
+    ///
+    /// # Safety
+    /// Both ranges must be valid until the stream has run the copy.
+    pub unsafe fn copy(self, to: u64, from: u64, bytes: usize) -> Result<()> {
+        // SAFETY: the caller vouches for the ranges.
+        unsafe { call!(cuMemcpyAsync(to, from, bytes, self.0)) }
+    }
+
+    /// # Safety
+    /// The range must be memory known to CUDA, and valid until the stream has filled it.
+    pub unsafe fn fill(self, at: u64, byte: u8, bytes: usize) -> Result<()> {
+        // SAFETY: the caller vouches for the range.
+        unsafe { call!(cuMemsetD8Async(at, byte, bytes, self.0)) }
+    }
+}
+
+/// A stream that does not synchronise with the default stream.
+pub struct OwnedStream {
+    stream: Stream,
+    context: Context,
+}
+
+impl OwnedStream {
+    pub fn new(context: Context) -> Result<Self> {
+        const NON_BLOCKING: u32 = 1;
+        let _entered = context.enter()?;
+        // SAFETY: only stores its result.
+        Ok(Self { stream: Stream(unsafe { fetch!(cuStreamCreate(NON_BLOCKING)) }?), context })
+    }
+}
+
+impl std::ops::Deref for OwnedStream {
+    type Target = Stream;
+
+    fn deref(&self) -> &Stream {
+        &self.stream
+    }
+}
+
+impl Drop for OwnedStream {
+    fn drop(&mut self) {
+        // SAFETY: the stream is ours. Its pending work still runs.
+        self.context.clean_up(|| unsafe { call!(cuStreamDestroy_v2(self.stream.0)) });
+    }
+}
+
+/// A point in a stream's work.
+pub struct Event {
+    pub(crate) handle: Handle,
+    context: Context,
+}
+
+impl Event {
+    pub fn new(context: Context) -> Result<Self> {
+        const DISABLE_TIMING: u32 = 2;
+        let _entered = context.enter()?;
+        // SAFETY: only stores its result.
+        Ok(Self { handle: unsafe { fetch!(cuEventCreate(DISABLE_TIMING)) }?, context })
+    }
+
+    /// Whether the recorded work has finished.
+    pub fn is_done(&self) -> Result<bool> {
+        const NOT_READY: u32 = 600;
+        let _entered = self.context.enter()?;
+        // SAFETY: the event is alive.
+        match unsafe { call!(cuEventQuery(self.handle)) } {
+            Err(Error::Call { code: NOT_READY, .. }) => Ok(false),
+            result => result.map(|()| true),
+        }
+    }
+
+    pub fn synchronize(&self) -> Result<()> {
+        let _entered = self.context.enter()?;
+        // SAFETY: the event is alive.
+        unsafe { call!(cuEventSynchronize(self.handle)) }
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: the event is ours.
+        self.context.clean_up(|| unsafe { call!(cuEventDestroy_v2(self.handle)) });
+    }
+}

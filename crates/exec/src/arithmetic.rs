@@ -1,0 +1,87 @@
+//! Element types and reductions, and the form in which the executors take them.
+
+use allfold_kernels::{Operator, Scaling};
+
+/// The type of a buffer's elements, in the order of `ncclDataType_t`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum DataType {
+    I8,
+    U8,
+    I32,
+    U32,
+    I64,
+    U64,
+    F16,
+    F32,
+    F64,
+    Bf16,
+    /// 8-bit float with 4 bits of exponent and no infinities.
+    F8E4M3,
+    /// 8-bit float with 5 bits of exponent.
+    F8E5M2,
+}
+
+impl DataType {
+    /// The bytes of one element.
+    pub fn size(self) -> usize {
+        match self {
+            Self::I8 | Self::U8 | Self::F8E4M3 | Self::F8E5M2 => 1,
+            Self::F16 | Self::Bf16 => 2,
+            Self::I32 | Self::U32 | Self::F32 => 4,
+            Self::I64 | Self::U64 | Self::F64 => 8,
+        }
+    }
+}
+
+/// How the ranks' elements combine.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Reduction {
+    #[default]
+    Sum,
+    Product,
+    Min,
+    Max,
+    Average,
+    /// A sum to which this rank gives its input times the element with these bits.
+    ScaledSum(u64),
+    /// Like `ScaledSum`, with the element read from this address when the call runs.
+    ScaledSumAt(u64),
+}
+
+/// A reduction on one type among a number of ranks.
+#[derive(Clone, Copy, Debug)]
+pub struct Arithmetic {
+    pub(crate) data_type: DataType,
+    pub(crate) operator: Operator,
+    pub(crate) scaling: Scaling,
+    pub(crate) scalar: u64,
+}
+
+impl Arithmetic {
+    pub fn new(data_type: DataType, reduction: Reduction, ranks: usize) -> Self {
+        use DataType::*;
+        let (operator, scaling, scalar) = match reduction {
+            Reduction::Sum => (Operator::Sum, Scaling::None, 0),
+            Reduction::Product => (Operator::Product, Scaling::None, 0),
+            Reduction::Min => (Operator::Min, Scaling::None, 0),
+            Reduction::Max => (Operator::Max, Scaling::None, 0),
+            Reduction::ScaledSum(bits) => (Operator::Sum, Scaling::Immediate, bits),
+            Reduction::ScaledSumAt(address) => (Operator::Sum, Scaling::Indirect, address),
+            Reduction::Average => {
+                let scalar = match data_type {
+                    I8 | U8 | I32 | U32 | I64 | U64 => ranks as u64,
+                    F64 => (1.0 / ranks as f64).to_bits(),
+                    F16 | F32 | Bf16 | F8E4M3 | F8E5M2 => (1.0 / ranks as f32).to_bits().into(),
+                };
+                (Operator::Sum, Scaling::Average, scalar)
+            }
+        };
+        Self { data_type, operator, scaling, scalar }
+    }
+
+    /// Whether a rank's input is multiplied as it is read, even by a step that only copies.
+    pub fn scales_input(&self) -> bool {
+        matches!(self.scaling, Scaling::Immediate | Scaling::Indirect)
+    }
+}

@@ -1,0 +1,134 @@
+//! The CPU executor. It speaks the Simple protocol and takes a task's tiles one after another.
+//!
+//! Nothing in it waits: a task advances as far as its links allow, so one thread can drive many ranks.
+
+mod elements;
+mod fold;
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use allfold_kernels::Port;
+use allfold_plan::{Action, Operand, Stage};
+use allfold_transports::{Direction, port_index};
+
+use crate::Task;
+use crate::program::ports_of;
+
+/// A task under way.
+pub struct Run<'a> {
+    task: Task<'a>,
+    tile: usize,
+    stage: usize,
+}
+
+impl<'a> Run<'a> {
+    pub fn new(task: Task<'a>) -> Self {
+        Self { task, tile: 0, stage: 0 }
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.tile == self.task.partition.tiles()
+    }
+}
+
+/// A host rank's ends of its links.
+pub struct Executor {
+    ports: Vec<Port>,
+}
+
+impl Executor {
+    /// # Safety
+    /// The ports must address host memory that outlives the executor.
+    pub unsafe fn new(ports: Vec<Port>) -> Self {
+        Self { ports }
+    }
+
+    /// Runs the next stage if its slots are there, and says whether it did.
+    ///
+    /// # Safety
+    /// The task's buffers must be valid host memory, and its channel must be one of this rank's.
+    pub unsafe fn advance(&mut self, run: &mut Run) -> bool {
+        let Task { program, channel, partition, .. } = run.task;
+        let stage = &program.plan.stages[run.stage];
+        let lane = &mut self.ports[channel.first_port + run.tile % partition.lanes * channel.port_pitch..];
+        if !ports_of(stage).all(|port| has_slot(&mut lane[port], channel.queues.slots)) {
+            return false;
+        }
+        // SAFETY: the caller vouches for the buffers, and the slots are ours until they are released.
+        unsafe { run_stage(&run.task, stage, run.tile, lane) };
+        for port in ports_of(stage) {
+            let port = &mut lane[port];
+            port.count = port.count.wrapping_add(1);
+            counter(port.post).store(port.count, Ordering::Release);
+        }
+        run.stage = (run.stage + 1) % program.plan.stages.len();
+        run.tile += usize::from(run.stage == 0);
+        true
+    }
+}
+
+fn counter<'a>(address: u64) -> &'a AtomicU64 {
+    // SAFETY: a port's counters are aligned, outlive the executor, and are only accessed atomically.
+    unsafe { AtomicU64::from_ptr(address as *mut u64) }
+}
+
+fn has_slot(port: &mut Port, slots: usize) -> bool {
+    let needed = port.count.wrapping_add(1).wrapping_sub(port.sends * slots as u64);
+    let enough = |seen: u64| seen.wrapping_sub(needed) as i64 >= 0;
+    if !enough(port.seen) {
+        port.seen = counter(port.poll).load(Ordering::Acquire);
+    }
+    enough(port.seen)
+}
+
+unsafe fn run_stage(task: &Task, stage: &Stage, tile: usize, lane: &[Port]) {
+    let (partition, queues) = (task.partition, task.channel.queues);
+    let address = |operand, direction| {
+        let in_buffer = |chunk| (chunk * partition.stride + tile * partition.tile) as u64;
+        match operand {
+            Operand::Input(chunk) => task.input + in_buffer(chunk),
+            Operand::Output(chunk) => task.output + in_buffer(chunk),
+            Operand::Link(peer) | Operand::Partial(peer) => {
+                let port = &lane[port_index(peer, direction)];
+                port.slots + (port.count as usize % queues.slots * queues.slot_bytes) as u64
+            }
+        }
+    };
+    for step in &stage.steps {
+        let bytes = partition.bytes(step.chunk, tile);
+        let sources = step.sources.iter().map(|&source| (source, address(source, Direction::Receive) as *const u8));
+        let destinations = step.destinations.iter().map(|&to| address(to, Direction::Send) as *mut u8);
+        let scaled = |arithmetic: &crate::Arithmetic| arithmetic.scales_input() && matches!(step.sources[0], Operand::Input(_));
+        match task.arithmetic.filter(|arithmetic| step.action != Action::Copy || scaled(arithmetic)) {
+            _ if bytes == 0 => {}
+            // SAFETY: the caller vouches for every operand's `bytes`.
+            Some(arithmetic) => unsafe { fold::fold(&arithmetic, step.action, sources, destinations, bytes) },
+            None => {
+                let from = address(step.sources[0], Direction::Receive) as *const u8;
+                // SAFETY: as above.
+                destinations.filter(|&to| to.cast_const() != from).for_each(|to| unsafe { from.copy_to(to, bytes) });
+            }
+        }
+    }
+}
+
+/// Paces a wait: it spins briefly, then gives its core to other ranks, then sleeps.
+#[derive(Default)]
+pub struct Backoff {
+    turns: u32,
+    yielding_since: Option<Instant>,
+}
+
+impl Backoff {
+    pub fn pause(&mut self) {
+        if self.turns < 64 {
+            self.turns += 1;
+            return std::hint::spin_loop();
+        }
+        match self.yielding_since.get_or_insert_with(Instant::now).elapsed() {
+            waited if waited < Duration::from_millis(2) => std::thread::yield_now(),
+            waited => std::thread::sleep((waited / 32).min(Duration::from_millis(1))),
+        }
+    }
+}

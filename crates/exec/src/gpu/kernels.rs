@@ -1,0 +1,109 @@
+//! Loads the kernels, once per context and all at once: a lazy load can deadlock against a kernel that waits.
+
+use std::ffi::CStr;
+use std::sync::Mutex;
+
+use allfold_cuda::{Context, Function, Module, version_text};
+use allfold_kernels::{ARCHITECTURES, CUDA_VERSION};
+
+use super::Error;
+use crate::DataType;
+
+/// The executor for each `DataType`, in its order.
+const FOLDS: [&CStr; 12] = [
+    c"allfold_int8",
+    c"allfold_int8",
+    c"allfold_int32",
+    c"allfold_int32",
+    c"allfold_int64",
+    c"allfold_int64",
+    c"allfold_f16",
+    c"allfold_f32",
+    c"allfold_f64",
+    c"allfold_bf16",
+    c"allfold_e4m3",
+    c"allfold_e5m2",
+];
+
+#[derive(Clone)]
+pub(super) struct Kernels {
+    folds: Vec<Function>,
+    bytes: Function,
+    pub upload: Function,
+}
+
+impl Kernels {
+    pub fn of(context: Context) -> Result<Self, Error> {
+        static LOADED: Mutex<Vec<(u64, Kernels)>> = Mutex::new(Vec::new());
+        let id = context.id()?;
+        let mut loaded = LOADED.lock().expect("the list is never left half changed");
+        if let Some((_, kernels)) = loaded.iter().find(|(known, _)| *known == id) {
+            return Ok(kernels.clone());
+        }
+        let build = Build { cuda: CUDA_VERSION, architectures: ARCHITECTURES };
+        build.check(allfold_cuda::driver_version()?, context.device().architecture()?)?;
+        // SAFETY: the check has shown that the build made an image.
+        let module = unsafe { Module::load(context, allfold_kernels::image()) }?;
+        let kernels = Self {
+            folds: FOLDS.iter().map(|name| module.function(name)).collect::<Result<_, _>>()?,
+            bytes: module.function(c"allfold_bytes")?,
+            upload: module.function(c"allfold_upload")?,
+        };
+        loaded.push((id, kernels.clone()));
+        Ok(kernels)
+    }
+
+    /// The executor that folds this type, or with none the one that only moves bytes.
+    pub fn executor(&self, data_type: Option<DataType>) -> Function {
+        data_type.map_or(self.bytes, |data_type| self.folds[data_type as usize])
+    }
+}
+
+struct Build<'a> {
+    cuda: u32,
+    architectures: &'a [u32],
+}
+
+impl Build<'_> {
+    /// Machine code runs on any driver of its major release. PTX needs one as new as its compiler.
+    fn check(&self, driver: u32, gpu: u32) -> Result<(), Error> {
+        let Some(&oldest) = self.architectures.first() else {
+            let text = "this build of allfold has no GPU code, because no CUDA compiler was found: run ci/setup or set CUDA_HOME, and build again";
+            return Err(Error::NoCode(text.into()));
+        };
+        if gpu < oldest {
+            return Err(Error::NoCode(format!(
+                "the GPU is sm_{gpu}, but this build of allfold (CUDA {}) has code for sm_{oldest} and later: \
+                 build with a CUDA compiler that supports the GPU and with ALLFOLD_CUDA_ARCHS unset; sm_70 is the oldest that works",
+                version_text(self.cuda)
+            )));
+        }
+        let has_machine_code = self.architectures.iter().any(|&built| built / 10 == gpu / 10 && built <= gpu);
+        let needed = if has_machine_code { self.cuda / 1000 * 1000 } else { self.cuda };
+        if driver < needed { Err(allfold_cuda::Error::OldDriver { found: driver, needed }.into()) } else { Ok(()) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn refusal(cuda: u32, architectures: &[u32], driver: u32, gpu: u32) -> Option<String> {
+        Build { cuda, architectures }.check(driver, gpu).err().map(|error| error.to_string())
+    }
+
+    #[test]
+    fn a_refusal_names_both_versions_and_the_remedy() {
+        assert_eq!(refusal(12090, &[70, 80, 90], 12020, 89), None);
+        assert_eq!(refusal(12090, &[70, 80, 90], 13000, 120), None);
+        for (text, words) in [
+            (refusal(13000, &[75, 90], 12080, 90), ["CUDA 12.8", "needs 13.0", "update the driver"]),
+            (refusal(12090, &[70, 90], 12080, 100), ["CUDA 12.8", "needs 12.9", "update the driver"]),
+            (refusal(13000, &[75, 90], 13000, 70), ["is sm_70", "for sm_75", "build with"]),
+            (refusal(0, &[], 13000, 90), ["no GPU code", "ci/setup", "CUDA_HOME"]),
+        ] {
+            let text = text.expect("a refusal");
+            assert!(words.iter().all(|word| text.contains(word)), "{text}");
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! Gathers tasks into one kernel launch.
+//!
+//! All teams of a launch run at once. So tasks that must progress together, such as a send and a
+//! receive or the ranks that one thread drives on one GPU, cannot wait behind each other.
+
+use allfold_cuda::{Shape, Stream};
+use allfold_kernels::{self as device, BLOCK_THREADS, INLINE_WORDS, OPEN_PORT_BYTES, UPLOAD_WORDS, WARP_THREADS};
+use bytemuck::Zeroable;
+
+use super::{Error, Executor};
+use crate::{DataType, Task};
+
+/// The most teams in a block: one warp each.
+pub const TEAMS_PER_BLOCK: usize = BLOCK_THREADS / WARP_THREADS;
+
+/// The shared memory that every GPU gives a block. It holds the image and the open ports.
+pub(super) const SHARED_BYTES: usize = 48 << 10;
+
+const TASK_WORDS: usize = size_of::<device::Task>() / 4;
+
+/// A launch in the making. It keeps its room when it is used again, so a lone call allocates nothing.
+#[derive(Default)]
+pub struct Launch {
+    tasks: Vec<device::Task>,
+    plans: Vec<u32>,
+    image: Vec<u32>,
+    data_type: Option<DataType>,
+}
+
+impl Launch {
+    /// The sends and receives that surely fit in one launch.
+    pub const MOST_TRANSFERS: usize = 400;
+
+    /// Adds a task whose lanes are the teams from `first_team` on. A team runs its tasks in order.
+    /// The tasks of a launch must not fold different types.
+    pub fn add(&mut self, executor: &Executor, task: &Task, first_team: usize) {
+        let Task { program, channel, partition, arithmetic, .. } = *task;
+        self.data_type = self.data_type.or(arithmetic.map(|arithmetic| arithmetic.data_type));
+        self.tasks.push(device::Task {
+            input: task.input,
+            output: task.output,
+            stride: partition.stride as u64,
+            limit: partition.limit as u64,
+            ports: executor.port_address(channel.first_port + program.ports.start),
+            scalar: arithmetic.map_or(0, |arithmetic| arithmetic.scalar),
+            abort: executor.abort.address(),
+            tile: partition.tile as u32,
+            slot_bytes: channel.queues.slot_bytes as u32,
+            first_team: first_team as u16,
+            lanes: partition.lanes as u16,
+            port_pitch: channel.port_pitch as u16,
+            port_count: program.ports.len() as u16,
+            plan: self.plans.len() as u16,
+            protocol: channel.protocol as u8,
+            slots: channel.queues.slots as u8,
+            operator: arithmetic.map_or(0, |arithmetic| arithmetic.operator as u8),
+            scaling: arithmetic.map_or(0, |arithmetic| arithmetic.scaling as u8),
+            is_signed: matches!(self.data_type, Some(DataType::I8 | DataType::I32 | DataType::I64)).into(),
+            unused: 0,
+        });
+        self.plans.extend_from_slice(&program.words);
+    }
+
+    /// Launches the tasks in at most `blocks` blocks, and empties the launch.
+    ///
+    /// # Safety
+    /// The executor's context must be current, and the stream must follow the earlier work of every
+    /// executor that has a task here. Those executors and the tasks' buffers must outlive the kernel.
+    pub unsafe fn submit(&mut self, executor: &Executor, blocks: usize, stream: Stream) -> Result<(), Error> {
+        let kernel = executor.kernels.executor(self.data_type.take());
+        let teams = self.tasks.iter().map(|task| usize::from(task.first_team + task.lanes)).max().unwrap_or(1);
+        let team_ports = self.tasks.iter().map(|task| task.port_count).max().unwrap_or(0);
+        let blocks = blocks.min(teams);
+        let teams_per_block = teams.div_ceil(blocks).next_power_of_two();
+
+        let mut argument = device::Launch { tasks: self.tasks.len() as u16, team_ports, ..Zeroable::zeroed() };
+        let image = self.take_image();
+        let shared_bytes = size_of_val(image) + teams_per_block * usize::from(team_ports) * OPEN_PORT_BYTES;
+        let team_threads = BLOCK_THREADS / teams_per_block;
+        if shared_bytes > SHARED_BYTES || team_threads < WARP_THREADS.max(team_ports.into()) {
+            return Err(Error::Crowded);
+        }
+        (argument.words, argument.team_shift) = (image.len() as u16, team_threads.ilog2() as u16);
+
+        if image.len() <= INLINE_WORDS {
+            argument.image[..image.len()].copy_from_slice(image);
+        } else {
+            argument.uploaded = executor.memory.address();
+            for (part, target) in image.chunks(UPLOAD_WORDS).zip((argument.uploaded..).step_by(4 * UPLOAD_WORDS)) {
+                let mut upload = device::Upload { target, words: part.len() as u64, ..Zeroable::zeroed() };
+                upload.image[..part.len()].copy_from_slice(part);
+                let shape = Shape { blocks: 1, threads: BLOCK_THREADS, shared_bytes: 0 };
+                // SAFETY: the image fits its room, and the work that last read that room is ahead on the stream.
+                unsafe { executor.kernels.upload.launch(shape, stream, &upload) }?;
+            }
+        }
+        // SAFETY: the caller vouches for everything that the tasks address.
+        Ok(unsafe { kernel.launch(Shape { blocks, threads: BLOCK_THREADS, shared_bytes }, stream, &argument) }?)
+    }
+
+    fn take_image(&mut self) -> &[u32] {
+        let plans_at = (self.tasks.len() * TASK_WORDS) as u16;
+        self.image.clear();
+        for mut task in self.tasks.drain(..) {
+            task.plan = task.plan.wrapping_add(plans_at);
+            self.image.extend_from_slice(bytemuck::cast_slice(&[task]));
+        }
+        self.image.append(&mut self.plans);
+        self.image.resize(self.image.len().next_multiple_of(4), 0);
+        &self.image
+    }
+}

@@ -1,0 +1,58 @@
+//! The GPU executor's host side: it turns tasks into launches and keeps them in order.
+
+mod kernels;
+mod launch;
+mod order;
+
+use allfold_cuda::{Context, DeviceMemory, Stream};
+use allfold_kernels::Port;
+use allfold_transports::AbortWord;
+use allfold_transports::shm::HostView;
+
+use self::kernels::Kernels;
+pub use self::launch::{Launch, TEAMS_PER_BLOCK};
+pub use self::order::{Events, Order};
+
+/// Why work could not be put on a GPU.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Cuda(#[from] allfold_cuda::Error),
+    #[error(transparent)]
+    Transport(#[from] allfold_transports::Error),
+    /// The build has no code that the GPU can run.
+    #[error("{0}")]
+    NoCode(String),
+    #[error("the group holds too many ranks of one GPU for a single launch: give each rank a thread or a process")]
+    Crowded,
+}
+
+/// What a rank's kernels need on its GPU. It must outlive them.
+pub struct Executor {
+    context: Context,
+    kernels: Kernels,
+    /// Room for an uploaded image, and then the ports.
+    memory: DeviceMemory,
+    abort: HostView,
+}
+
+impl Executor {
+    /// Loads the kernels if the context lacks them, and copies the ports to the GPU on `stream`.
+    pub fn new(context: Context, ports: &[Port], abort: &AbortWord, stream: Stream) -> Result<Self, Error> {
+        let kernels = Kernels::of(context)?;
+        let memory = DeviceMemory::new(context, launch::SHARED_BYTES + size_of_val(ports))?;
+        let executor = Self { context, kernels, memory, abort: abort.view(context)? };
+        // SAFETY: both ranges hold the ports, and the copy is over before either can end.
+        unsafe { stream.copy(executor.port_address(0), ports.as_ptr() as u64, size_of_val(ports)) }?;
+        stream.synchronize()?;
+        Ok(executor)
+    }
+
+    pub fn context(&self) -> Context {
+        self.context
+    }
+
+    fn port_address(&self, index: usize) -> u64 {
+        self.memory.address() + (launch::SHARED_BYTES + index * size_of::<Port>()) as u64
+    }
+}

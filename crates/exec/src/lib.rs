@@ -1,0 +1,14 @@
+//! Runs plans, on a CUDA stream or on the CPU.
+//!
+//! A plan is compiled once into a [`Program`]. Each call binds one to buffers, which makes a [`Task`].
+//! Both executors cut a task into the same tiles and speak the same links, so they can be peers.
+
+mod arithmetic;
+pub mod cpu;
+pub mod gpu;
+mod program;
+mod task;
+
+pub use arithmetic::{Arithmetic, DataType, Reduction};
+pub use program::Program;
+pub use task::{Partition, Task};

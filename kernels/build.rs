@@ -1,0 +1,84 @@
+//! Compiles the kernels into one image: machine code for each GPU generation, and PTX for later ones.
+//! It downloads nothing. With no CUDA compiler the image is empty, and the library serves host memory only.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+fn main() {
+    println!("cargo::rerun-if-changed=cuda");
+    let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
+    let image = out.join("kernels.fatbin");
+
+    let (version, architectures) = match find_compiler() {
+        Some(nvcc) => {
+            let architectures = architectures(&nvcc);
+            compile(&nvcc, &architectures, &image);
+            (cuda_version(&nvcc), architectures)
+        }
+        None => {
+            println!("cargo::warning=no CUDA compiler (nvcc) found: building for host memory only");
+            std::fs::write(&image, []).expect("OUT_DIR is writable");
+            (0, Vec::new())
+        }
+    };
+    std::fs::write(out.join("built.rs"), format!("({version}, &{architectures:?})")).expect("OUT_DIR is writable");
+}
+
+fn variable(name: &str) -> Option<String> {
+    println!("cargo::rerun-if-env-changed={name}");
+    env::var(name).ok()
+}
+
+fn find_compiler() -> Option<PathBuf> {
+    let named = variable("CUDA_HOME").map(|home| Path::new(&home).join("bin"));
+    let set_up = Path::new(env!("CARGO_MANIFEST_DIR")).join("../.tools/cuda/bin");
+    let path = env::var_os("PATH").unwrap_or_default();
+    let folders = named.into_iter().chain([set_up.clone()]).chain(env::split_paths(&path));
+    let nvcc = folders.chain(["/usr/local/cuda/bin".into()]).map(|dir| dir.join("nvcc")).find(|nvcc| nvcc.is_file());
+    // Naming a file that is missing makes cargo look again at every build.
+    println!("cargo::rerun-if-changed={}", nvcc.as_ref().unwrap_or(&set_up.join("nvcc")).display());
+    nvcc
+}
+
+fn run(command: &mut Command) -> String {
+    let output = command.output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
+    assert!(output.status.success(), "{command:?} failed:\n{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8_lossy(&output.stdout).into_owned()
+}
+
+/// The compiler's release in the driver's notation: 12.9 is 12090.
+fn cuda_version(nvcc: &Path) -> u32 {
+    let text = run(Command::new(nvcc).arg("--version"));
+    let release = text.split_once("release ").expect("nvcc names its release").1;
+    let mut numbers = release.split(['.', ',']).map(|number| number.parse::<u32>().expect("a version number"));
+    numbers.next().expect("a major version") * 1000 + numbers.next().expect("a minor version") * 10
+}
+
+/// Machine code also runs on later GPUs of its generation, so the first of each generation is enough.
+fn architectures(nvcc: &Path) -> Vec<u32> {
+    let (list, chosen) = match variable("ALLFOLD_CUDA_ARCHS") {
+        Some(list) => (list, true),
+        None => (run(Command::new(nvcc).arg("--list-gpu-code")).replace("sm_", ""), false),
+    };
+    let parse = |word: &str| word.parse().unwrap_or_else(|_| panic!("ALLFOLD_CUDA_ARCHS: {word:?} is not a number"));
+    let mut found: Vec<u32> = list.replace(',', " ").split_whitespace().map(parse).collect();
+    found.sort_unstable();
+    if !chosen {
+        found.retain(|architecture| (70..130).contains(architecture));
+        found.dedup_by_key(|architecture| *architecture / 10);
+    }
+    assert!(!found.is_empty(), "no GPU architecture to build for: check ALLFOLD_CUDA_ARCHS");
+    found
+}
+
+/// All machine code comes from one PTX, so every GPU runs the source path that the tests ran.
+fn compile(nvcc: &Path, architectures: &[u32], image: &Path) {
+    let ptx = format!("compute_{}", architectures[0]);
+    let machine_code: String = architectures.iter().map(|architecture| format!("sm_{architecture},")).collect();
+    run(Command::new(nvcc)
+        .args(["-std=c++17", "--fmad=false", "--fatbin", "--threads=0", "-Xfatbin=-compress-all"])
+        .args(["-Wno-deprecated-gpu-targets", &format!("-gencode=arch={ptx},code=[{machine_code}{ptx}]")])
+        .args(["cuda/executor.cu", "-o"])
+        .arg(image));
+}

@@ -1,0 +1,78 @@
+// How data lies in a slot. A warp moves one unit at a time: 1 KiB of slot, two vectors per thread.
+//
+// Each protocol says how many bytes of payload a unit holds, which of them a thread carries, and how
+// a thread turns its payload into its two slot vectors and back. A slot's flag is the number of its
+// message on the link, counted from one.
+#pragma once
+
+#include "ptx.cuh"
+
+// A thread's share of one unit.
+struct Share {
+  Vector at[2];
+};
+
+// Every 8-byte word is half data and half flag. Eight bytes arrive whole on every path.
+struct Ll {
+  static constexpr bool FLAGGED = true;
+  static constexpr u32 PAYLOAD = 512, VECTORS = 1;
+  static constexpr u32 COPY_UNITS = 1, FOLD_UNITS = 1, FOLD_SOURCES = 8;
+
+  static DEVICE u32 offset(u32, u32 thread) { return thread * 16; }
+  static DEVICE bool travels(u32, u32 thread, int bytes) { return int(thread * 16) < bytes; }
+
+  static DEVICE Share encode(Share data, u64 flag, u32) {
+    const auto spread = [&](u64 half) { return Vector{flag << 32 | u32(half), flag << 32 | half >> 32}; };
+    return {{spread(data.at[0].low), spread(data.at[0].high)}};
+  }
+
+  static DEVICE bool arrived(Vector wire, u64 flag, u32) {
+    return u32(wire.low >> 32) == u32(flag) && u32(wire.high >> 32) == u32(flag);
+  }
+
+  static DEVICE Share decode(Share wire, u32) {
+    const auto join = [](Vector words) { return words.high << 32 | u32(words.low); };
+    return {{{join(wire.at[0]), join(wire.at[1])}}};
+  }
+};
+
+// Every 128-byte line ends in a flag. It needs a path on which a warp's store of a line arrives whole.
+// The thread that holds a line's flag carries one vector of payload, half in each of its two lines.
+struct Ll128 {
+  static constexpr bool FLAGGED = true;
+  static constexpr u32 PAYLOAD = 960, VECTORS = 2;
+  static constexpr u32 COPY_UNITS = 4, FOLD_UNITS = 1, FOLD_SOURCES = 4;
+
+  static DEVICE bool holds_flag(u32 thread) { return thread % 8 == 7; }
+
+  static DEVICE u32 offset(u32 vector, u32 thread) {
+    if (vector == 0) return thread * 16;
+    return holds_flag(thread) ? 1 << 30 : 512 + (thread - thread / 8) * 16;
+  }
+
+  static DEVICE bool travels(u32, u32, int bytes) { return bytes > 0; }
+
+  static DEVICE Share encode(Share data, u64 flag, u32 thread) {
+    return holds_flag(thread) ? Share{{{data.at[0].low, flag}, {data.at[0].high, flag}}} : data;
+  }
+
+  static DEVICE bool arrived(Vector wire, u64 flag, u32 thread) { return !holds_flag(thread) || wire.high == flag; }
+
+  static DEVICE Share decode(Share wire, u32 thread) {
+    if (holds_flag(thread)) wire.at[0].high = wire.at[1].low;
+    return wire;
+  }
+};
+
+// Plain data. The sender releases a counter once the whole slot is written.
+struct Simple {
+  static constexpr bool FLAGGED = false;
+  static constexpr u32 PAYLOAD = 1024, VECTORS = 2;
+  static constexpr u32 COPY_UNITS = 4, FOLD_UNITS = 2, FOLD_SOURCES = 4;
+
+  static DEVICE u32 offset(u32 vector, u32 thread) { return vector * 512 + thread * 16; }
+  static DEVICE bool travels(u32 vector, u32 thread, int bytes) { return int(offset(vector, thread)) < bytes; }
+  static DEVICE Share encode(Share data, u64, u32) { return data; }
+  static DEVICE bool arrived(Vector, u64, u32) { return true; }
+  static DEVICE Share decode(Share wire, u32) { return wire; }
+};

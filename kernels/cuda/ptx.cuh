@@ -1,0 +1,116 @@
+// Everything that the kernels ask of the hardware. No other file holds inline PTX or a CUDA built-in.
+//
+// Memory that a peer writes or reads is only ever touched at system scope, or after a system-scope
+// acquire: device scope would pass every test on one GPU and fail on eight.
+#pragma once
+
+#include "types.h"
+
+#define DEVICE __device__ __forceinline__
+#define OUT_OF_LINE __device__ __noinline__
+#define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads, 1) void
+#define PARAMETER const __grid_constant__
+
+DEVICE u32 thread_index() { return threadIdx.x; }
+DEVICE u32 block_index() { return blockIdx.x; }
+DEVICE u32 block_threads() { return blockDim.x; }
+DEVICE u32 grid_blocks() { return gridDim.x; }
+
+DEVICE u8* block_memory() {
+  extern __shared__ __align__(16) u8 memory[];
+  return memory;
+}
+
+DEVICE void block_sync() { __syncthreads(); }
+DEVICE void warp_sync() { __syncwarp(); }
+DEVICE bool warp_any(bool vote) { return __any_sync(0xffffffff, vote); }
+
+// A barrier among `threads` threads of the block. Returns whether any of them voted.
+DEVICE bool barrier_any(u32 barrier, u32 threads, bool vote) {
+  u32 result;
+  asm volatile(
+      "{ .reg .pred vote, any; setp.ne.u32 vote, %1, 0; barrier.red.or.pred any, %2, %3, vote; selp.u32 %0, 1, 0, any; }"
+      : "=r"(result)
+      : "r"(u32(vote)), "r"(barrier), "r"(threads)
+      : "memory");
+  return result;
+}
+
+// Counters and the abort word.
+
+DEVICE u64 load_acquire(u64 address) {
+  u64 value;
+  asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+  return value;
+}
+
+DEVICE void store_release(u64 address, u64 value) {
+  asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+}
+
+DEVICE void store_relaxed(u64 address, u64 value) {
+  asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+}
+
+// Slots. Each 8-byte half is atomic.
+
+DEVICE Vector load_slot(u64 address) {
+  Vector value;
+  asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];" : "=l"(value.low), "=l"(value.high) : "l"(address));
+  return value;
+}
+
+DEVICE void store_slot(u64 address, Vector value) {
+  asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(address), "l"(value.low), "l"(value.high));
+}
+
+// The caller's buffers. They are touched once, so they leave the cache first and the slots stay in it.
+
+DEVICE Vector load_buffer(u64 address) {
+  Vector value;
+  asm volatile("ld.global.cs.v2.u64 {%0, %1}, [%2];" : "=l"(value.low), "=l"(value.high) : "l"(address));
+  return value;
+}
+
+DEVICE void store_buffer(u64 address, Vector value) {
+  asm volatile("st.global.cs.v2.u64 [%0], {%1, %2};" ::"l"(address), "l"(value.low), "l"(value.high));
+}
+
+// Memory that only this rank touches.
+
+template <class T>
+DEVICE T load_own(u64 address) {
+  T* pointer = reinterpret_cast<T*>(address);
+  __builtin_assume(__isGlobal(pointer));
+  return *pointer;
+}
+
+template <class T>
+DEVICE void store_own(u64 address, T value) {
+  T* pointer = reinterpret_cast<T*>(address);
+  __builtin_assume(__isGlobal(pointer));
+  *pointer = value;
+}
+
+// Floating point. In `minimum` and `maximum` a NaN loses, and -0 is below +0.
+
+DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
+DEVICE double as_float(u64 bits) { return __longlong_as_double(bits); }
+DEVICE u32 as_bits(float value) { return __float_as_uint(value); }
+DEVICE u64 as_bits(double value) { return __double_as_longlong(value); }
+DEVICE float minimum(float a, float b) { return fminf(a, b); }
+DEVICE double minimum(double a, double b) { return fmin(a, b); }
+DEVICE float maximum(float a, float b) { return fmaxf(a, b); }
+DEVICE double maximum(double a, double b) { return fmax(a, b); }
+
+DEVICE float from_half(u16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+DEVICE u16 to_half(float value) {
+  u16 bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}

@@ -1,0 +1,57 @@
+// What the host and the kernels share. src/layout.rs holds the same definitions, with their meaning.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+struct alignas(16) Vector {
+  u64 low, high;
+};
+
+constexpr u32 WARP_THREADS = 32;
+constexpr u32 BLOCK_THREADS = 512;
+constexpr u32 UNIT_BYTES = 1024;
+constexpr u32 INLINE_WORDS = 252;
+constexpr u32 UPLOAD_WORDS = 1020;
+constexpr u64 BROKEN = ~0ull;
+
+enum class Protocol : u8 { Ll, Ll128, Simple };
+enum class Operator : u8 { Sum, Product, Min, Max };
+enum class Scaling : u8 { None, Average, Immediate, Indirect };
+enum class Action : u32 { Copy, Fold, Finish };
+enum class Place : u32 { Input, Output, Link, Partial };
+
+struct alignas(16) Port {
+  u64 count, seen;
+  u64 slots, poll;
+  u64 post, sends;
+};
+
+struct Task {
+  u64 input, output;
+  u64 stride, limit;
+  u64 ports, scalar, abort;
+  u32 tile, slot_bytes;
+  u16 first_team, lanes, port_pitch, port_count, plan;
+  Protocol protocol;
+  u8 slots;
+  Operator op;
+  Scaling scaling;
+  u8 is_signed, unused;
+};
+
+struct Launch {
+  u64 uploaded;
+  u16 words, tasks, team_shift, team_ports;
+  u32 image[INLINE_WORDS];
+};
+
+struct Upload {
+  u64 target, words;
+  u32 image[UPLOAD_WORDS];
+};
+
+static_assert(sizeof(Port) == 48 && sizeof(Task) == 80 && sizeof(Launch) == 1024 && sizeof(Upload) == 4096);

@@ -1,0 +1,133 @@
+//! Where things lie in an inbox, and the ports that follow from that.
+
+use allfold_kernels::{Port, Protocol, UNIT_BYTES};
+
+/// Each counter has a cache line to itself.
+const LINE: usize = 128;
+
+/// Sends and receives have links of their own, so that they need no order against collectives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Traffic {
+    Collective,
+    PointToPoint,
+}
+
+/// An end of a link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Direction {
+    Receive,
+    Send,
+}
+
+/// The place of a port among those of one lane.
+pub fn port_index(peer: usize, direction: Direction) -> usize {
+    2 * peer + direction as usize
+}
+
+/// The size of a channel's links to one peer. With no lanes, the channel does not exist.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Queues {
+    pub lanes: usize,
+    /// A power of two.
+    pub slots: usize,
+    /// A whole number of units.
+    pub slot_bytes: usize,
+}
+
+impl Queues {
+    fn lane_bytes(self) -> usize {
+        2 * LINE + self.slots * self.slot_bytes
+    }
+}
+
+/// The links of one kind of traffic and one protocol. Channels share no memory, so raw data is never
+/// mistaken for a flag.
+#[derive(Clone, Copy, Debug)]
+pub struct Channel {
+    pub protocol: Protocol,
+    pub queues: Queues,
+    /// The place of lane 0 in the table of ports.
+    pub first_port: usize,
+    /// Ports from one lane to the next.
+    pub port_pitch: usize,
+    offset: usize,
+}
+
+impl Channel {
+    /// The bytes of data that a slot holds.
+    pub fn slot_payload(&self) -> usize {
+        self.queues.slot_bytes / UNIT_BYTES * self.protocol.unit_payload()
+    }
+}
+
+/// The two inboxes of a pair of ranks, at the addresses that this rank's executor uses.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Route {
+    /// Ours, which the peer writes.
+    pub inbox: u64,
+    /// The peer's, which we write.
+    pub outbox: u64,
+}
+
+/// The layout of every inbox of a communicator.
+#[derive(Clone, Debug)]
+pub struct Layout {
+    channels: Vec<Channel>,
+    ranks: usize,
+    inbox_bytes: usize,
+}
+
+impl Layout {
+    pub fn new(ranks: usize, queues: impl Fn(Traffic, Protocol) -> Queues) -> Self {
+        const LARGEST_PAGE: usize = 64 << 10;
+        let (mut channels, mut offset, mut first_port) = (Vec::new(), 0, 0);
+        for traffic in [Traffic::Collective, Traffic::PointToPoint] {
+            for protocol in Protocol::ALL {
+                let queues = queues(traffic, protocol);
+                channels.push(Channel { protocol, queues, first_port, port_pitch: 2 * ranks, offset });
+                offset += queues.lanes * queues.lane_bytes();
+                first_port += queues.lanes * 2 * ranks;
+            }
+        }
+        Self { channels, ranks, inbox_bytes: offset.next_multiple_of(LARGEST_PAGE) }
+    }
+
+    pub fn channel(&self, traffic: Traffic, protocol: Protocol) -> &Channel {
+        &self.channels[traffic as usize * Protocol::ALL.len() + protocol as usize]
+    }
+
+    /// The bytes of all inboxes of one rank.
+    pub fn rank_bytes(&self) -> usize {
+        (self.ranks - 1) * self.inbox_bytes
+    }
+
+    pub(crate) fn inbox_bytes(&self) -> usize {
+        self.inbox_bytes
+    }
+
+    pub(crate) fn ranks(&self) -> usize {
+        self.ranks
+    }
+
+    /// Where the inbox that `writer` writes lies among those of `owner`.
+    pub(crate) fn inbox_offset(&self, owner: usize, writer: usize) -> u64 {
+        ((writer - usize::from(writer > owner)) * self.inbox_bytes) as u64
+    }
+
+    /// A rank's table of ports, from its route to each rank. Its ports to itself are never used.
+    pub fn ports(&self, routes: &[Route]) -> Vec<Port> {
+        let mut ports = Vec::new();
+        for channel in &self.channels {
+            for lane in 0..channel.queues.lanes {
+                let ready = (channel.offset + lane * channel.queues.lane_bytes()) as u64;
+                let (credit, slots) = (ready + LINE as u64, ready + 2 * LINE as u64);
+                for &Route { inbox, outbox } in routes {
+                    let port = |slots, poll, post, sends| Port { count: 0, seen: 0, slots, poll, post, sends };
+                    ports.push(port(inbox + slots, inbox + ready, outbox + credit, 0));
+                    ports.push(port(outbox + slots, inbox + credit, outbox + ready, 1));
+                }
+            }
+        }
+        ports
+    }
+}
