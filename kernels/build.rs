@@ -22,7 +22,8 @@ fn main() {
             (0, Vec::new())
         }
     };
-    std::fs::write(out.join("built.rs"), format!("({version}, &{architectures:?})")).expect("OUT_DIR is writable");
+    std::fs::write(out.join("built.rs"), format!("({version}, &{architectures:?})"))
+        .expect("OUT_DIR is writable");
 }
 
 fn variable(name: &str) -> Option<String> {
@@ -35,7 +36,8 @@ fn find_compiler() -> Option<PathBuf> {
     let set_up = Path::new(env!("CARGO_MANIFEST_DIR")).join("../.tools/cuda/bin");
     let path = env::var_os("PATH").unwrap_or_default();
     let folders = named.into_iter().chain([set_up.clone()]).chain(env::split_paths(&path));
-    let nvcc = folders.chain(["/usr/local/cuda/bin".into()]).map(|dir| dir.join("nvcc")).find(|nvcc| nvcc.is_file());
+    let nvcc =
+        folders.chain(["/usr/local/cuda/bin".into()]).map(|dir| dir.join("nvcc")).find(|nvcc| nvcc.is_file());
     // Naming a file that is missing makes cargo look again at every build.
     println!("cargo::rerun-if-changed={}", nvcc.as_ref().unwrap_or(&set_up.join("nvcc")).display());
     nvcc
@@ -51,7 +53,8 @@ fn run(command: &mut Command) -> String {
 fn cuda_version(nvcc: &Path) -> u32 {
     let text = run(Command::new(nvcc).arg("--version"));
     let release = text.split_once("release ").expect("nvcc names its release").1;
-    let mut numbers = release.split(['.', ',']).map(|number| number.parse::<u32>().expect("a version number"));
+    let mut numbers =
+        release.split(['.', ',']).map(|number| number.parse::<u32>().expect("a version number"));
     numbers.next().expect("a major version") * 1000 + numbers.next().expect("a minor version") * 10
 }
 
@@ -61,7 +64,8 @@ fn architectures(nvcc: &Path) -> Vec<u32> {
         Some(list) => (list, true),
         None => (run(Command::new(nvcc).arg("--list-gpu-code")).replace("sm_", ""), false),
     };
-    let parse = |word: &str| word.parse().unwrap_or_else(|_| panic!("ALLFOLD_CUDA_ARCHS: {word:?} is not a number"));
+    let parse =
+        |word: &str| word.parse().unwrap_or_else(|_| panic!("ALLFOLD_CUDA_ARCHS: {word:?} is not a number"));
     let mut found: Vec<u32> = list.replace(',', " ").split_whitespace().map(parse).collect();
     found.sort_unstable();
     if !chosen {
@@ -75,7 +79,8 @@ fn architectures(nvcc: &Path) -> Vec<u32> {
 /// All machine code comes from one PTX, so every GPU runs the source path that the tests ran.
 fn compile(nvcc: &Path, architectures: &[u32], image: &Path) {
     let ptx = format!("compute_{}", architectures[0]);
-    let machine_code: String = architectures.iter().map(|architecture| format!("sm_{architecture},")).collect();
+    let machine_code: String =
+        architectures.iter().map(|architecture| format!("sm_{architecture},")).collect();
     run(Command::new(nvcc)
         .args(["-std=c++17", "--fmad=false", "--fatbin", "--threads=0", "-Xfatbin=-compress-all"])
         .args(["-Wno-deprecated-gpu-targets", &format!("-gencode=arch={ptx},code=[{machine_code}{ptx}]")])

@@ -135,5 +135,8 @@ pub struct Upload {
 }
 
 const _: () = assert!(
-    size_of::<Port>() == 48 && size_of::<Task>() == 80 && size_of::<Launch>() == 1024 && size_of::<Upload>() == 4096
+    size_of::<Port>() == 48
+        && size_of::<Task>() == 80
+        && size_of::<Launch>() == 1024
+        && size_of::<Upload>() == 4096
 );

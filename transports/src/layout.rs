@@ -96,6 +96,14 @@ impl Layout {
         &self.channels[traffic as usize * Protocol::ALL.len() + protocol as usize]
     }
 
+    /// The most lanes that a call can have.
+    pub fn lanes(&self, traffic: Traffic) -> usize {
+        Protocol::ALL
+            .map(|protocol| self.channel(traffic, protocol).queues.lanes)
+            .into_iter()
+            .fold(0, usize::max)
+    }
+
     /// The bytes of all inboxes of one rank.
     pub fn rank_bytes(&self) -> usize {
         (self.ranks - 1) * self.inbox_bytes
@@ -122,7 +130,8 @@ impl Layout {
                 let ready = (channel.offset + lane * channel.queues.lane_bytes()) as u64;
                 let (credit, slots) = (ready + LINE as u64, ready + 2 * LINE as u64);
                 for &Route { inbox, outbox } in routes {
-                    let port = |slots, poll, post, sends| Port { count: 0, seen: 0, slots, poll, post, sends };
+                    let port =
+                        |slots, poll, post, sends| Port { count: 0, seen: 0, slots, poll, post, sends };
                     ports.push(port(inbox + slots, inbox + ready, outbox + credit, 0));
                     ports.push(port(outbox + slots, inbox + credit, outbox + ready, 1));
                 }

@@ -29,12 +29,17 @@ pub struct Offer {
 
 impl Arena {
     /// Allocates the arena, and clears it on `stream`. Peers may write once that is done.
-    pub fn new(context: Context, layout: &Layout, stream: Stream) -> std::result::Result<Arc<Self>, crate::Error> {
+    pub fn new(
+        context: Context,
+        layout: &Layout,
+        stream: Stream,
+    ) -> std::result::Result<Arc<Self>, crate::Error> {
         let memory = DeviceMemory::new(context, layout.rank_bytes())?;
         // SAFETY: the range is the allocation, and freeing it waits for the stream.
         unsafe { stream.fill(memory.address(), 0, layout.rank_bytes()) }?;
         let mut name = [0; 16];
-        rustix::rand::getrandom(&mut name, rustix::rand::GetRandomFlags::empty()).map_err(std::io::Error::from)?;
+        rustix::rand::getrandom(&mut name, rustix::rand::GetRandomFlags::empty())
+            .map_err(std::io::Error::from)?;
         let handle = memory.export().map(|handle| handle.0).map_err(|error| error.to_string());
 
         let arena = Arc::new(Self { memory, context, offer: Offer { name, handle } });
@@ -51,10 +56,12 @@ impl Arena {
     /// Maps a peer's arena for this arena's context, or says why that is impossible.
     pub fn reach(&self, offer: &Offer) -> std::result::Result<PeerArena, String> {
         let arenas = ARENAS.lock().expect("the list is never left half changed").clone();
-        let reached = match arenas.iter().filter_map(Weak::upgrade).find(|arena| arena.offer.name == offer.name) {
-            Some(sibling) => self.open_to(sibling.context).map(|()| PeerArena::Sibling(sibling)),
-            None => ImportedMemory::new(self.context, IpcHandle(offer.handle.clone()?)).map(PeerArena::Imported),
-        };
+        let reached =
+            match arenas.iter().filter_map(Weak::upgrade).find(|arena| arena.offer.name == offer.name) {
+                Some(sibling) => self.open_to(sibling.context).map(|()| PeerArena::Sibling(sibling)),
+                None => ImportedMemory::new(self.context, IpcHandle(offer.handle.clone()?))
+                    .map(PeerArena::Imported),
+            };
         reached.map_err(|error| error.to_string())
     }
 

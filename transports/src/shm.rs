@@ -47,7 +47,10 @@ pub fn connect(
 ) -> Result<(Route, [HostView; 2]), Error> {
     let view = |owner: usize, writer: usize| {
         let offset = (owner * layout.rank_bytes()) as u64 + layout.inbox_offset(owner, writer);
-        HostView::new(Arc::new(MmapOptions::new().offset(offset).len(layout.inbox_bytes()).map_raw(file)?), context)
+        HostView::new(
+            Arc::new(MmapOptions::new().offset(offset).len(layout.inbox_bytes()).map_raw(file)?),
+            context,
+        )
     };
     let (inbox, outbox) = (view(rank, peer)?, view(peer, rank)?);
     Ok((Route { inbox: inbox.address(), outbox: outbox.address() }, [inbox, outbox]))

@@ -15,7 +15,9 @@ pub use rendezvous::Rendezvous;
 pub enum Error {
     #[error("the communicator was aborted")]
     Aborted,
-    #[error("the unique id was not made by this version of allfold: pass the bytes of ncclGetUniqueId unchanged")]
+    #[error(
+        "the unique id was not made by this version of allfold: pass the bytes of ncclGetUniqueId unchanged"
+    )]
     ForeignId,
     #[error(
         "the unique id was made on another host or in another network namespace, and allfold connects ranks within one only"

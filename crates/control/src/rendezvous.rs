@@ -53,7 +53,8 @@ impl<'a> Rendezvous<'a> {
     /// Joins the meeting. Every wait ends with [`Error::Aborted`] once `aborted` returns true.
     pub fn join(id: UniqueId, rank: usize, ranks: usize, aborted: &'a dyn Fn() -> bool) -> Result<Self> {
         id.check()?;
-        let mut meeting = Self { rank, peers: Vec::new(), aborted, notice_at: Some(Instant::now() + NOTICE_AFTER) };
+        let mut meeting =
+            Self { rank, peers: Vec::new(), aborted, notice_at: Some(Instant::now() + NOTICE_AFTER) };
         if ranks == 1 {
             return Ok(meeting);
         }
@@ -85,14 +86,17 @@ impl<'a> Rendezvous<'a> {
     fn admit(&mut self, listener: &Socket, own: &Hello) -> Result<()> {
         let mut unknown = Vec::new();
         while self.peers.len() + 1 < own.ranks {
-            let absent: Vec<_> = (1..own.ranks).filter(|&rank| self.peers.iter().all(|peer| peer.0 != rank)).collect();
+            let absent: Vec<_> =
+                (1..own.ranks).filter(|&rank| self.peers.iter().all(|peer| peer.0 != rank)).collect();
             self.keep_waiting(|| absent.clone())?;
             let known = self.peers.iter().map(|(_, socket)| socket);
             match readable([listener].into_iter().chain(&unknown).chain(known))? {
                 None => {}
                 Some(0) => unknown.extend(listener.accept()?),
                 // A rank that has said hello is silent until all are here, so this one has left.
-                Some(at) if at > unknown.len() => return Err(self.fail(left(self.peers[at - unknown.len() - 1].0))),
+                Some(at) if at > unknown.len() => {
+                    return Err(self.fail(left(self.peers[at - unknown.len() - 1].0)));
+                }
                 Some(at) => {
                     let socket = unknown.swap_remove(at - 1);
                     let Some((Hello { proof, rank, ranks }, _)) = socket.receive() else { continue };
@@ -101,11 +105,14 @@ impl<'a> Rendezvous<'a> {
                     }
                     self.peers.push((rank, socket));
                     if ranks != own.ranks {
-                        let text = format!("rank {rank} expects {ranks} ranks, but rank 0 expects {}", own.ranks);
+                        let text =
+                            format!("rank {rank} expects {ranks} ranks, but rank 0 expects {}", own.ranks);
                         return Err(self.fail(Failure::Conflict(text)));
                     }
                     if !absent.contains(&rank) {
-                        return Err(self.fail(Failure::Conflict(format!("two callers claim to be rank {rank}"))));
+                        return Err(
+                            self.fail(Failure::Conflict(format!("two callers claim to be rank {rank}")))
+                        );
                     }
                 }
             }
@@ -136,7 +143,8 @@ impl<'a> Rendezvous<'a> {
     /// Gives every rank the descriptor that rank 0 makes.
     pub fn share(&mut self, make: impl FnOnce() -> std::io::Result<OwnedFd>) -> Result<OwnedFd> {
         if self.rank != 0 {
-            let lost = || std::io::Error::other("a descriptor did not arrive: raise the limit with ulimit -n");
+            let lost =
+                || std::io::Error::other("a descriptor did not arrive: raise the limit with ulimit -n");
             return Ok(self.receive::<()>(&[0])?.2.ok_or_else(lost)?);
         }
         let descriptor = make()?;
@@ -181,7 +189,10 @@ impl<'a> Rendezvous<'a> {
     fn keep_waiting(&mut self, awaited: impl FnOnce() -> Vec<usize>) -> Result<()> {
         if self.notice_at.take_if(|at| *at < Instant::now()).is_some() {
             let (rank, seconds) = (self.rank, NOTICE_AFTER.as_secs());
-            log::warn!("rank {rank}: init has waited {seconds} s, and is still waiting for ranks {:?}", awaited());
+            log::warn!(
+                "rank {rank}: init has waited {seconds} s, and is still waiting for ranks {:?}",
+                awaited()
+            );
         }
         if (self.aborted)() { Err(Error::Aborted) } else { Ok(()) }
     }

@@ -72,7 +72,8 @@ impl Socket {
         let mut bytes = vec![0; MAX_MESSAGE];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut extra = RecvAncillaryBuffer::new(&mut space);
-        let mut read = || net::recvmsg(&self.0, &mut [IoSliceMut::new(&mut bytes)], &mut extra, RecvFlags::CMSG_CLOEXEC);
+        let mut read =
+            || net::recvmsg(&self.0, &mut [IoSliceMut::new(&mut bytes)], &mut extra, RecvFlags::CMSG_CLOEXEC);
         // A peer that closes with mail unread causes one reset, and its last message comes after that.
         let length = read().or_else(|_| read()).ok()?.bytes;
         let descriptor = extra.drain().find_map(|message| match message {
@@ -85,7 +86,8 @@ impl Socket {
 
 /// Waits for one tick at most, and returns the place of a socket that can be read or has closed.
 pub(crate) fn readable<'a>(sockets: impl Iterator<Item = &'a Socket>) -> std::io::Result<Option<usize>> {
-    let mut polled: Vec<_> = sockets.map(|socket| PollFd::from_borrowed_fd(socket.0.as_fd(), PollFlags::IN)).collect();
+    let mut polled: Vec<_> =
+        sockets.map(|socket| PollFd::from_borrowed_fd(socket.0.as_fd(), PollFlags::IN)).collect();
     match poll(&mut polled, Some(&TICK)) {
         Ok(_) | Err(Errno::INTR) => Ok(polled.iter().position(|socket| !socket.revents().is_empty())),
         Err(error) => Err(error.into()),

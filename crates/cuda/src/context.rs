@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use crate::driver::{Error, Handle, Result, call, fetch};
 
 /// A GPU that this process can see.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Device(pub(crate) i32);
 
 impl Device {
@@ -71,7 +71,8 @@ impl Device {
     /// Whether the driver says that this device's kernels can use the peer's memory.
     pub fn can_access(self, peer: Self) -> Result<bool> {
         // SAFETY: only stores its result.
-        Ok(self == peer || unsafe { fetch!(cuDeviceCanAccessPeer(self.0, peer.0)) }.map(|can: i32| can != 0)?)
+        Ok(self == peer
+            || unsafe { fetch!(cuDeviceCanAccessPeer(self.0, peer.0)) }.map(|can: i32| can != 0)?)
     }
 
     /// The calling thread's context if it is on this device, else the primary context, which the CUDA
@@ -92,7 +93,7 @@ fn current_handle() -> Result<Option<Handle>> {
 }
 
 /// A CUDA context.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Context {
     pub(crate) handle: Handle,
     device: Device,

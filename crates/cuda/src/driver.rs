@@ -166,7 +166,9 @@ fn load() -> Result<(Driver, u32)> {
 
     let mut version = 0;
     // SAFETY: every driver has this call, with this signature, and it needs no initialisation.
-    let code = unsafe { symbol::<unsafe extern "C" fn(*mut u32) -> u32>(library, "cuDriverGetVersion")?(&mut version) };
+    let code = unsafe {
+        symbol::<unsafe extern "C" fn(*mut u32) -> u32>(library, "cuDriverGetVersion")?(&mut version)
+    };
     if code == STUB_LIBRARY {
         return Err(Error::Absent("libcuda.so.1 is the toolkit's stub".into()));
     }

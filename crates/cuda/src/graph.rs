@@ -24,12 +24,11 @@ pub fn relax_capture_mode<T>(work: impl FnOnce() -> T) -> T {
 pub struct Node(Handle);
 
 /// The state of a capturing stream at one moment.
-#[derive(Clone, Copy)]
 pub struct Capture {
     /// Unique for the life of the process.
     pub id: u64,
-    /// The node that the stream's next work will follow, if there is exactly one.
-    pub tip: Option<Node>,
+    /// The nodes that the stream's next work will follow.
+    pub tips: Vec<Node>,
     stream: Stream,
     graph: Handle,
 }
@@ -41,39 +40,41 @@ impl Stream {
         const INVALIDATED_ERROR: u32 = 901;
         let (mut status, mut id, mut graph, mut tips, mut count) = (0, 0, 0, std::ptr::null(), 0);
         // SAFETY: the stream is alive, and the call only stores its results.
-        unsafe { call!(cuStreamGetCaptureInfo_v2(self.0, &mut status, &mut id, &mut graph, &mut tips, &mut count)) }?;
+        unsafe {
+            call!(cuStreamGetCaptureInfo_v2(self.0, &mut status, &mut id, &mut graph, &mut tips, &mut count))
+        }?;
         if status == INVALIDATED {
             crate::driver::get()?.check("the stream's capture", INVALIDATED_ERROR)?;
         }
         // SAFETY: the array is valid until the next call on the stream.
-        let tip = (status != 0 && count == 1).then(|| Node(unsafe { *tips }));
-        Ok((status != 0).then_some(Capture { id, tip, stream: self, graph }))
+        let tips = (0..count).map(|at| Node(unsafe { *tips.add(at) }));
+        Ok((status != 0).then(|| Capture { id, tips: tips.collect(), stream: self, graph }))
     }
 }
 
 impl Capture {
     /// Makes the stream's next work follow `node` too.
-    pub fn follow(self, node: Node) -> Result<()> {
+    pub fn follow(&self, node: Node) -> Result<()> {
         const ADD: u32 = 0;
         // SAFETY: the node belongs to this capture.
         unsafe { call!(cuStreamUpdateCaptureDependencies(self.stream.0, &node.0, 1, ADD)) }
     }
 
     /// Adds a node that waits, at each launch, for what the event has recorded by then.
-    pub fn wait_at_launch(self, event: &Event) -> Result<()> {
+    pub fn wait_at_launch(&self, event: &Event) -> Result<()> {
         const EXTERNAL: u32 = 1;
         // SAFETY: both are alive.
         unsafe { call!(cuStreamWaitEvent(self.stream.0, event.handle, EXTERNAL)) }
     }
 
     /// Adds a node that records the event after `node`, at each launch. Nothing follows it.
-    pub fn record_at_launch(self, event: &Event, after: Node) -> Result<Node> {
+    pub fn record_at_launch(&self, event: &Event, after: Node) -> Result<Node> {
         // SAFETY: a graph under capture may be added to, and the node belongs to it.
         unsafe { fetch!(cuGraphAddEventRecordNode(self.graph, &after.0, 1, event.handle)) }.map(Node)
     }
 
     /// Makes `node` follow `to` in place of `from`.
-    pub fn move_node(self, node: Node, from: Node, to: Node) -> Result<()> {
+    pub fn move_node(&self, node: Node, from: Node, to: Node) -> Result<()> {
         // SAFETY: edges of a graph under capture may be changed, and the nodes belong to it.
         unsafe {
             call!(cuGraphAddDependencies(self.graph, &to.0, &node.0, 1))?;
@@ -82,7 +83,7 @@ impl Capture {
     }
 
     /// Keeps `value` until the graph, its copies and their launches have all ended.
-    pub fn keep<T: Send + 'static>(self, value: T) -> Result<()> {
+    pub fn keep<T: Send + 'static>(&self, value: T) -> Result<()> {
         const NO_DESTRUCTOR_SYNC: u32 = 1;
         const MOVE: u32 = 1;
 
@@ -123,7 +124,8 @@ impl Graph {
             let enqueued = enqueue();
             let ended = call!(cuStreamEndCapture(stream.0, &mut graph));
             let made = ended.and_then(|()| {
-                let made = fetch!(cuGraphInstantiateWithFlags(graph, 0)).map(|handle| Self { handle, context });
+                let made =
+                    fetch!(cuGraphInstantiateWithFlags(graph, 0)).map(|handle| Self { handle, context });
                 call!(cuGraphDestroy(graph)).and(made)
             });
             enqueued.and(made.map_err(E::from))

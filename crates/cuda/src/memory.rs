@@ -60,7 +60,10 @@ impl ImportedMemory {
         const LAZY_ENABLE_PEER_ACCESS: u32 = 1;
         let _entered = context.enter()?;
         // SAFETY: the driver checks the handle.
-        Ok(Self { address: unsafe { fetch!(cuIpcOpenMemHandle_v2(handle, LAZY_ENABLE_PEER_ACCESS)) }?, context })
+        Ok(Self {
+            address: unsafe { fetch!(cuIpcOpenMemHandle_v2(handle, LAZY_ENABLE_PEER_ACCESS)) }?,
+            context,
+        })
     }
 
     pub fn address(&self) -> u64 {
@@ -154,8 +157,12 @@ impl ShareableMemory {
 
         let _entered = context.enter()?;
         let home = context.device();
-        let properties =
-            AllocationProperties { kind: PINNED, handle_kinds: DESCRIPTOR, location: home.into(), unused: [0; 2] };
+        let properties = AllocationProperties {
+            kind: PINNED,
+            handle_kinds: DESCRIPTOR,
+            location: home.into(),
+            unused: [0; 2],
+        };
         let mut access = Vec::new();
         for device in Device::all()? {
             if device.can_access(home)? {

@@ -46,10 +46,23 @@ impl Function {
     /// The kernel's context must be current, `T` must be its argument, and it must be sound to run on it.
     pub unsafe fn launch<T>(self, shape: Shape, stream: Stream, argument: &T) -> Result<()> {
         let arguments = [std::ptr::from_ref(argument).cast()];
-        let (blocks, threads, shared) = (shape.blocks as u32, shape.threads as u32, shape.shared_bytes as u32);
+        let (blocks, threads, shared) =
+            (shape.blocks as u32, shape.threads as u32, shape.shared_bytes as u32);
         // SAFETY: the caller vouches for the kernel, and the driver copies the argument before it returns.
         unsafe {
-            call!(cuLaunchKernel(self.0, blocks, 1, 1, threads, 1, 1, shared, stream.0, arguments.as_ptr(), std::ptr::null()))
+            call!(cuLaunchKernel(
+                self.0,
+                blocks,
+                1,
+                1,
+                threads,
+                1,
+                1,
+                shared,
+                stream.0,
+                arguments.as_ptr(),
+                std::ptr::null()
+            ))
         }
     }
 }

@@ -47,7 +47,12 @@ impl Program {
             words.extend(mask);
             for step in &stage.steps {
                 let (sources, destinations) = (&step.sources, &step.destinations);
-                words.push((step.action as usize) << 30 | step.chunk << 20 | sources.len() << 10 | destinations.len());
+                words.push(
+                    (step.action as usize) << 30
+                        | step.chunk << 20
+                        | sources.len() << 10
+                        | destinations.len(),
+                );
                 words.extend(sources.iter().map(|&source| encode(source, Direction::Receive)));
                 words.extend(destinations.iter().map(|&destination| encode(destination, Direction::Send)));
             }

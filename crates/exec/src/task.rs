@@ -23,14 +23,20 @@ impl Partition {
         /// Less than this is not worth a lane.
         const SMALLEST_TILE_UNITS: usize = 4;
 
-        let stride = if parts == chunks { part_bytes } else { part_bytes.div_ceil(chunks).next_multiple_of(128) };
+        let stride =
+            if parts == chunks { part_bytes } else { part_bytes.div_ceil(chunks).next_multiple_of(128) };
         let unit = channel.protocol.unit_payload();
         let units = stride.div_ceil(unit).max(1);
         let slot_units = channel.slot_payload() / unit;
         let lanes = units.div_ceil(SMALLEST_TILE_UNITS.min(slot_units)).min(channel.queues.lanes);
         // All lanes get about the same number of tiles, so the last round is not left to a few.
         let tile_units = units.div_ceil(lanes * units.div_ceil(lanes * slot_units));
-        Self { stride, limit: parts * part_bytes, tile: tile_units * unit, lanes: lanes.min(units.div_ceil(tile_units)) }
+        Self {
+            stride,
+            limit: parts * part_bytes,
+            tile: tile_units * unit,
+            lanes: lanes.min(units.div_ceil(tile_units)),
+        }
     }
 
     pub fn lanes(&self) -> usize {

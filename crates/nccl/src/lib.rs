@@ -1,0 +1,31 @@
+//! allfold behind the C interface of NCCL 2.32.
+//!
+//! This crate holds what is particular to that interface: handles, result codes, versioned structs and
+//! per-thread groups. Each function has the contract of its namesake in NCCL's user guide.
+
+#![allow(non_snake_case, clippy::missing_safety_doc, clippy::too_many_arguments)]
+
+#[macro_use]
+mod boundary;
+mod config;
+mod group;
+mod handle;
+mod jobs;
+mod logging;
+mod types;
+
+mod api {
+    pub mod communication;
+    pub mod declined;
+    pub mod life_cycle;
+    pub mod memory;
+    pub mod queries;
+}
+
+pub use api::communication::*;
+pub use api::declined::*;
+pub use api::life_cycle::*;
+pub use api::memory::*;
+pub use api::queries::*;
+pub use boundary::code;
+pub use types::{Comm, DATA_TYPES, Id, REDUCTIONS, Stream, VERSION};

@@ -126,7 +126,11 @@ impl<'a> Machine<'a> {
                     if index == 0 {
                         self.memory[rank].clone_from(&initial[rank]);
                     }
-                    self.run_stage(rank, stage).map_err(|problem| Fault::Stage { rank, stage: index, problem })?;
+                    self.run_stage(rank, stage).map_err(|problem| Fault::Stage {
+                        rank,
+                        stage: index,
+                        problem,
+                    })?;
                     moved = true;
                 }
             }
@@ -141,7 +145,8 @@ impl<'a> Machine<'a> {
 
     fn can_start(&self, rank: usize, stage: &Stage) -> bool {
         let filled = |from, to| self.links.get(&(from, to)).map_or(0, VecDeque::len);
-        stage.receives().all(|peer| filled(peer, rank) > 0) && stage.sends().all(|peer| filled(rank, peer) < MIN_SLOTS)
+        stage.receives().all(|peer| filled(peer, rank) > 0)
+            && stage.sends().all(|peer| filled(rank, peer) < MIN_SLOTS)
     }
 
     fn run_stage(&mut self, rank: usize, stage: &Stage) -> Result<(), &'static str> {
@@ -152,7 +157,11 @@ impl<'a> Machine<'a> {
             }
         }
         let cells = |operands: &[Operand]| -> Result<Vec<Cell>, _> {
-            operands.iter().filter(|operand| operand.peer().is_none()).map(|&at| self.cell(rank, at)).collect()
+            operands
+                .iter()
+                .filter(|operand| operand.peer().is_none())
+                .map(|&at| self.cell(rank, at))
+                .collect()
         };
         for (index, step) in stage.steps.iter().enumerate() {
             let written = cells(&step.destinations)?;
@@ -188,13 +197,17 @@ impl<'a> Machine<'a> {
         };
         for &destination in &step.destinations {
             match destination {
-                Operand::Link(peer) => self.links.entry((rank, peer)).or_default().push_back((value.clone(), step.chunk)),
+                Operand::Link(peer) => {
+                    self.links.entry((rank, peer)).or_default().push_back((value.clone(), step.chunk))
+                }
                 Operand::Output(chunk) => {
                     let cell = self.cell(rank, destination)?;
                     self.same_length(chunk, step.chunk)?;
                     self.memory[rank].insert(cell, value.clone());
                 }
-                Operand::Input(_) | Operand::Partial(_) => return Err("a destination is not an output or a link"),
+                Operand::Input(_) | Operand::Partial(_) => {
+                    return Err("a destination is not an output or a link");
+                }
             }
         }
         Ok(())
@@ -202,9 +215,11 @@ impl<'a> Machine<'a> {
 
     fn read(&mut self, rank: usize, step: &Step, source: Operand) -> Result<Value, &'static str> {
         let (value, chunk) = match source {
-            Operand::Link(peer) | Operand::Partial(peer) => {
-                self.links.get_mut(&(peer, rank)).and_then(VecDeque::pop_front).expect("the stage could start")
-            }
+            Operand::Link(peer) | Operand::Partial(peer) => self
+                .links
+                .get_mut(&(peer, rank))
+                .and_then(VecDeque::pop_front)
+                .expect("the stage could start"),
             Operand::Input(chunk) | Operand::Output(chunk) => {
                 let value = self.memory[rank].get(&self.cell(rank, source)?);
                 (value.ok_or("an output is read before it is written")?.clone(), chunk)

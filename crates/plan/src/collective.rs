@@ -25,7 +25,16 @@ impl Collective {
     /// Every collective, with this root where it has one.
     pub fn all(root: usize) -> [Self; 8] {
         use Collective::*;
-        [AllReduce, Reduce(root), Broadcast(root), AllGather, ReduceScatter, AllToAll, Gather(root), Scatter(root)]
+        [
+            AllReduce,
+            Reduce(root),
+            Broadcast(root),
+            AllGather,
+            ReduceScatter,
+            AllToAll,
+            Gather(root),
+            Scatter(root),
+        ]
     }
 
     /// The place of this collective in [`Collective::all`].
@@ -51,7 +60,9 @@ impl Collective {
     /// The root, if the collective has one.
     pub fn root(self) -> Option<usize> {
         match self {
-            Self::Reduce(root) | Self::Broadcast(root) | Self::Gather(root) | Self::Scatter(root) => Some(root),
+            Self::Reduce(root) | Self::Broadcast(root) | Self::Gather(root) | Self::Scatter(root) => {
+                Some(root)
+            }
             _ => None,
         }
     }

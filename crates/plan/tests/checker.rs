@@ -88,7 +88,8 @@ fn damaged(step: &Step, ranks: usize) -> Vec<Step> {
 fn any_damage_to_one_step_is_rejected() {
     let ranks = 5;
     let mut tried = 0;
-    for (collective, algorithm) in Collective::all(2).into_iter().flat_map(|c| Algorithm::ALL.map(|a| (c, a))) {
+    for (collective, algorithm) in Collective::all(2).into_iter().flat_map(|c| Algorithm::ALL.map(|a| (c, a)))
+    {
         let Some(good) = plans(algorithm, collective, ranks) else { continue };
         for (rank, plan) in good.iter().enumerate() {
             for (stage, Stage { steps }) in plan.stages.iter().enumerate() {
@@ -96,7 +97,10 @@ fn any_damage_to_one_step_is_rejected() {
                     for step in damaged(step, ranks) {
                         let mut bad = good.clone();
                         bad[rank].stages[stage].steps[index] = step.clone();
-                        assert!(check(collective, &bad).is_err(), "{algorithm:?} {collective:?} rank {rank}: {step:?}");
+                        assert!(
+                            check(collective, &bad).is_err(),
+                            "{algorithm:?} {collective:?} rank {rank}: {step:?}"
+                        );
                         tried += 1;
                     }
                 }

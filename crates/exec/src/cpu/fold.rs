@@ -40,7 +40,8 @@ unsafe fn fold_as<E: Element>(
     bytes: usize,
 ) {
     let Arithmetic { operator, scaling, scalar, .. } = *arithmetic;
-    let scalar_at = if scaling == Scaling::Indirect { scalar as *const E } else { (&raw const scalar).cast() };
+    let scalar_at =
+        if scaling == Scaling::Indirect { scalar as *const E } else { (&raw const scalar).cast() };
     // SAFETY: the caller vouches for an address, and an immediate element is the low bytes of `scalar`.
     let factor = unsafe { scalar_at.read_unaligned() }.decode();
     let elements = bytes / size_of::<E>();

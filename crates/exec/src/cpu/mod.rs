@@ -97,9 +97,12 @@ unsafe fn run_stage(task: &Task, stage: &Stage, tile: usize, lane: &[Port]) {
     };
     for step in &stage.steps {
         let bytes = partition.bytes(step.chunk, tile);
-        let sources = step.sources.iter().map(|&source| (source, address(source, Direction::Receive) as *const u8));
+        let sources =
+            step.sources.iter().map(|&source| (source, address(source, Direction::Receive) as *const u8));
         let destinations = step.destinations.iter().map(|&to| address(to, Direction::Send) as *mut u8);
-        let scaled = |arithmetic: &crate::Arithmetic| arithmetic.scales_input() && matches!(step.sources[0], Operand::Input(_));
+        let scaled = |arithmetic: &crate::Arithmetic| {
+            arithmetic.scales_input() && matches!(step.sources[0], Operand::Input(_))
+        };
         match task.arithmetic.filter(|arithmetic| step.action != Action::Copy || scaled(arithmetic)) {
             _ if bytes == 0 => {}
             // SAFETY: the caller vouches for every operand's `bytes`.
@@ -107,7 +110,9 @@ unsafe fn run_stage(task: &Task, stage: &Stage, tile: usize, lane: &[Port]) {
             None => {
                 let from = address(step.sources[0], Direction::Receive) as *const u8;
                 // SAFETY: as above.
-                destinations.filter(|&to| to.cast_const() != from).for_each(|to| unsafe { from.copy_to(to, bytes) });
+                destinations
+                    .filter(|&to| to.cast_const() != from)
+                    .for_each(|to| unsafe { from.copy_to(to, bytes) });
             }
         }
     }

@@ -80,7 +80,11 @@ impl Build<'_> {
         }
         let has_machine_code = self.architectures.iter().any(|&built| built / 10 == gpu / 10 && built <= gpu);
         let needed = if has_machine_code { self.cuda / 1000 * 1000 } else { self.cuda };
-        if driver < needed { Err(allfold_cuda::Error::OldDriver { found: driver, needed }.into()) } else { Ok(()) }
+        if driver < needed {
+            Err(allfold_cuda::Error::OldDriver { found: driver, needed }.into())
+        } else {
+            Ok(())
+        }
     }
 }
 

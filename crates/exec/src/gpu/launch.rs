@@ -4,7 +4,9 @@
 //! receive or the ranks that one thread drives on one GPU, cannot wait behind each other.
 
 use allfold_cuda::{Shape, Stream};
-use allfold_kernels::{self as device, BLOCK_THREADS, INLINE_WORDS, OPEN_PORT_BYTES, UPLOAD_WORDS, WARP_THREADS};
+use allfold_kernels::{
+    self as device, BLOCK_THREADS, INLINE_WORDS, OPEN_PORT_BYTES, UPLOAD_WORDS, WARP_THREADS,
+};
 use bytemuck::Zeroable;
 
 use super::{Error, Executor};
@@ -68,12 +70,14 @@ impl Launch {
     /// executor that has a task here. Those executors and the tasks' buffers must outlive the kernel.
     pub unsafe fn submit(&mut self, executor: &Executor, blocks: usize, stream: Stream) -> Result<(), Error> {
         let kernel = executor.kernels.executor(self.data_type.take());
-        let teams = self.tasks.iter().map(|task| usize::from(task.first_team + task.lanes)).max().unwrap_or(1);
+        let teams =
+            self.tasks.iter().map(|task| usize::from(task.first_team + task.lanes)).max().unwrap_or(1);
         let team_ports = self.tasks.iter().map(|task| task.port_count).max().unwrap_or(0);
         let blocks = blocks.min(teams);
         let teams_per_block = teams.div_ceil(blocks).next_power_of_two();
 
-        let mut argument = device::Launch { tasks: self.tasks.len() as u16, team_ports, ..Zeroable::zeroed() };
+        let mut argument =
+            device::Launch { tasks: self.tasks.len() as u16, team_ports, ..Zeroable::zeroed() };
         let image = self.take_image();
         let shared_bytes = size_of_val(image) + teams_per_block * usize::from(team_ports) * OPEN_PORT_BYTES;
         let team_threads = BLOCK_THREADS / teams_per_block;
@@ -86,7 +90,9 @@ impl Launch {
             argument.image[..image.len()].copy_from_slice(image);
         } else {
             argument.uploaded = executor.memory.address();
-            for (part, target) in image.chunks(UPLOAD_WORDS).zip((argument.uploaded..).step_by(4 * UPLOAD_WORDS)) {
+            for (part, target) in
+                image.chunks(UPLOAD_WORDS).zip((argument.uploaded..).step_by(4 * UPLOAD_WORDS))
+            {
                 let mut upload = device::Upload { target, words: part.len() as u64, ..Zeroable::zeroed() };
                 upload.image[..part.len()].copy_from_slice(part);
                 let shape = Shape { blocks: 1, threads: BLOCK_THREADS, shared_bytes: 0 };
@@ -95,7 +101,9 @@ impl Launch {
             }
         }
         // SAFETY: the caller vouches for everything that the tasks address.
-        Ok(unsafe { kernel.launch(Shape { blocks, threads: BLOCK_THREADS, shared_bytes }, stream, &argument) }?)
+        Ok(unsafe {
+            kernel.launch(Shape { blocks, threads: BLOCK_THREADS, shared_bytes }, stream, &argument)
+        }?)
     }
 
     fn take_image(&mut self) -> &[u32] {

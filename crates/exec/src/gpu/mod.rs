@@ -23,7 +23,9 @@ pub enum Error {
     /// The build has no code that the GPU can run.
     #[error("{0}")]
     NoCode(String),
-    #[error("the group holds too many ranks of one GPU for a single launch: give each rank a thread or a process")]
+    #[error(
+        "the group holds too many ranks of one GPU for a single launch: give each rank a thread or a process"
+    )]
     Crowded,
 }
 

@@ -7,7 +7,7 @@
 
 use std::sync::{Arc, Weak};
 
-use allfold_cuda::{Capture, Context, Event, Node, Result, Stream};
+use allfold_cuda::{Context, Event, Node, Result, Stream};
 
 /// A rank's events.
 pub struct Events {
@@ -19,12 +19,6 @@ pub struct Events {
 impl Events {
     pub fn new(context: Context) -> Result<Self> {
         Ok(Self { latest: Event::new(context)?, relay: Event::new(context)? })
-    }
-
-    /// Makes `to` wait for what is now on `from`.
-    pub fn relay(&self, from: Stream, to: Stream) -> Result<()> {
-        from.record(&self.relay)?;
-        to.wait(&self.relay)
     }
 }
 
@@ -51,9 +45,15 @@ impl Order {
         Self { events, orders_graphs, stream: None, graphs: Vec::new() }
     }
 
+    /// Makes `to` wait for what is now on `from`.
+    pub fn relay(&self, from: Stream, to: Stream) -> Result<()> {
+        from.record(&self.events.relay)?;
+        to.wait(&self.events.relay)
+    }
+
     /// Makes the stream's next work follow the rank's earlier work.
-    pub fn before(&mut self, stream: Stream, capture: Option<Capture>) -> Result<()> {
-        let Some(capture) = capture else {
+    pub fn before(&mut self, stream: Stream, captured: bool) -> Result<()> {
+        let Some(capture) = captured.then(|| stream.capture()).transpose()?.flatten() else {
             while self.graphs.pop_if(|graph| graph.alive.strong_count() == 0).is_some() {}
             let id = stream.id()?;
             if self.stream.is_some_and(|last| last != id) || (self.orders_graphs && !self.graphs.is_empty()) {
@@ -63,18 +63,24 @@ impl Order {
             return Ok(());
         };
         match self.graphs.iter().rfind(|graph| graph.capture == capture.id) {
-            Some(graph) if capture.tip != Some(graph.last_call) => capture.follow(graph.last_call),
+            Some(graph) if !capture.tips.contains(&graph.last_call) => capture.follow(graph.last_call),
             None if self.orders_graphs => capture.wait_at_launch(&self.events.latest),
             _ => Ok(()),
         }
     }
 
     /// Notes that the stream's latest kernel is the rank's latest work. A graph keeps `resources` alive.
-    pub fn after<T: Send + Sync + 'static>(&mut self, stream: Stream, captured: bool, resources: &Arc<T>) -> Result<()> {
+    pub fn after<T: Send + Sync + 'static>(
+        &mut self,
+        stream: Stream,
+        captured: bool,
+        resources: &Arc<T>,
+    ) -> Result<()> {
         let Some(capture) = captured.then(|| stream.capture()).transpose()?.flatten() else {
             return stream.record(&self.events.latest);
         };
-        let last_call = capture.tip.expect("a captured kernel is its stream's only dependency");
+        // A captured kernel is its stream's only tip.
+        let last_call = capture.tips[0];
         if let Some(graph) = self.graphs.iter_mut().rfind(|graph| graph.capture == capture.id) {
             let previous = std::mem::replace(&mut graph.last_call, last_call);
             return graph.record.map_or(Ok(()), |record| capture.move_node(record, previous, last_call));
@@ -82,7 +88,10 @@ impl Order {
         let token = Arc::new(());
         let alive = Arc::downgrade(&token);
         capture.keep((token, resources.clone()))?;
-        let record = self.orders_graphs.then(|| capture.record_at_launch(&self.events.latest, last_call)).transpose()?;
+        let record = self
+            .orders_graphs
+            .then(|| capture.record_at_launch(&self.events.latest, last_call))
+            .transpose()?;
         self.graphs.retain(|graph| graph.alive.strong_count() > 0);
         self.graphs.push(Graph { capture: capture.id, alive, last_call, record });
         Ok(())

@@ -25,12 +25,15 @@ pub(super) fn plan(collective: Collective, place: Place) -> Option<Plan> {
         let source = if hops == 0 { Input(0) } else { Link(previous) };
         Step::copy(chunk, source, (hops < ranks - 1).then_some(Link(next)).into_iter().chain([Output(chunk)]))
     };
-    let reduce_round =
-        |result: &[Operand]| (0..ranks).map(|hops| reduce(hops, place.behind(hops + 1), result)).collect::<Vec<_>>();
+    let reduce_round = |result: &[Operand]| {
+        (0..ranks).map(|hops| reduce(hops, place.behind(hops + 1), result)).collect::<Vec<_>>()
+    };
     let relay_round = |first| (first..ranks).map(|hops| relay(hops, place.behind(hops))).collect();
 
     let (chunks, steps): (usize, Vec<Step>) = match collective {
-        Collective::AllReduce => (ranks, [reduce_round(&[Link(next), Output(rank)]), relay_round(1)].concat()),
+        Collective::AllReduce => {
+            (ranks, [reduce_round(&[Link(next), Output(rank)]), relay_round(1)].concat())
+        }
         Collective::ReduceScatter => (ranks, reduce_round(&[Output(0)])),
         Collective::AllGather => (ranks, relay_round(0)),
         Collective::Reduce(root) => (1, vec![reduce(place.behind(root + 1), 0, &[Output(0)])]),

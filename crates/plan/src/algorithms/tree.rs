@@ -30,12 +30,16 @@ fn steps(tree: usize, place: Place) -> (Step, Step) {
     let to_children = children(node, ranks).map(|child| Link(rank_of(child)));
 
     match parent(node, ranks).map(|parent| Link(rank_of(parent))) {
-        None => {
-            (Step::new(Action::Finish, tree, sources, [Output(tree)]), Step::copy(tree, Output(tree), to_children))
-        }
+        None => (
+            Step::new(Action::Finish, tree, sources, [Output(tree)]),
+            Step::copy(tree, Output(tree), to_children),
+        ),
         Some(parent) => {
             let action = if sources.len() == 1 { Action::Copy } else { Action::Fold };
-            (Step::new(action, tree, sources, [parent]), Step::copy(tree, parent, to_children.chain([Output(tree)])))
+            (
+                Step::new(action, tree, sources, [parent]),
+                Step::copy(tree, parent, to_children.chain([Output(tree)])),
+            )
         }
     }
 }

@@ -11,7 +11,8 @@ pub(super) fn plan(collective: Collective, place: Place) -> Option<Plan> {
     let deal = || place.peers().map(|peer| Step::copy(peer, Input(peer), [Link(peer)])).collect();
     let collect = || place.peers().map(|peer| Step::copy(peer, Link(peer), [Output(peer)])).collect();
     let finish = |to: Vec<_>| vec![Step::new(Action::Finish, rank, place.everyone(Input(rank)), to)];
-    let all_but = |skipped| place.peers().filter(move |&peer| peer != skipped).map(Link).chain([Output(rank)]);
+    let all_but =
+        |skipped| place.peers().filter(move |&peer| peer != skipped).map(Link).chain([Output(rank)]);
 
     let stages = match collective {
         Collective::AllReduce => vec![deal(), finish(all_but(rank).collect()), collect()],

@@ -1,0 +1,131 @@
+//! What the ranks tell each other at init, and what they all conclude from it.
+//! Every rank must select alike, so nothing else may enter the choice of an algorithm.
+
+use allfold_cuda::Context;
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Result, ensure};
+use crate::settings::{Choices, Settings};
+
+/// The blocks that a rank uses unless it is told otherwise. They are taken from the user's model.
+const DEFAULT_CTAS: usize = 32;
+
+/// One rank's account of itself.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Profile {
+    version: String,
+    pub gpu: Option<Gpu>,
+    pub settings: Settings,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Gpu {
+    pub uuid: [u8; 16],
+    pub multiprocessors: usize,
+}
+
+impl Profile {
+    pub fn new(gpu: Option<Gpu>, settings: Settings) -> Self {
+        Self { version: env!("CARGO_PKG_VERSION").into(), gpu, settings }
+    }
+}
+
+impl Gpu {
+    pub fn of(context: Context) -> Result<Self> {
+        Ok(Self {
+            uuid: context.device().uuid()?,
+            multiprocessors: context.device().multiprocessors()? as usize,
+        })
+    }
+}
+
+/// The facts about a communicator that its ranks agree on.
+#[derive(Clone, Copy, Debug)]
+pub struct Agreement {
+    pub ranks: usize,
+    pub host_ranks: usize,
+    /// The most ranks on one GPU.
+    pub sharers: usize,
+    /// The most blocks in one rank's kernel.
+    pub ctas: usize,
+}
+
+impl Agreement {
+    pub fn reach(profiles: &[Profile]) -> Result<Self> {
+        let first = &profiles[0];
+        let mut agreement = Self { ranks: profiles.len(), host_ranks: 0, sharers: 0, ctas: usize::MAX };
+        for (rank, Profile { version, gpu, settings }) in profiles.iter().enumerate() {
+            let expected = &first.version;
+            ensure!(
+                version == expected,
+                Usage,
+                "rank {rank} runs allfold {version}, but rank 0 runs {expected}"
+            );
+            same("NCCL_ALGO", rank, &settings.algorithms, &first.settings.algorithms)?;
+            same("NCCL_PROTO", rank, &settings.protocols, &first.settings.protocols)?;
+            let Some(Gpu { multiprocessors, .. }) = *gpu else {
+                agreement.host_ranks += 1;
+                continue;
+            };
+
+            let sharers: Vec<_> = (0..profiles.len()).filter(|&other| profiles[other].gpu == *gpu).collect();
+            ensure!(
+                sharers.len() == 1 || settings.sharing != Some(false),
+                Usage,
+                "ranks {sharers:?} share a GPU, which NCCL_MULTI_RANK_GPU_ENABLE=0 forbids"
+            );
+            // A block fills a multiprocessor, and the kernels of all ranks on a GPU must fit on it together.
+            let room = multiprocessors / sharers.len();
+            ensure!(
+                room > 0,
+                Usage,
+                "{} ranks share a GPU with {multiprocessors} multiprocessors",
+                sharers.len()
+            );
+            // By default they leave room for a second communicator.
+            let default = DEFAULT_CTAS.min((room / 2).max(1));
+            agreement.ctas = agreement.ctas.min(room).min(settings.max_ctas.unwrap_or(default));
+            agreement.sharers = agreement.sharers.max(sharers.len());
+        }
+        if agreement.host_ranks == agreement.ranks {
+            agreement.ctas = 1;
+        }
+        Ok(agreement)
+    }
+}
+
+fn same(variable: &str, rank: usize, theirs: &Choices, first: &Choices) -> Result<()> {
+    let (text, expected) = (&theirs.text, &first.text);
+    ensure!(
+        theirs.masks == first.masks,
+        Usage,
+        "{variable} is {text:?} on rank {rank}, but {expected:?} on rank 0"
+    );
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::settings::tests::with;
+
+    fn on_gpu(gpu: u8, variables: &[(&str, &str)]) -> Profile {
+        Profile::new(Some(Gpu { uuid: [gpu; 16], multiprocessors: 132 }), with(variables).unwrap())
+    }
+
+    #[test]
+    fn the_kernels_of_all_ranks_on_a_gpu_fit_on_it() {
+        let ctas = |profiles: Vec<Profile>| Agreement::reach(&profiles).unwrap().ctas;
+        assert_eq!(ctas((0..8).map(|gpu| on_gpu(gpu, &[])).collect()), 32);
+        assert_eq!(ctas(vec![on_gpu(0, &[]); 8]), 8);
+        assert_eq!(ctas(vec![on_gpu(0, &[("NCCL_MAX_CTAS", "64")]); 8]), 16);
+        assert_eq!(ctas(vec![on_gpu(0, &[]), on_gpu(1, &[("NCCL_MAX_CTAS", "3")])]), 3);
+    }
+
+    #[test]
+    fn sharing_can_be_forbidden() {
+        let strict = |gpu| on_gpu(gpu, &[("NCCL_MULTI_RANK_GPU_ENABLE", "0")]);
+        let text = Agreement::reach(&[strict(0), strict(1), strict(0)]).unwrap_err().to_string();
+        assert!(text.contains("ranks [0, 2] share a GPU"), "{text}");
+    }
+}

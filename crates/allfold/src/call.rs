@@ -1,0 +1,211 @@
+//! A call as the user states it, and the checks that make it work for the scheduler.
+
+use std::ffi::c_void;
+use std::ptr::{null, null_mut};
+
+use allfold_cuda::{Context, Stream};
+use allfold_exec::{Arithmetic, DataType, Reduction};
+use allfold_plan::Collective;
+use allfold_transports::Direction;
+
+use crate::communicator::Rank;
+use crate::error::{ErrorKind, Result, ensure};
+
+/// One operation on raw buffers. It sums and uses the default stream unless told otherwise.
+#[derive(Clone, Copy, Debug)]
+pub struct Call {
+    operation: Operation,
+    input: u64,
+    output: u64,
+    count: usize,
+    data_type: DataType,
+    reduction: Reduction,
+    stream: *mut c_void,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Operation {
+    Collective(Collective),
+    Transfer(usize, Direction),
+}
+
+/// A call that has passed its checks.
+#[derive(Clone, Copy)]
+pub(crate) struct Work {
+    pub operation: Operation,
+    pub input: u64,
+    pub output: u64,
+    /// The bytes of `count` elements.
+    pub bytes: usize,
+    pub arithmetic: Option<Arithmetic>,
+    pub stream: Stream,
+    /// The id of the capture that the stream is part of.
+    pub capture: Option<u64>,
+}
+
+impl Work {
+    /// The peer and direction of a send or receive. Calls with the same queue run one after another.
+    pub fn queue(&self) -> Option<(usize, Direction)> {
+        match self.operation {
+            Operation::Collective(_) => None,
+            Operation::Transfer(peer, direction) => Some((peer, direction)),
+        }
+    }
+}
+
+impl Call {
+    /// A collective. Where a buffer holds a part for each rank, `count` is the elements in one part.
+    /// A buffer that this rank does not use may be null.
+    pub fn collective<T>(
+        collective: Collective,
+        input: *const T,
+        output: *mut T,
+        count: usize,
+        data_type: DataType,
+    ) -> Self {
+        Self::new(Operation::Collective(collective), input, output, count, data_type)
+    }
+
+    /// A send. It matches the peer's receives from this rank in order.
+    pub fn send<T>(peer: usize, input: *const T, count: usize, data_type: DataType) -> Self {
+        Self::new(Operation::Transfer(peer, Direction::Send), input, null_mut(), count, data_type)
+    }
+
+    /// A receive.
+    pub fn receive<T>(peer: usize, output: *mut T, count: usize, data_type: DataType) -> Self {
+        Self::new(Operation::Transfer(peer, Direction::Receive), null(), output, count, data_type)
+    }
+
+    fn new<T>(
+        operation: Operation,
+        input: *const T,
+        output: *mut T,
+        count: usize,
+        data_type: DataType,
+    ) -> Self {
+        let (input, output) = (input as u64, output as u64);
+        Self { operation, input, output, count, data_type, reduction: Reduction::Sum, stream: null_mut() }
+    }
+
+    /// Sets how a collective that reduces combines the ranks' elements.
+    pub fn reduction(self, reduction: Reduction) -> Self {
+        Self { reduction, ..self }
+    }
+
+    /// Sets the `cudaStream_t`. Host ranks ignore it.
+    pub fn stream(self, stream: *mut c_void) -> Self {
+        Self { stream, ..self }
+    }
+
+    /// Returns `None` if there is nothing to do.
+    ///
+    /// # Safety
+    /// The stream must be alive for as long as the work.
+    pub(crate) unsafe fn check(&self, rank: &Rank) -> Result<Option<Work>> {
+        let Self { operation, input, output, count, data_type, reduction, .. } = *self;
+        rank.check_not_aborted()?;
+        let ranks = rank.ranks;
+        let (named, parts, collective) = match operation {
+            Operation::Collective(it) => {
+                (it.root().map(|root| ("root", root)), it.buffer_parts(ranks, rank.rank), Some(it))
+            }
+            Operation::Transfer(peer, Direction::Send) => (Some(("peer", peer)), (1, 0), None),
+            Operation::Transfer(peer, Direction::Receive) => (Some(("peer", peer)), (0, 1), None),
+        };
+        if let Some((name, value)) = named {
+            // C callers pass signed numbers.
+            ensure!(
+                value < ranks,
+                Argument,
+                "{name} is {}, but the ranks are 0 to {}",
+                value as isize,
+                ranks - 1
+            );
+        }
+        let most = isize::MAX as usize / data_type.size() / collective.map_or(1, |it| it.parts(ranks));
+        ensure!(count <= most, Argument, "count is {count}, which is more than any memory holds");
+        let bytes = count * data_type.size();
+        let buffers = [
+            Buffer { name: "sendbuff", address: input, bytes: parts.0 * bytes },
+            Buffer { name: "recvbuff", address: output, bytes: parts.1 * bytes },
+        ];
+        let used = || buffers.iter().filter(|buffer| buffer.bytes > 0);
+        used().try_for_each(Buffer::check_range)?;
+        if let Some(collective) = collective {
+            check_overlap(&buffers, collective.in_place_parts(rank.rank), bytes)?;
+        }
+
+        let reduces = collective.is_some_and(Collective::reduces);
+        let arithmetic = reduces.then(|| Arithmetic::new(data_type, reduction, ranks));
+        // SAFETY: the caller vouches for the stream.
+        let stream = unsafe { Stream::from_raw(self.stream) };
+        let mut work = Work { operation, input, output, bytes, arithmetic, stream, capture: None };
+        if let Some(context) = rank.context {
+            let _entered = context.enter()?;
+            work.capture = stream.capture()?.map(|capture| capture.id);
+            check_stream(stream, context)?;
+            // Memory that a graph allocates has no mapping until the graph is launched.
+            if work.capture.is_none() {
+                used().try_for_each(|buffer| buffer.check_reachable(context))?;
+            }
+        }
+        let in_place_alone = ranks == 1 && input == output && !arithmetic.is_some_and(|it| it.scales_input());
+        Ok((collective.is_none() || (bytes > 0 && !in_place_alone)).then_some(work))
+    }
+}
+
+struct Buffer {
+    name: &'static str,
+    address: u64,
+    bytes: usize,
+}
+
+impl Buffer {
+    fn check_range(&self) -> Result<()> {
+        let Self { name, address, bytes } = *self;
+        ensure!(address != 0, Argument, "{name} is null");
+        ensure!(
+            address.checked_add(bytes as u64).is_some(),
+            Argument,
+            "{name} ({address:#x}) is not an address"
+        );
+        Ok(())
+    }
+
+    fn check_reachable(&self, context: Context) -> Result<()> {
+        let Self { name, address, .. } = *self;
+        ensure!(
+            allfold_cuda::is_known_to_cuda(address)? || context.device().reads_pageable_memory()?,
+            Argument,
+            "{name} ({address:#x}) is not device, pinned or managed memory, so the GPU cannot reach it"
+        );
+        Ok(())
+    }
+}
+
+/// Buffers either lie apart, or lie exactly as an in-place call has them.
+fn check_overlap([input, output]: &[Buffer; 2], in_place_parts: (usize, usize), part: usize) -> Result<()> {
+    let offset = input.address.wrapping_sub(output.address) as i64;
+    let in_place = (in_place_parts.0 as i64 - in_place_parts.1 as i64) * part as i64;
+    let apart = input.bytes == 0
+        || output.bytes == 0
+        || offset >= output.bytes as i64
+        || offset <= -(input.bytes as i64);
+    ensure!(
+        apart || offset == in_place,
+        Argument,
+        "sendbuff and recvbuff overlap: sendbuff is recvbuff{offset:+} bytes, where in place it is recvbuff{in_place:+}"
+    );
+    Ok(())
+}
+
+fn check_stream(stream: Stream, context: Context) -> Result<()> {
+    match stream.foreign_device(context)? {
+        Some(device) if device != context.device() => Err(ErrorKind::Argument.error(format!(
+            "stream belongs to GPU {}, but the communicator is on GPU {}",
+            device.ordinal(),
+            context.device().ordinal()
+        ))),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,87 @@
+//! The memory of a communicator's ranks in this process, and its release.
+//!
+//! Freeing GPU memory waits for every running kernel, and holds up launches meanwhile. A sibling's
+//! kernel may be waiting for just such a launch. So ranks leave their memory here, and it is freed
+//! after the last of them and the last graph that captured a call, on a thread of its own.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::{Arc, Mutex, Weak, mpsc};
+use std::time::Duration;
+
+use allfold_control::UniqueId;
+use allfold_cuda::relax_capture_mode;
+use allfold_exec::gpu::{Events, Executor};
+use allfold_transports::p2p::{Arena, PeerArena};
+use allfold_transports::shm::HostView;
+
+/// How long the last owner waits for the release. It goes on afterwards.
+const PATIENCE: Duration = Duration::from_millis(500);
+
+/// What one rank's executor uses.
+#[derive(Default)]
+pub struct Holdings {
+    pub events: Option<Arc<Events>>,
+    pub executor: Option<Arc<Executor>>,
+    pub peers: Vec<Option<PeerArena>>,
+    pub arena: Option<Arc<Arena>>,
+    pub views: Vec<HostView>,
+}
+
+pub struct Estate(Mutex<Vec<Holdings>>);
+
+impl Estate {
+    pub fn of(id: UniqueId) -> Arc<Self> {
+        static ESTATES: Mutex<Vec<(UniqueId, Weak<Estate>)>> = Mutex::new(Vec::new());
+        let mut estates = ESTATES.lock().expect("the list is never left half changed");
+        estates.retain(|(_, estate)| estate.strong_count() > 0);
+        let known = estates.iter().filter(|(known, _)| *known == id).find_map(|(_, estate)| estate.upgrade());
+        known.unwrap_or_else(|| {
+            let estate = Arc::new(Self(Mutex::default()));
+            estates.push((id, Arc::downgrade(&estate)));
+            estate
+        })
+    }
+
+    /// Empty holdings, which pass to the estate when they are dropped.
+    pub fn holdings(&self) -> Bequest<'_> {
+        Bequest(self, Holdings::default())
+    }
+}
+
+impl Drop for Estate {
+    fn drop(&mut self) {
+        let all = std::mem::take(self.0.get_mut().expect("the list is never left half changed"));
+        let (done, wait) = mpsc::channel::<()>();
+        let release = move || {
+            // A failure means that the context is broken, so that its kernels have ended.
+            all.iter()
+                .flat_map(|holdings| &holdings.events)
+                .for_each(|events| _ = events.latest.synchronize());
+            drop((all, done));
+        };
+        _ = std::thread::Builder::new().name("allfold-release".into()).spawn(|| relax_capture_mode(release));
+        _ = wait.recv_timeout(PATIENCE);
+    }
+}
+
+pub struct Bequest<'a>(&'a Estate, Holdings);
+
+impl Deref for Bequest<'_> {
+    type Target = Holdings;
+
+    fn deref(&self) -> &Holdings {
+        &self.1
+    }
+}
+
+impl DerefMut for Bequest<'_> {
+    fn deref_mut(&mut self) -> &mut Holdings {
+        &mut self.1
+    }
+}
+
+impl Drop for Bequest<'_> {
+    fn drop(&mut self) {
+        self.0.0.lock().expect("the list is never left half changed").push(std::mem::take(&mut self.1));
+    }
+}

@@ -1,0 +1,44 @@
+//! A rank's programs. Each is compiled on first use, so a later call only looks it up.
+
+use std::sync::OnceLock;
+
+use allfold_exec::Program;
+use allfold_plan::{Algorithm, Collective};
+use allfold_transports::{Direction, port_index};
+
+/// A program for each algorithm that applies.
+type ByAlgorithm = [OnceLock<Option<Box<Program>>>; Algorithm::ALL.len()];
+
+pub struct Programs {
+    ranks: usize,
+    rank: usize,
+    /// By root, then by collective.
+    collectives: Vec<[ByAlgorithm; 8]>,
+    /// By port.
+    transfers: Vec<OnceLock<Program>>,
+}
+
+impl Programs {
+    pub fn new(ranks: usize, rank: usize) -> Self {
+        let collectives = (0..ranks).map(|_| Default::default()).collect();
+        Self { ranks, rank, collectives, transfers: (0..2 * ranks).map(|_| OnceLock::new()).collect() }
+    }
+
+    /// `None` if the algorithm does not apply.
+    pub fn collective(&self, collective: Collective, algorithm: Algorithm) -> Option<&Program> {
+        let compile = || algorithm.plan(collective, self.ranks, self.rank).map(Program::new).map(Box::new);
+        let by_algorithm = &self.collectives[collective.root().unwrap_or(0)][collective.index()];
+        by_algorithm[algorithm as usize].get_or_init(compile).as_deref()
+    }
+
+    /// A transfer between the rank and itself is the send and the receive in one.
+    pub fn transfer(&self, peer: usize, direction: Direction) -> &Program {
+        self.transfers[port_index(peer, direction)].get_or_init(|| {
+            Program::new(match direction {
+                _ if peer == self.rank => allfold_plan::local_copy(),
+                Direction::Send => allfold_plan::send(peer),
+                Direction::Receive => allfold_plan::receive(peer),
+            })
+        })
+    }
+}

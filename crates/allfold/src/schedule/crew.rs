@@ -1,0 +1,131 @@
+//! Launches the work of a communicator's GPU ranks.
+//!
+//! The ranks of a group that share a context form a crew, whose work goes out in common grids. On
+//! separate streams their kernels might land in one hardware queue, each behind one that waits for it.
+
+use allfold_cuda::Stream;
+use allfold_exec::gpu::Launch;
+
+use super::transfers::{self, Transfer};
+use super::{Engine, GpuEngine, Member};
+use crate::call::Work;
+use crate::error::Result;
+
+/// # Safety
+/// The members must be GPU ranks of one communicator, sorted by crew, with valid streams and buffers.
+pub(super) unsafe fn launch(members: &mut [Member]) -> Result<()> {
+    let rounds = members.iter().map(|member| member.collectives().len()).max().unwrap_or(0);
+    // A launch blocks once the driver's queue is full, so no crew may run far ahead of the others.
+    for round in 0..=rounds {
+        for crew in members
+            .chunk_by_mut(|a, b| (a.rank.context, a.works[0].capture) == (b.rank.context, b.works[0].capture))
+        {
+            let mut crew = Crew {
+                stream: crew[0].works[0].stream,
+                captured: crew[0].works[0].capture.is_some(),
+                members: crew,
+            };
+            let _entered = crew.members[0].gpu().executor.context().enter()?;
+            if round == 0 {
+                crew.begin()?;
+            }
+            if round < rounds {
+                // SAFETY: the crew has begun, and the caller vouches for the buffers.
+                unsafe { crew.launch_collective(round) }?;
+            } else {
+                // SAFETY: as above.
+                unsafe { crew.launch_transfers() }?;
+                crew.end()?;
+            }
+        }
+    }
+    Ok(())
+}
+
+impl<'a> Member<'a> {
+    fn gpu(&mut self) -> &mut GpuEngine {
+        match &mut *self.engine {
+            Engine::Gpu(gpu) => gpu,
+            Engine::Host { .. } => unreachable!("a crew has GPU ranks only"),
+        }
+    }
+
+    fn collectives(&self) -> &'a [Work] {
+        &self.works[..self.works.partition_point(|work| work.queue().is_none())]
+    }
+}
+
+struct Crew<'a, 'b> {
+    members: &'b mut [Member<'a>],
+    /// The stream that carries the kernels. It waits for the crew's other streams, and they for it.
+    stream: Stream,
+    captured: bool,
+}
+
+impl Crew<'_, '_> {
+    fn begin(&mut self) -> Result<()> {
+        let stream = self.stream;
+        self.relay(|other| (other, stream))?;
+        Ok(self.members.iter_mut().try_for_each(|member| member.gpu().order.before(stream, self.captured))?)
+    }
+
+    fn end(&mut self) -> Result<()> {
+        let stream = self.stream;
+        for member in self.members.iter_mut() {
+            let gpu = member.gpu();
+            gpu.order.after(stream, self.captured, &gpu.estate)?;
+        }
+        self.relay(|other| (stream, other))
+    }
+
+    /// For each other stream, makes the second of `pair` wait for the first.
+    fn relay(&mut self, pair: impl Fn(Stream) -> (Stream, Stream)) -> Result<()> {
+        let mut seen = Vec::new();
+        for member in self.members.iter_mut() {
+            for work in member.works {
+                if work.stream != self.stream && !seen.contains(&work.stream) {
+                    seen.push(work.stream);
+                    let (from, to) = pair(work.stream);
+                    member.gpu().order.relay(from, to)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    unsafe fn launch_collective(&mut self, round: usize) -> Result<()> {
+        let mut launch = std::mem::take(&mut self.members[0].gpu().launch);
+        let mut teams = 0;
+        for member in self.members.iter_mut() {
+            if let Some(work) = member.collectives().get(round) {
+                let task = member.rank.bind(work);
+                launch.add(&member.gpu().executor, &task, teams);
+                teams += task.partition.lanes();
+            }
+        }
+        // SAFETY: the caller vouches for the buffers.
+        if teams == 0 { Ok(()) } else { unsafe { self.submit(launch) } }
+    }
+
+    unsafe fn launch_transfers(&mut self) -> Result<()> {
+        for batch in transfers::batches(self.members) {
+            let mut launch = std::mem::take(&mut self.members[0].gpu().launch);
+            for Transfer { member, task, first_team, .. } in batch {
+                launch.add(&self.members[member].gpu().executor, &task, first_team);
+            }
+            // SAFETY: the caller vouches for the buffers.
+            unsafe { self.submit(launch) }?;
+        }
+        Ok(())
+    }
+
+    /// Launches, and gives the launch's room back to the first member.
+    unsafe fn submit(&mut self, mut launch: Launch) -> Result<()> {
+        let blocks = self.members.len() * self.members[0].rank.ctas;
+        let gpu = self.members[0].gpu();
+        // SAFETY: `begin` has ordered the stream, and the estate keeps the executors until `end`'s event.
+        unsafe { launch.submit(&gpu.executor, blocks, self.stream) }?;
+        gpu.launch = launch;
+        Ok(())
+    }
+}

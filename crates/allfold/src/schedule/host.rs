@@ -1,0 +1,54 @@
+//! Runs the work of host ranks on the calling thread, every queue a stage at a time.
+
+use allfold_exec::cpu::{Backoff, Run};
+
+use super::{Engine, Member};
+use crate::call::Work;
+use crate::error::Result;
+
+struct Queue<'a> {
+    member: usize,
+    run: Run<'a>,
+    rest: &'a [Work],
+}
+
+/// # Safety
+/// The members must be host ranks with valid buffers.
+pub(super) unsafe fn run(members: &mut [Member]) -> Result<()> {
+    let mut queues = Vec::new();
+    for (index, member) in members.iter().enumerate() {
+        for works in member.queues() {
+            queues.push(Queue {
+                member: index,
+                run: Run::new(member.rank.bind(&works[0])),
+                rest: &works[1..],
+            });
+        }
+    }
+
+    let mut backoff = Backoff::default();
+    while !queues.is_empty() {
+        let mut advanced = false;
+        for queue in &mut queues {
+            let Member { rank, engine, .. } = &mut members[queue.member];
+            let Engine::Host { executor, .. } = &mut **engine else {
+                unreachable!("only host ranks run here")
+            };
+            rank.check_not_aborted()?;
+            // SAFETY: the caller vouches for the buffers, and the rank bound the task to its own links.
+            advanced |= unsafe { executor.advance(&mut queue.run) };
+            if queue.run.is_done()
+                && let Some(work) = queue.rest.split_off_first()
+            {
+                queue.run = Run::new(rank.bind(work));
+            }
+        }
+        queues.retain(|queue| !queue.run.is_done());
+        if advanced {
+            backoff = Backoff::default();
+        } else {
+            backoff.pause();
+        }
+    }
+    Ok(())
+}

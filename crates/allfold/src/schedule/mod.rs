@@ -1,0 +1,142 @@
+//! Starts checked work, alone or as a group, in an order that all ranks share.
+
+mod crew;
+mod host;
+mod transfers;
+
+use std::sync::{Arc, MutexGuard};
+
+use allfold_exec::cpu;
+use allfold_exec::gpu::{Executor, Launch, Order};
+use allfold_transports::Direction;
+
+use crate::call::Work;
+use crate::communicator::Rank;
+use crate::error::{Result, ensure};
+use crate::estate::Estate;
+use crate::{Call, Communicator};
+
+/// What changes as a rank makes calls.
+pub(crate) enum Engine {
+    Host { executor: cpu::Executor, _estate: Arc<Estate> },
+    Gpu(Box<GpuEngine>),
+}
+
+pub(crate) struct GpuEngine {
+    pub executor: Arc<Executor>,
+    pub order: Order,
+    pub launch: Launch,
+    // Declared last, so that it is the estate that frees the executor.
+    pub estate: Arc<Estate>,
+}
+
+/// A rank and its share of a group: its collectives, and then its transfers queue by queue.
+struct Member<'a> {
+    rank: &'a Rank,
+    engine: MutexGuard<'a, Engine>,
+    works: &'a [Work],
+}
+
+impl<'a> Member<'a> {
+    fn new(rank: &'a Rank, works: &'a [Work]) -> Result<Self> {
+        rank.check_not_aborted()?;
+        ensure!(
+            works.iter().all(|work| work.capture == works[0].capture),
+            Usage,
+            "a group's streams for one communicator must all be captured into one graph, or none be captured"
+        );
+        Ok(Self { rank, engine: rank.engine.lock().expect("no call has panicked"), works })
+    }
+
+    /// Runs of work that must keep their order. Different queues progress together.
+    fn queues(&self) -> impl Iterator<Item = &'a [Work]> + use<'a> {
+        self.works.chunk_by(|a, b| a.queue() == b.queue())
+    }
+}
+
+/// Calls that start together, on any communicators and streams.
+///
+/// Sends and receives in a group progress together, and so do the ranks that one thread drives.
+/// No call may read what another in the group writes.
+#[derive(Default)]
+pub struct Group {
+    shares: Vec<(Arc<Rank>, Vec<Work>)>,
+}
+
+impl Group {
+    /// An empty group.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Checks a call and adds it. A call that fails leaves the group as it was.
+    ///
+    /// # Safety
+    /// As for [`Communicator::enqueue`], and the stream must be alive until the group is submitted.
+    pub unsafe fn add(&mut self, communicator: &Communicator, call: &Call) -> Result<()> {
+        let rank = &communicator.0;
+        // SAFETY: the caller vouches for the stream.
+        let Some(work) = (unsafe { call.check(rank) })? else { return Ok(()) };
+        match self.shares.iter_mut().rfind(|(known, _)| Arc::ptr_eq(known, rank)) {
+            Some((_, works)) => works.push(work),
+            None => self.shares.push((rank.clone(), vec![work])),
+        }
+        Ok(())
+    }
+
+    /// Puts the calls of GPU ranks on their streams, and runs those of host ranks.
+    pub fn submit(mut self) -> Result<()> {
+        // Kernels on one stream run in turn, so all ranks must take the communicators in one order.
+        self.shares.sort_by_key(|(rank, works)| (rank.id, rank.context, works[0].capture, rank.rank));
+        for (rank, works) in &mut self.shares {
+            works.sort_by_key(Work::queue);
+            join_local_transfers(rank.rank, works)?;
+        }
+        let shares = self.shares.iter().filter(|(_, works)| !works.is_empty());
+        let members = shares.map(|(rank, works)| Member::new(rank, works)).collect::<Result<Vec<_>>>()?;
+        let (mut on_gpus, mut on_host): (Vec<_>, _) =
+            members.into_iter().partition(|it| it.rank.context.is_some());
+        // SAFETY: whoever added the calls vouches for them.
+        unsafe {
+            on_gpus
+                .chunk_by_mut(|a, b| a.rank.id == b.rank.id)
+                .try_for_each(|members| crew::launch(members))?;
+            host::run(&mut on_host)
+        }
+    }
+}
+
+/// # Safety
+/// The work's stream and buffers must be as [`Communicator::enqueue`] demands.
+pub(crate) unsafe fn run_alone(rank: &Rank, work: Work) -> Result<()> {
+    if work.queue().is_some_and(|(peer, _)| peer == rank.rank) {
+        return join_local_transfers(rank.rank, &mut vec![work]);
+    }
+    let works = [work];
+    let members = &mut [Member::new(rank, &works)?];
+    // SAFETY: the caller vouches for the work.
+    unsafe { if rank.context.is_some() { crew::launch(members) } else { host::run(members) } }
+}
+
+/// Turns each send of a rank to itself, and the receive that matches it, into one copy.
+fn join_local_transfers(rank: usize, works: &mut Vec<Work>) -> Result<()> {
+    let (sending, receiving) = (Some((rank, Direction::Send)), Some((rank, Direction::Receive)));
+    let receives: Vec<_> = works.extract_if(.., |work| work.queue() == receiving).collect();
+    let sends = works.iter().filter(|work| work.queue() == sending).count();
+    ensure!(
+        sends == receives.len(),
+        Usage,
+        "rank {rank} has {sends} sends to itself and {} receives from itself: they must match within one group",
+        receives.len()
+    );
+    let mut other_streams = Vec::new();
+    for (send, receive) in works.iter_mut().filter(|work| work.queue() == sending).zip(receives) {
+        let (sent, expected) = (send.bytes, receive.bytes);
+        ensure!(sent == expected, Usage, "rank {rank} sends {sent} bytes to itself, but receives {expected}");
+        send.output = receive.output;
+        // An empty copy keeps the receive's stream in the group.
+        other_streams.extend((receive.stream != send.stream).then_some(Work { bytes: 0, ..receive }));
+    }
+    works.extend(other_streams);
+    Ok(())
+}

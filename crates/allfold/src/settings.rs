@@ -1,0 +1,156 @@
+//! The environment, read once for each communicator. docs/settings.md lists the variables.
+
+use allfold_kernels::Protocol;
+use allfold_plan::{Algorithm, Collective};
+use serde::{Deserialize, Serialize};
+
+use crate::error::{ErrorKind, Result, ensure};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Settings {
+    pub algorithms: Choices,
+    pub protocols: Choices,
+    pub max_ctas: Option<usize>,
+    pub p2p: bool,
+    pub shared_memory: bool,
+    /// Whether ranks may share a GPU, if the user said.
+    pub sharing: Option<bool>,
+    pub orders_graphs: bool,
+}
+
+impl Settings {
+    pub fn from_environment() -> Result<Self> {
+        Self::read(|name| std::env::var_os(name).map(|value| value.to_string_lossy().into_owned()))
+    }
+
+    pub fn read(variable: impl Fn(&str) -> Option<String>) -> Result<Self> {
+        let text = |name| variable(name).unwrap_or_default().trim().to_owned();
+        let number = |name| whole_number(name, &text(name));
+        let flag = |name| number(name).map(|value| value.map(|value| value != 0));
+        let cap = |name| {
+            let value = number(name)?;
+            ensure!(value != Some(0), Usage, "{name} is 0, but must be at least 1");
+            Ok(value)
+        };
+        let choices = |name, known: &[&str]| Choices::parse(name, text(name), known);
+        Ok(Self {
+            algorithms: choices("NCCL_ALGO", &Algorithm::ALL.map(Algorithm::name))?,
+            protocols: choices("NCCL_PROTO", &Protocol::ALL.map(Protocol::name))?,
+            max_ctas: cap("NCCL_MAX_CTAS")?.into_iter().chain(cap("NCCL_MAX_NCHANNELS")?).min(),
+            p2p: flag("NCCL_P2P_DISABLE")? != Some(true),
+            shared_memory: flag("NCCL_SHM_DISABLE")? != Some(true),
+            sharing: flag("NCCL_MULTI_RANK_GPU_ENABLE")?,
+            orders_graphs: flag("NCCL_GRAPH_MIXING_SUPPORT")? != Some(false),
+        })
+    }
+}
+
+fn whole_number(name: &str, text: &str) -> Result<Option<usize>> {
+    let (digits, radix) = text.strip_prefix("0x").map_or((text, 10), |digits| (digits, 16));
+    let parsed = (!text.is_empty()).then(|| usize::from_str_radix(digits, radix)).transpose();
+    parsed.map_err(|_| ErrorKind::Usage.error(format!("{name} is {text:?}, but must be a whole number")))
+}
+
+/// What `NCCL_ALGO` or `NCCL_PROTO` allows for each collective, as in `Ring,Tree;allreduce:^Tree`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Choices {
+    pub text: String,
+    /// A bit for each name. The last entry is for sends and receives.
+    pub masks: [u8; 9],
+}
+
+impl Choices {
+    /// Names and collectives that NCCL has and allfold lacks.
+    const FOREIGN: [&str; 5] = ["CollNetChain", "CollNetDirect", "NVLS", "NVLSTree", "PAT"];
+
+    fn parse(variable: &str, text: String, known: &[&str]) -> Result<Self> {
+        let find = |names: &[&str], word: &str| names.iter().position(|name| name.eq_ignore_ascii_case(word));
+        let functions = [&Collective::all(0).map(Collective::name)[..], &["SendRecv"]].concat();
+        let unknown = |word: &str, names: &[&str]| {
+            ErrorKind::Usage.error(format!("{variable} has {word:?}, which is none of {}", names.join(", ")))
+        };
+
+        let mut masks = [u8::MAX; 9];
+        for entry in words(&text, ';') {
+            let (scope, list) = match entry.split_once(':') {
+                None => (0..masks.len(), entry),
+                Some((function, list)) => {
+                    let at =
+                        find(&functions, function.trim()).ok_or_else(|| unknown(function, &functions))?;
+                    (at..at + 1, list.trim())
+                }
+            };
+            let mut mask = 0;
+            for word in words(list.trim_start_matches('^'), ',') {
+                match (find(known, word), find(&Self::FOREIGN, word)) {
+                    (Some(at), _) => mask |= 1 << at,
+                    (None, Some(_)) => log::info!("{variable} names {word}, which allfold does not have"),
+                    (None, None) => return Err(unknown(word, known)),
+                }
+            }
+            masks[scope].fill(if list.starts_with('^') { !mask } else { mask });
+        }
+        Ok(Self { text, masks })
+    }
+
+    /// Whether the name at `index` may serve a collective or, with none, sends and receives.
+    pub fn allows(&self, collective: Option<Collective>, index: usize) -> bool {
+        self.masks[collective.map_or(8, Collective::index)] >> index & 1 != 0
+    }
+}
+
+fn words(text: &str, separator: char) -> impl Iterator<Item = &str> {
+    text.split(separator).map(str::trim).filter(|word| !word.is_empty())
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use super::*;
+
+    pub fn with(variables: &[(&str, &str)]) -> Result<Settings> {
+        Settings::read(|name| variables.iter().find(|pair| pair.0 == name).map(|pair| pair.1.into()))
+    }
+
+    fn allowed(text: &str, collective: Collective) -> Vec<&'static str> {
+        let choices = with(&[("NCCL_ALGO", text)]).unwrap().algorithms;
+        let all = Algorithm::ALL.into_iter();
+        all.filter(|&one| choices.allows(Some(collective), one as usize)).map(Algorithm::name).collect()
+    }
+
+    #[test]
+    fn lists_are_read_as_people_type_them() {
+        for text in [
+            "Ring,Tree",
+            " ring , TREE,\r\n",
+            "tree,nvls,ring",
+            "^OneShot, twoshot",
+            "AllReduce : Ring,Tree;",
+        ] {
+            assert_eq!(allowed(text, Collective::AllReduce), ["Ring", "Tree"], "{text:?}");
+        }
+        assert_eq!(allowed("", Collective::AllGather).len(), 4);
+        assert_eq!(allowed("ring;allreduce:tree", Collective::AllReduce), ["Tree"]);
+        assert_eq!(allowed("ring;allreduce:tree", Collective::Broadcast(3)), ["Ring"]);
+    }
+
+    #[test]
+    fn the_lower_cap_on_blocks_holds() {
+        let settings = with(&[("NCCL_MAX_CTAS", " 0x10 "), ("NCCL_MAX_NCHANNELS", "24")]).unwrap();
+        assert_eq!(settings.max_ctas, Some(16));
+    }
+
+    #[test]
+    fn a_bad_value_is_named_with_its_variable() {
+        let bad = [
+            ("NCCL_ALGO", "Rnig"),
+            ("NCCL_PROTO", "LL64"),
+            ("NCCL_MAX_CTAS", "0"),
+            ("NCCL_MAX_CTAS", "-4"),
+            ("NCCL_P2P_DISABLE", "yes"),
+        ];
+        for (name, value) in bad {
+            let text = with(&[(name, value)]).unwrap_err().to_string();
+            assert!(text.contains(name) && text.contains(value), "{text}");
+        }
+    }
+}

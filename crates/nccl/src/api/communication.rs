@@ -1,0 +1,120 @@
+//! Collectives, sends and receives, groups and operators.
+
+use std::ffi::{c_int, c_void};
+
+use allfold::{Call, Collective, DataType, Reduction};
+
+use crate::boundary::{Failure, Result, code, place};
+use crate::group;
+use crate::handle::Handle;
+use crate::types::{self, Comm, Stream};
+
+const SUM: c_int = 0;
+
+/// # Safety
+/// As for [`allfold::Group::add`].
+unsafe fn make(
+    comm: Comm,
+    datatype: c_int,
+    op: c_int,
+    stream: Stream,
+    call: impl FnOnce(DataType) -> Call,
+) -> Result {
+    group::member(|| {
+        let handle = Handle::find(comm)?;
+        let communicator = handle.open()?;
+        let data_type = types::data_type(datatype)?;
+        let call = call(data_type).reduction(handle.reduction(op, data_type)?).stream(stream);
+        // SAFETY: the caller vouches for the call.
+        unsafe { group::call(communicator, &call) }
+    })
+}
+
+/// Exports each collective, and its form with a `ncclCollConfig_t`.
+macro_rules! collectives {
+    ($($plain:ident, $configured:ident($($extra:ident),*) => $collective:expr, $op:expr;)*) => {$(
+        exports! {
+            fn $plain(
+                sendbuff: *const c_void, recvbuff: *mut c_void, count: usize, datatype: c_int,
+                $($extra: c_int,)* comm: Comm, stream: Stream
+            ) {
+                let call = |data_type| Call::collective($collective, sendbuff, recvbuff, count, data_type);
+                // SAFETY: NCCL asks the same of its callers.
+                unsafe { make(comm, datatype, $op, stream, call) }
+            }
+        }
+        twins! {
+            fn $configured(
+                sendbuff: *const c_void, recvbuff: *mut c_void, count: usize, datatype: c_int,
+                $($extra: c_int,)* comm: Comm, stream: Stream, config: *const c_void
+            ) -> c_int {
+                if config.is_null() {
+                    // SAFETY: the contract is the same.
+                    return unsafe { $plain(sendbuff, recvbuff, count, datatype, $($extra,)* comm, stream) };
+                }
+                let decline = || Err(Failure::new(code::USAGE, "allfold does not support a config for one call: pass NULL"));
+                crate::boundary::enter(stringify!($configured), || group::member(decline))
+            }
+        }
+    )*};
+}
+
+collectives! {
+    ncclAllReduce, ncclAllReduceConfig(op) => Collective::AllReduce, op;
+    ncclReduce, ncclReduceConfig(op, root) => Collective::Reduce(root as usize), op;
+    ncclBroadcast, ncclBroadcastConfig(root) => Collective::Broadcast(root as usize), SUM;
+    ncclAllGather, ncclAllGatherConfig() => Collective::AllGather, SUM;
+    ncclReduceScatter, ncclReduceScatterConfig(op) => Collective::ReduceScatter, op;
+    ncclAlltoAll, ncclAlltoAllConfig() => Collective::AllToAll, SUM;
+    ncclGather, ncclGatherConfig(root) => Collective::Gather(root as usize), SUM;
+    ncclScatter, ncclScatterConfig(root) => Collective::Scatter(root as usize), SUM;
+}
+
+exports! {
+    fn ncclBcast(buff: *mut c_void, count: usize, datatype: c_int, root: c_int, comm: Comm, stream: Stream) {
+        let call = |data_type| Call::collective(Collective::Broadcast(root as usize), buff, buff, count, data_type);
+        // SAFETY: NCCL asks the same of its callers.
+        unsafe { make(comm, datatype, SUM, stream, call) }
+    }
+
+    fn ncclSend(sendbuff: *const c_void, count: usize, datatype: c_int, peer: c_int, comm: Comm, stream: Stream) {
+        // SAFETY: NCCL asks the same of its callers.
+        unsafe { make(comm, datatype, SUM, stream, |data_type| Call::send(peer as usize, sendbuff, count, data_type)) }
+    }
+
+    fn ncclRecv(recvbuff: *mut c_void, count: usize, datatype: c_int, peer: c_int, comm: Comm, stream: Stream) {
+        // SAFETY: NCCL asks the same of its callers.
+        unsafe { make(comm, datatype, SUM, stream, |data_type| Call::receive(peer as usize, recvbuff, count, data_type)) }
+    }
+
+    fn ncclGroupStart() {
+        group::start();
+        Ok(())
+    }
+
+    fn ncclGroupEnd() {
+        group::end()
+    }
+
+    fn ncclRedOpCreatePreMulSum(op: *mut c_int, scalar: *const c_void, datatype: c_int, residence: c_int, comm: Comm) {
+        const HOST_IMMEDIATE: c_int = 1;
+        let (handle, data_type) = (Handle::find(comm)?, types::data_type(datatype)?);
+        require!(!scalar.is_null(), ARGUMENT, "scalar is null");
+        require!(matches!(residence, 0 | HOST_IMMEDIATE), ARGUMENT, "residence is {residence}, but must be 0 or 1");
+        let reduction = if residence == HOST_IMMEDIATE {
+            let mut bits = [0; 8];
+            // SAFETY: a host scalar is one element.
+            unsafe { scalar.cast::<u8>().copy_to(bits.as_mut_ptr(), data_type.size()) };
+            Reduction::ScaledSum(u64::from_le_bytes(bits))
+        } else {
+            Reduction::ScaledSumAt(scalar as u64)
+        };
+        // SAFETY: the caller gives a place.
+        unsafe { place("op", op) }?.write(handle.add_operator(data_type, reduction));
+        Ok(())
+    }
+
+    fn ncclRedOpDestroy(op: c_int, comm: Comm) {
+        Handle::find(comm)?.remove_operator(op)
+    }
+}

@@ -1,0 +1,183 @@
+//! How communicators begin and end.
+//!
+//! A handle is stored before the call returns and never later, since the place may be on the caller's stack.
+
+use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use allfold::{Builder, Location, UniqueId};
+
+use crate::boundary::{Result, code, place};
+use crate::config::Config;
+use crate::group;
+use crate::handle::Handle;
+use crate::jobs::Job;
+use crate::types::{Comm, Id};
+
+/// How long an abort waits for init to notice it.
+const ABORT_PATIENCE: Duration = Duration::from_millis(300);
+
+type Birth = (Arc<Handle>, Job);
+
+fn prepare(id: UniqueId, rank: c_int, ranks: c_int, location: Location, config: Config) -> Result<Birth> {
+    let mut builder = Builder::new(id, rank as usize, ranks as usize, location)?;
+    if let Some(ctas) = config.max_ctas {
+        builder = builder.max_ctas(ctas);
+    }
+    let handle = Handle::create(config, builder.abort_handle())?;
+    let own = handle.clone();
+    let job = Job::new(vec![handle.clone()], move || Ok(_ = own.communicator.set(builder.join()?)));
+    Ok((handle, job))
+}
+
+/// Stores the handles and starts the jobs. A call that fails leaves null handles.
+fn deliver(places: &mut [MaybeUninit<Comm>], births: impl IntoIterator<Item = Result<Birth>>) -> Result {
+    let (mut handles, mut jobs) = (Vec::new(), Vec::new());
+    let prepared = births.into_iter().zip(&mut *places).try_for_each(|(birth, place)| {
+        let (handle, job) = birth?;
+        place.write(handle.comm);
+        handles.push(handle);
+        jobs.push(job);
+        Ok(())
+    });
+    prepared.and_then(|()| group::jobs(jobs)).inspect_err(|failure| {
+        if failure.code != code::IN_PROGRESS {
+            handles.iter().for_each(|handle| handle.retire());
+            places.fill(MaybeUninit::new(Comm(0)));
+        }
+    })
+}
+
+unsafe fn init_rank(comm: *mut Comm, ranks: c_int, id: Id, rank: c_int, config: *const c_void) -> Result {
+    // SAFETY: the caller gives a place, and a config or null.
+    let (place, config) = unsafe { (place("comm", comm)?, Config::read(config, Config::DEFAULT)) };
+    let birth = config
+        .and_then(|config| prepare(UniqueId::from_bytes(id.0), rank, ranks, Location::current()?, config));
+    deliver(std::slice::from_mut(place), [birth])
+}
+
+unsafe fn init_all(comms: *mut Comm, count: c_int, devices: *const c_int) -> Result {
+    require!(count > 0, ARGUMENT, "ndev is {count}, but must be at least 1");
+    // SAFETY: the caller gives `count` places.
+    let places = unsafe {
+        std::slice::from_raw_parts_mut(place("comm", comms).map(|_| comms.cast())?, count as usize)
+    };
+    let (id, on_host) = (UniqueId::generate()?, Location::current()? == Location::Host);
+    let births = (0..count).map(|rank| {
+        // SAFETY: the caller gives `count` devices, or null.
+        let device = if devices.is_null() { rank } else { unsafe { *devices.add(rank as usize) } };
+        prepare(
+            id,
+            rank,
+            count,
+            if on_host { Location::Host } else { Location::Gpu(device as usize) },
+            Config::DEFAULT,
+        )
+    });
+    deliver(places, births)
+}
+
+unsafe fn split(comm: Comm, color: c_int, key: c_int, newcomm: *mut Comm, config: *const c_void) -> Result {
+    const NO_COLOR: c_int = -1;
+    let parent = Handle::find(comm)?;
+    // SAFETY: the caller gives a place, and a config or null.
+    let (place, config) = unsafe { (place("newcomm", newcomm)?, Config::read(config, parent.config)?) };
+    place.write(Comm(0));
+    let mut split = parent.open()?.split((color != NO_COLOR).then_some(color as u32), key)?;
+    if color == NO_COLOR {
+        return group::jobs(vec![Job::new(vec![parent], || Ok(_ = split.join()?))]);
+    }
+    if let Some(ctas) = config.max_ctas {
+        split = split.max_ctas(ctas);
+    }
+    let child = Handle::create(config, split.abort_handle())?;
+    let own = child.clone();
+    let work = move || Ok(_ = split.join()?.map(|communicator| own.communicator.set(communicator)));
+    deliver(std::slice::from_mut(place), [Ok((child.clone(), Job::new(vec![parent, child], work)))])
+}
+
+fn finalize(comm: Comm) -> Result {
+    let handle = Handle::find(comm)?;
+    handle.open()?;
+    handle.finalized.store(true, Ordering::Relaxed);
+    group::jobs(vec![Job::new(vec![handle.clone()], move || Ok(handle.ready()?.synchronize()?))])
+}
+
+fn destroy(comm: Comm) -> Result {
+    let handle = Handle::find(comm)?;
+    let flushed = match handle.failure.get() {
+        Some(_) => Ok(()),
+        None => handle.ready()?.synchronize(),
+    };
+    handle.retire();
+    Ok(flushed?)
+}
+
+fn abort(comm: Comm) -> Result {
+    let handle = Handle::find(comm)?;
+    handle.abort.abort();
+    handle.retire();
+    // The caller may exit next, and an init should not be inside the driver then.
+    let start = Instant::now();
+    while handle.is_busy() && start.elapsed() < ABORT_PATIENCE {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    Ok(())
+}
+
+fn unless_null(comm: Comm, end: fn(Comm) -> Result) -> Result {
+    if comm.0 == 0 { Ok(()) } else { end(comm) }
+}
+
+exports! {
+    fn ncclGetUniqueId(uniqueId: *mut Id) {
+        // SAFETY: the caller gives a place.
+        unsafe { place("uniqueId", uniqueId) }?.write(Id(UniqueId::generate()?.to_bytes()));
+        Ok(())
+    }
+
+    fn ncclCommInitRank(comm: *mut Comm, nranks: c_int, commId: Id, rank: c_int) {
+        // SAFETY: NCCL asks the same of its callers.
+        group::member(|| unsafe { init_rank(comm, nranks, commId, rank, std::ptr::null()) })
+    }
+
+    fn ncclCommInitRankConfig(comm: *mut Comm, nranks: c_int, commId: Id, rank: c_int, config: *const c_void) {
+        // SAFETY: NCCL asks the same of its callers.
+        group::member(|| unsafe { init_rank(comm, nranks, commId, rank, config) })
+    }
+
+    fn ncclCommInitRankScalable(
+        newcomm: *mut Comm, nranks: c_int, myrank: c_int, nId: c_int, commIds: *const Id, config: *const c_void
+    ) {
+        group::member(|| {
+            require!(nId > 0 && !commIds.is_null(), ARGUMENT, "commIds is null, or nId is not at least 1");
+            // SAFETY: NCCL asks the same of its callers. All ranks pass the same ids, and one is enough.
+            unsafe { init_rank(newcomm, nranks, *commIds, myrank, config) }
+        })
+    }
+
+    fn ncclCommInitAll(comm: *mut Comm, ndev: c_int, devlist: *const c_int) {
+        // SAFETY: NCCL asks the same of its callers.
+        group::member(|| unsafe { init_all(comm, ndev, devlist) })
+    }
+
+    fn ncclCommSplit(comm: Comm, color: c_int, key: c_int, newcomm: *mut Comm, config: *const c_void) {
+        // SAFETY: NCCL asks the same of its callers.
+        group::member(|| unsafe { split(comm, color, key, newcomm, config) })
+    }
+
+    fn ncclCommFinalize(comm: Comm) {
+        group::member(|| unless_null(comm, finalize))
+    }
+
+    fn ncclCommDestroy(comm: Comm) {
+        unless_null(comm, destroy)
+    }
+
+    fn ncclCommAbort(comm: Comm) {
+        unless_null(comm, abort)
+    }
+}

@@ -1,0 +1,101 @@
+//! Calls that only tell.
+
+use std::ffi::{c_char, c_int};
+
+use allfold::{Communicator, Location};
+
+use crate::boundary::{Result, place};
+use crate::handle::Handle;
+use crate::types::{Comm, Header, VERSION};
+
+/// # Safety
+/// `result` must be null or a place.
+unsafe fn tell(comm: Comm, name: &str, result: *mut c_int, value: fn(&Communicator) -> usize) -> Result {
+    let value = value(Handle::find(comm)?.ready()?) as c_int;
+    // SAFETY: the caller vouches for the place.
+    unsafe { place(name, result) }?.write(value);
+    Ok(())
+}
+
+/// A host rank's device is -1.
+fn device(communicator: &Communicator) -> usize {
+    match communicator.location() {
+        Location::Host => usize::MAX,
+        Location::Gpu(ordinal) => ordinal,
+    }
+}
+
+/// A `ncclCommProperties_t`. What follows `device` tells of features that allfold lacks, and is zero.
+#[repr(C)]
+struct Properties {
+    header: Header,
+    rank: c_int,
+    ranks: c_int,
+    device: c_int,
+    nvml_device: c_int,
+    features: [u8; 120],
+}
+
+exports! {
+    fn ncclGetVersion(version: *mut c_int) {
+        // SAFETY: the caller gives a place.
+        unsafe { place("version", version) }?.write(VERSION);
+        Ok(())
+    }
+
+    fn ncclCommCount(comm: Comm, count: *mut c_int) {
+        // SAFETY: the caller gives a place.
+        unsafe { tell(comm, "count", count, Communicator::ranks) }
+    }
+
+    fn ncclCommUserRank(comm: Comm, rank: *mut c_int) {
+        // SAFETY: the caller gives a place.
+        unsafe { tell(comm, "rank", rank, Communicator::rank) }
+    }
+
+    fn ncclCommCuDevice(comm: Comm, result: *mut c_int) {
+        // SAFETY: the caller gives a place.
+        unsafe { tell(comm, "device", result, device) }
+    }
+
+    fn ncclCommGetAsyncError(comm: Comm, asyncError: *mut c_int) {
+        let state = Handle::find(comm)?.state();
+        // SAFETY: the caller gives a place.
+        unsafe { place("asyncError", asyncError) }?.write(state);
+        Ok(())
+    }
+
+    fn ncclCommQueryProperties(comm: Comm, props: *mut u8) {
+        let handle = Handle::find(comm)?;
+        let communicator = handle.ready()?;
+        // SAFETY: the caller gives a struct with a header.
+        let header = unsafe { place("props", props.cast::<Header>())?.assume_init() };
+        require!(header.magic == Header::MAGIC, USAGE, "props was not set up with NCCL_COMM_PROPERTIES_INITIALIZER");
+        let [rank, ranks, device] = [communicator.rank(), communicator.ranks(), device(communicator)].map(|it| it as c_int);
+        let properties = Properties { header, rank, ranks, device, nvml_device: -1, features: [0; 120] };
+        // SAFETY: no more is written than the caller's struct holds.
+        unsafe { props.copy_from((&raw const properties).cast(), header.size.min(size_of::<Properties>())) };
+        Ok(())
+    }
+}
+
+twins! {
+    fn ncclGetErrorString(result: c_int) -> *const c_char {
+        let texts = [
+            c"no error",
+            c"a CUDA call failed (see ncclGetLastError)",
+            c"a system call failed (see ncclGetLastError)",
+            c"internal error in allfold (see ncclGetLastError)",
+            c"invalid argument (see ncclGetLastError)",
+            c"invalid usage (see ncclGetLastError)",
+            c"another rank failed or left (see ncclGetLastError)",
+            c"the operation is in progress",
+            c"the operation timed out",
+        ];
+        texts.get(result as usize).unwrap_or(&c"unknown result code").as_ptr()
+    }
+
+    fn ncclGetLastError(_comm: Comm) -> *const c_char {
+        crate::logging::last_error()
+    }
+}

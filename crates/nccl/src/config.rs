@@ -1,0 +1,93 @@
+//! Reads a `ncclConfig_t` of any release.
+
+use std::ffi::{c_int, c_void};
+use std::num::NonZeroUsize;
+use std::ops::RangeInclusive;
+
+use crate::boundary::Result;
+use crate::types::Header;
+
+const UNSET: c_int = c_int::MIN;
+const POSITIVE: RangeInclusive<c_int> = 1..=c_int::MAX;
+
+/// The fields that have a range: name, offset, the first release that reads it, and the range.
+/// The size alone does not tell whether a field is there, since some took the place of padding.
+const FIELDS: [(&str, usize, u32, RangeInclusive<c_int>); 10] = [
+    ("blocking", 16, 21400, 0..=1),
+    ("cgaClusterSize", 20, 21700, 0..=c_int::MAX),
+    ("minCTAs", 24, 21700, POSITIVE),
+    ("maxCTAs", 28, 21700, POSITIVE),
+    ("splitShare", 40, 21800, 0..=1),
+    ("collnetEnable", 56, 22700, 0..=1),
+    ("CTAPolicy", 60, 22700, 0..=3),
+    ("shrinkShare", 64, 22700, 0..=1),
+    ("nvlinkCentricSched", 76, 22800, 0..=1),
+    ("graphUsageMode", 80, 22900, 0..=2),
+];
+
+/// The fields that allfold acts on.
+#[derive(Clone, Copy)]
+pub struct Config {
+    pub blocking: bool,
+    pub max_ctas: Option<NonZeroUsize>,
+}
+
+impl Config {
+    pub const DEFAULT: Self = Self { blocking: true, max_ctas: None };
+
+    /// A null config gives `inherited`.
+    ///
+    /// # Safety
+    /// `config` must be null or as long as its `size` says.
+    pub unsafe fn read(config: *const c_void, inherited: Self) -> Result<Self> {
+        // SAFETY: the caller vouches for the pointer.
+        let mut read = match unsafe { config.cast::<Header>().as_ref() } {
+            None => inherited,
+            // SAFETY: as above.
+            Some(&header) => unsafe { Self::from_fields(config, header) }?,
+        };
+        match std::env::var("NCCL_COMM_BLOCKING").unwrap_or_default().trim() {
+            "" => {}
+            text => {
+                require!(
+                    ["0", "1"].contains(&text),
+                    USAGE,
+                    "NCCL_COMM_BLOCKING is {text:?}, but must be 0 or 1"
+                );
+                read.blocking = text == "1";
+            }
+        }
+        Ok(read)
+    }
+
+    unsafe fn from_fields(config: *const c_void, header: Header) -> Result<Self> {
+        require!(
+            header.magic == Header::MAGIC,
+            ARGUMENT,
+            "config was not set up with NCCL_CONFIG_INITIALIZER"
+        );
+        let mut values = [None; FIELDS.len()];
+        for (value, (name, offset, since, range)) in values.iter_mut().zip(FIELDS) {
+            let present = header.version >= since && offset + size_of::<c_int>() <= header.size;
+            // SAFETY: the field lies within the struct's size.
+            *value = present
+                .then(|| unsafe { config.byte_add(offset).cast::<c_int>().read() })
+                .filter(|&it| it != UNSET);
+            if let Some(value) = value {
+                require!(
+                    range.contains(value),
+                    ARGUMENT,
+                    "config.{name} is {value}, which is outside {range:?}"
+                );
+            }
+        }
+        let [blocking, _, min_ctas, max_ctas, ..] = values;
+        if let Some((min, max)) = min_ctas.zip(max_ctas) {
+            require!(min <= max, ARGUMENT, "config.minCTAs is {min}, which is above config.maxCTAs, {max}");
+        }
+        Ok(Self {
+            blocking: blocking != Some(0),
+            max_ctas: max_ctas.and_then(|max| NonZeroUsize::new(max as usize)),
+        })
+    }
+}

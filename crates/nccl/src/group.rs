@@ -1,0 +1,75 @@
+//! The calling thread's open group.
+
+use std::cell::RefCell;
+
+use allfold::{Call, Communicator, Group};
+
+use crate::boundary::{Failure, Result};
+use crate::jobs::{self, Job};
+
+#[derive(Default)]
+struct Open {
+    depth: usize,
+    calls: Group,
+    jobs: Vec<Job>,
+    /// A call that fails takes its whole group with it: half of an exchange would leave peers waiting.
+    failure: Option<Failure>,
+}
+
+thread_local! {
+    static OPEN: RefCell<Open> = RefCell::default();
+}
+
+fn is_open() -> bool {
+    OPEN.with_borrow(|open| open.depth > 0)
+}
+
+pub fn start() {
+    OPEN.with_borrow_mut(|open| open.depth += 1);
+}
+
+pub fn end() -> Result {
+    require!(is_open(), USAGE, "no group is open on this thread");
+    let outermost = OPEN.with_borrow_mut(|open| {
+        open.depth -= 1;
+        (open.depth == 0).then(|| std::mem::take(open))
+    });
+    let Some(Open { calls, jobs, failure, .. }) = outermost else { return Ok(()) };
+    match failure.map_or_else(|| Ok(calls.submit()?), Err) {
+        Ok(()) => jobs::run(jobs),
+        Err(failure) => {
+            jobs.into_iter().for_each(|job| job.cancel(&failure));
+            Err(failure)
+        }
+    }
+}
+
+/// Runs a call that may be part of a group.
+pub fn member(body: impl FnOnce() -> Result) -> Result {
+    body().inspect_err(|failure| {
+        if is_open() {
+            let text = format!("the group was dropped, because one of its calls failed: {}", failure.text);
+            OPEN.with_borrow_mut(|open| _ = open.failure.get_or_insert(Failure::new(failure.code, text)));
+        }
+    })
+}
+
+/// Makes the call, now or at the end of the group.
+///
+/// # Safety
+/// As for [`Group::add`].
+pub unsafe fn call(communicator: &Communicator, call: &Call) -> Result {
+    // SAFETY: the caller vouches for the call.
+    Ok(OPEN.with_borrow_mut(|open| unsafe {
+        if open.depth > 0 { open.calls.add(communicator, call) } else { communicator.enqueue(call) }
+    })?)
+}
+
+/// Runs the jobs, now or at the end of the group.
+pub fn jobs(jobs: Vec<Job>) -> Result {
+    if !is_open() {
+        return jobs::run(jobs);
+    }
+    OPEN.with_borrow_mut(|open| open.jobs.extend(jobs));
+    Ok(())
+}

@@ -1,0 +1,80 @@
+//! Where messages go. Warnings and errors go to stderr. With `NCCL_DEBUG` set they go where NCCL's do:
+//! to stdout, or to `NCCL_DEBUG_FILE`.
+
+use std::ffi::c_char;
+use std::fs::File;
+use std::io::Write;
+use std::sync::{Mutex, Once};
+
+use log::{Level, LevelFilter, Log, Metadata, Record};
+
+use crate::handle::lock;
+
+/// Callers read it with no lock, as they do NCCL's, so its last byte is always zero.
+static LAST_ERROR: Mutex<[u8; 1024]> = Mutex::new([0; 1024]);
+
+pub fn last_error() -> *const c_char {
+    lock(&LAST_ERROR).as_ptr().cast()
+}
+
+struct Logger {
+    host: String,
+    sink: Mutex<Box<dyn Write + Send>>,
+}
+
+impl Logger {
+    fn write(&self, text: std::fmt::Arguments) {
+        // One write, so that the lines of ranks do not mix.
+        _ = lock(&self.sink)
+            .write_all(format!("{}:{} allfold {text}\n", self.host, std::process::id()).as_bytes());
+    }
+}
+
+impl Log for Logger {
+    fn enabled(&self, _: &Metadata) -> bool {
+        true
+    }
+
+    fn log(&self, record: &Record) {
+        if record.level() <= Level::Warn {
+            let mut last = lock(&LAST_ERROR);
+            last.fill(0);
+            _ = write!(&mut last[..1023], "{}", record.args());
+        }
+        self.write(format_args!("{} {}", record.level(), record.args()));
+    }
+
+    fn flush(&self) {}
+}
+
+pub fn start() {
+    static STARTED: Once = Once::new();
+    STARTED.call_once(|| {
+        let variable = |name| std::env::var(name).unwrap_or_default().trim().to_owned();
+        let (debug, path) = (variable("NCCL_DEBUG").to_uppercase(), variable("NCCL_DEBUG_FILE"));
+        let asked = !["", "NONE"].contains(&debug.as_str());
+        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let path = path.replace("%h", &host).replace("%p", &std::process::id().to_string());
+        let (sink, unopened): (Box<dyn Write + Send>, _) =
+            match (asked && !path.is_empty()).then(|| File::create(&path)) {
+                Some(Ok(file)) => (Box::new(file), None),
+                None if asked => (Box::new(std::io::stdout()), None),
+                file => (Box::new(std::io::stderr()), file.and_then(Result::err)),
+            };
+
+        let logger = Logger { host, sink: Mutex::new(sink) };
+        if asked {
+            logger.write(format_args!("version {}, in place of NCCL 2.32.7", env!("CARGO_PKG_VERSION")));
+        }
+        if log::set_boxed_logger(Box::new(logger)).is_ok() {
+            log::set_max_level(if ["INFO", "TRACE"].contains(&debug.as_str()) {
+                LevelFilter::Info
+            } else {
+                LevelFilter::Warn
+            });
+        }
+        if let Some(error) = unopened {
+            log::warn!("NCCL_DEBUG_FILE is {path:?}, which cannot be written: {error}");
+        }
+    });
+}
