@@ -1,0 +1,158 @@
+//! One rank's part in timing and checking a case.
+//!
+//! A round is timed on the host, from the first call until the stream is idle, and counts as long as
+//! the slowest rank took. The libraries take turns round by round, so that they see the same machine.
+
+use std::time::Instant;
+
+use allfold_cuda::Graph;
+use allfold_harness::ranks::Worker;
+use allfold_harness::{Buffer, Case, Endpoint, Library, Site};
+use anyhow::Result;
+
+use super::Options;
+
+/// One library's result for one placement.
+#[derive(Clone, Copy)]
+pub struct Timing {
+    pub microseconds: f64,
+    /// Wrong elements on all ranks, if they were checked.
+    pub wrong: Option<usize>,
+}
+
+/// By library.
+pub struct Timings {
+    pub out_of_place: Vec<Timing>,
+    pub in_place: Option<Vec<Timing>>,
+}
+
+pub struct Bench<'a> {
+    options: &'a Options,
+    worker: Worker,
+    site: &'a Site,
+    peers: Vec<(Library, Endpoint)>,
+    input: Buffer,
+    output: Buffer,
+}
+
+/// The bytes of the largest buffer on any rank.
+pub fn size(case: &Case) -> usize {
+    let parts = (0..case.ranks).map(|rank| case.parts(rank)).map(|(input, output)| input.max(output));
+    parts.max().unwrap_or(0) * case.part_bytes()
+}
+
+impl<'a> Bench<'a> {
+    pub fn new(
+        options: &'a Options,
+        mut worker: Worker,
+        site: &'a Site,
+        libraries: &[Library],
+        cases: &[Case],
+    ) -> Result<Self> {
+        let largest = cases.iter().map(size).max().unwrap_or(0);
+        let (input, output) = (site.allocate(largest)?, site.allocate(largest)?);
+        let (rank, mut peers) = (worker.index, Vec::new());
+        for library in libraries {
+            let comm =
+                library.join(library.share_id(&mut worker.meeting, rank == 0)?, rank, worker.workers)?;
+            peers.push((*library, Endpoint { comm, rank, stream: site.stream() }));
+        }
+        Ok(Self { options, worker, site, peers, input, output })
+    }
+
+    pub fn close(mut self) -> Result<()> {
+        self.worker.barrier()?;
+        // SAFETY: each communicator is its library's.
+        self.peers.iter().try_for_each(|(library, endpoint)| unsafe { library.destroy(endpoint.comm) })
+    }
+
+    pub fn measure(&mut self, case: &Case) -> Result<Timings> {
+        let in_place = case.in_place_offsets(self.worker.index);
+        Ok(Timings {
+            out_of_place: self.measure_placed(case, None)?,
+            in_place: in_place.map(|offsets| self.measure_placed(case, Some(offsets))).transpose()?,
+        })
+    }
+
+    fn measure_placed(&mut self, case: &Case, in_place: Option<(usize, usize)>) -> Result<Vec<Timing>> {
+        let Self { options, site, ref mut worker, .. } = *self;
+        let (from, to) = in_place.unwrap_or_default();
+        let source = if in_place.is_some() { &self.output } else { &self.input };
+        let (input, output) = (source.at(from), self.output.at(to));
+        let calls = options.iters.unwrap_or(((64 << 20) / size(case).max(1)).clamp(5, 200) as u32);
+
+        let mut batches = Vec::new();
+        for &(library, endpoint) in &self.peers {
+            // SAFETY: the buffers hold the largest case, and the stream is idle before they change.
+            let call = move || unsafe { library.call(case, case.operator as i32, endpoint, input, output) };
+            worker.barrier()?;
+            (0..options.warmups).try_for_each(|_| call())?;
+            site.synchronize()?;
+            worker.barrier()?;
+            batches.push((Batch::new(options, site, 1, call)?, Batch::new(options, site, calls, call)?));
+        }
+
+        let mut wrong = vec![None; batches.len()];
+        for ((one, _), wrong) in batches.iter().zip(&mut wrong).filter(|_| options.check) {
+            let output_bytes = case.parts(worker.index).1 * case.part_bytes();
+            site.write(&self.output, to, &vec![0xa5; output_bytes])?;
+            site.write(source, from, &case.input(worker.index))?;
+            worker.barrier()?;
+            one.run(1)?;
+            let own = case.wrong(worker.index, &site.read(&self.output, to, output_bytes)?);
+            *wrong = Some(worker.meeting.all_gather(own)?.into_iter().sum());
+        }
+
+        let launches = options.graph_launches.max(1);
+        let mut rounds = vec![Vec::new(); batches.len()];
+        for _ in 0..options.rounds {
+            for ((one, all), rounds) in batches.iter().zip(&mut rounds) {
+                worker.barrier()?;
+                // Ranks leave a call closer together than they leave the barrier.
+                one.run(1)?;
+                let start = Instant::now();
+                all.run(launches)?;
+                let slowest =
+                    worker.meeting.all_gather(start.elapsed())?.into_iter().max().unwrap_or_default();
+                rounds.push(slowest.as_secs_f64() * 1e6 / (f64::from(calls) * f64::from(launches)));
+            }
+        }
+        let median = |mut rounds: Vec<f64>| {
+            rounds.sort_by(f64::total_cmp);
+            rounds[rounds.len() / 2]
+        };
+        Ok(rounds
+            .into_iter()
+            .zip(wrong)
+            .map(|(rounds, wrong)| Timing { microseconds: median(rounds), wrong })
+            .collect())
+    }
+}
+
+/// Calls that are made one after another, or captured once and launched as a graph.
+struct Batch<'a, Call> {
+    site: &'a Site,
+    calls: u32,
+    call: Call,
+    graph: Option<Graph>,
+}
+
+impl<'a, Call: Fn() -> Result<()>> Batch<'a, Call> {
+    fn new(options: &Options, site: &'a Site, calls: u32, call: Call) -> Result<Self> {
+        let capture =
+            |(context, stream)| Graph::capture(context, stream, || (0..calls).try_for_each(|_| call()));
+        let graph = site.gpu().filter(|_| options.graph_launches > 0).map(capture).transpose()?;
+        Ok(Self { site, calls, call, graph })
+    }
+
+    fn run(&self, times: u32) -> Result<()> {
+        for _ in 0..times {
+            match self.graph.as_ref().zip(self.site.gpu()) {
+                // SAFETY: the buffers outlive the batch, and the stream is idle before this returns.
+                Some((graph, (_, stream))) => unsafe { graph.launch(stream) }?,
+                None => (0..self.calls).try_for_each(|_| (self.call)())?,
+            }
+        }
+        self.site.synchronize()
+    }
+}

@@ -1,0 +1,215 @@
+//! The table, or the JSON document, and the progress bar.
+
+use std::io::Write;
+
+use allfold::Collective;
+use allfold_harness::{Case, Library, Operation, Site};
+use anyhow::{Result, ensure};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use serde::Serialize;
+
+use super::measure::{Timing, Timings, size};
+use super::options::{Kind, OPERATOR_NAMES, Options, TYPE_NAMES};
+
+/// What `--json` prints. docs/performance.md describes it.
+#[derive(Serialize)]
+struct Document {
+    format: u32,
+    allfold: &'static str,
+    against: Option<String>,
+    collective: Kind,
+    ranks: usize,
+    threads: bool,
+    device: String,
+    graph_launches: u32,
+    rows: Vec<Row>,
+}
+
+#[derive(Serialize)]
+struct Row {
+    size: usize,
+    count: usize,
+    r#type: &'static str,
+    redop: Option<&'static str>,
+    root: Option<usize>,
+    out_of_place: Figures,
+    in_place: Option<Figures>,
+}
+
+#[derive(Serialize)]
+struct Figures {
+    time_us: f64,
+    algbw: f64,
+    busbw: f64,
+    wrong: Option<usize>,
+    against: Option<Comparison>,
+}
+
+#[derive(Serialize)]
+struct Comparison {
+    time_us: f64,
+    wrong: Option<usize>,
+    ratio: f64,
+}
+
+impl Figures {
+    fn new(case: &Case, timings: &[Timing]) -> Self {
+        let Timing { microseconds, wrong } = timings[0];
+        let algbw = size(case) as f64 / microseconds / 1e3;
+        // What a rank's link carries, for each byte of the buffer.
+        let others = (case.ranks - 1) as f64 / case.ranks as f64;
+        let factor = match case.operation {
+            Operation::Collective(Collective::AllReduce) => 2.0 * others,
+            Operation::Collective(Collective::Reduce(_) | Collective::Broadcast(_)) | Operation::Shift(_) => {
+                1.0
+            }
+            Operation::Collective(_) => others,
+        };
+        let compare = |other: &Timing| Comparison {
+            time_us: other.microseconds,
+            wrong: other.wrong,
+            ratio: other.microseconds / microseconds,
+        };
+        Self {
+            time_us: microseconds,
+            algbw,
+            busbw: algbw * factor,
+            wrong,
+            against: timings.get(1).map(compare),
+        }
+    }
+
+    fn cells(&self) -> Vec<String> {
+        let wrong = |wrong: Option<usize>| wrong.map_or("N/A".into(), |wrong| wrong.to_string());
+        let figure = |value: f64| format!("{value:.2}");
+        let own = [figure(self.time_us), figure(self.algbw), figure(self.busbw), wrong(self.wrong)];
+        let other =
+            self.against.iter().flat_map(|it| [figure(it.time_us), wrong(it.wrong), figure(it.ratio)]);
+        own.into_iter().chain(other).collect()
+    }
+}
+
+pub struct Report {
+    document: Document,
+    json: bool,
+    progress: ProgressBar,
+}
+
+impl Report {
+    pub fn new(
+        options: &Options,
+        ranks: usize,
+        site: &Site,
+        libraries: &[Library],
+        rows: usize,
+    ) -> Result<Self> {
+        let document = Document {
+            format: 1,
+            allfold: env!("CARGO_PKG_VERSION"),
+            against: libraries.get(1).map(Library::version).transpose()?,
+            collective: options.collective,
+            ranks,
+            threads: options.threads,
+            device: site.context().map_or(Ok("host".into()), |context| context.device().name())?,
+            graph_launches: options.graph_launches,
+            rows: Vec::new(),
+        };
+        let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} rows, {elapsed}")?;
+        let progress = ProgressBar::new(rows as u64).with_style(style).with_finish(ProgressFinish::AndClear);
+        let report = Self { document, json: options.json, progress };
+        report.print_heading()?;
+        Ok(report)
+    }
+
+    fn print_heading(&self) -> Result<()> {
+        let Document { allfold, against, ranks, threads, device, graph_launches, .. } = &self.document;
+        let kind = if *threads { "threads" } else { "processes" };
+        let mode = if *graph_launches > 0 { "in a CUDA graph" } else { "eager" };
+        let other = against
+            .as_ref()
+            .map_or(String::new(), |version| format!(", against a library of version {version}"));
+        self.print(&format!("# allfold {allfold}: {ranks} {kind} on {device}, {mode}{other}\n#"))?;
+
+        let columns = [
+            ("time", "(us)"),
+            ("algbw", "(GB/s)"),
+            ("busbw", "(GB/s)"),
+            ("#wrong", ""),
+            ("other", "(us)"),
+            ("#wrong", ""),
+            ("ratio", ""),
+        ];
+        let columns = &columns[..if against.is_some() { 7 } else { 4 }];
+        let width = columns.len() * (FIGURE_WIDTH + 1);
+        self.print(&format!("#{:LABELS_WIDTH$}{:^width$}{:^width$}", "", "out-of-place", "in-place"))?;
+        let (names, units): (Vec<_>, Vec<_>) = columns.repeat(2).into_iter().unzip();
+        self.print(&line('#', ["size", "count", "type", "redop", "root"], &names))?;
+        self.print(&line('#', ["(B)", "(elements)", "", "", ""], &units))
+    }
+
+    fn print(&self, text: &str) -> Result<()> {
+        if !self.json {
+            self.progress.suspend(|| writeln!(std::io::stdout(), "{}", text.trim_end()))?;
+        }
+        Ok(())
+    }
+
+    pub fn add(&mut self, case: &Case, timings: &Timings) -> Result<()> {
+        let row = Row {
+            size: size(case),
+            count: case.count,
+            r#type: TYPE_NAMES[case.data_type as usize],
+            redop: case.reduces().then(|| OPERATOR_NAMES[case.operator as usize]),
+            root: match case.operation {
+                Operation::Collective(collective) => collective.root(),
+                Operation::Shift(_) => None,
+            },
+            out_of_place: Figures::new(case, &timings.out_of_place),
+            in_place: timings.in_place.as_ref().map(|timings| Figures::new(case, timings)),
+        };
+        let mut cells = row.out_of_place.cells();
+        cells.extend(row.in_place.as_ref().map_or(vec!["N/A".into(); cells.len()], Figures::cells));
+        let root = row.root.map_or("-1".into(), |root| root.to_string());
+        let labels =
+            [&row.size.to_string(), &row.count.to_string(), row.r#type, row.redop.unwrap_or("none"), &root];
+        self.print(&line(' ', labels, &cells))?;
+        self.document.rows.push(row);
+        self.progress.inc(1);
+        Ok(())
+    }
+
+    /// Fails if any result was wrong.
+    pub fn finish(self) -> Result<()> {
+        let rows = self.document.rows.iter();
+        let all: Vec<_> = rows.flat_map(|row| [&row.out_of_place].into_iter().chain(&row.in_place)).collect();
+        let compared: Vec<_> = all.iter().flat_map(|figures| &figures.against).collect();
+        let mean = |values: Vec<f64>| values.iter().sum::<f64>() / values.len() as f64;
+        self.print(&format!(
+            "# Avg bus bandwidth : {:.2}",
+            mean(all.iter().map(|figures| figures.busbw).collect())
+        ))?;
+        if !compared.is_empty() {
+            let ratio = mean(compared.iter().map(|other| other.ratio.ln()).collect()).exp();
+            self.print(&format!(
+                "# Geometric mean of the ratios, the other's time over allfold's : {ratio:.2}"
+            ))?;
+        }
+        if self.json {
+            self.progress
+                .suspend(|| writeln!(std::io::stdout(), "{:#}", serde_json::json!(self.document)))?;
+        }
+        let own: usize = all.iter().flat_map(|figures| figures.wrong).sum();
+        let other: usize = compared.iter().flat_map(|other| other.wrong).sum();
+        ensure!(own == 0, "allfold gave {own} wrong elements");
+        ensure!(other == 0, "the other library gave {other} wrong elements");
+        Ok(())
+    }
+}
+
+const LABELS_WIDTH: usize = 46;
+const FIGURE_WIDTH: usize = 8;
+
+fn line(start: char, [size, count, kind, operator, root]: [&str; 5], cells: &[impl AsRef<str>]) -> String {
+    let cells: String = cells.iter().map(|cell| format!(" {:>FIGURE_WIDTH$}", cell.as_ref())).collect();
+    format!("{start}{size:>12} {count:>12} {kind:>8} {operator:>6} {root:>4}{cells}")
+}

@@ -1,0 +1,101 @@
+//! Memory and a stream, on a GPU or on the host.
+
+use std::ptr::null_mut;
+
+use allfold_cuda::{Context, Device, DeviceMemory, OwnedStream, Stream};
+use anyhow::Result;
+
+/// Where a rank runs. Its context must be current for copies and waits.
+pub struct Site(Option<(Context, OwnedStream)>);
+
+impl Site {
+    pub const HOST: Self = Self(None);
+
+    /// Ranks take the GPUs in turn. With none, they run on the host.
+    pub fn of_rank(rank: usize) -> Result<Self> {
+        let devices = Device::all()?;
+        Self::new(rank.checked_rem(devices.len()).map(|at| devices[at].context()).transpose()?)
+    }
+
+    /// A site with a stream of its own.
+    pub fn new(context: Option<Context>) -> Result<Self> {
+        Ok(Self(
+            context.map(|context| OwnedStream::new(context).map(|stream| (context, stream))).transpose()?,
+        ))
+    }
+
+    pub fn gpu(&self) -> Option<(Context, Stream)> {
+        self.0.as_ref().map(|(context, stream)| (*context, **stream))
+    }
+
+    pub fn context(&self) -> Option<Context> {
+        self.gpu().map(|(context, _)| context)
+    }
+
+    pub fn stream(&self) -> nccl::Stream {
+        self.gpu().map_or(null_mut(), |(_, stream)| stream.as_raw())
+    }
+
+    /// Makes the site's GPU the current one while the guard lives.
+    pub fn enter(&self) -> Result<Option<allfold_cuda::Entered>> {
+        Ok(self.context().map(Context::enter).transpose()?)
+    }
+
+    pub fn synchronize(&self) -> Result<()> {
+        Ok(self.gpu().map_or(Ok(()), |(_, stream)| stream.synchronize())?)
+    }
+
+    /// On a GPU, memory as from `cudaMalloc`. On the host, zeros.
+    pub fn allocate(&self, bytes: usize) -> Result<Buffer> {
+        let (address, owner): (_, Box<dyn Send>) = match self.context() {
+            Some(context) => DeviceMemory::new(context, bytes.max(1))
+                .map(|memory| (memory.address(), Box::new(memory) as _))?,
+            None => {
+                let memory = allfold::Memory::new(allfold::Location::Host, bytes.max(1))?;
+                (memory.as_ptr() as u64, Box::new(memory))
+            }
+        };
+        Ok(Buffer { address, bytes, _owner: owner })
+    }
+
+    /// Follows the stream's work, and returns when done.
+    pub fn write(&self, buffer: &Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
+        assert!(offset + bytes.len() <= buffer.bytes);
+        // SAFETY: both ranges hold that many bytes.
+        unsafe { self.copy(buffer.at(offset), bytes.as_ptr(), bytes.len()) }
+    }
+
+    /// Follows the stream's work.
+    pub fn read(&self, buffer: &Buffer, offset: usize, length: usize) -> Result<Vec<u8>> {
+        assert!(offset + length <= buffer.bytes);
+        let mut bytes = vec![0; length];
+        // SAFETY: both ranges hold that many bytes.
+        unsafe { self.copy(bytes.as_mut_ptr(), buffer.at(offset), length) }?;
+        Ok(bytes)
+    }
+
+    unsafe fn copy(&self, to: *mut u8, from: *const u8, bytes: usize) -> Result<()> {
+        // A copy of pageable memory may hold up other threads' launches while it waits for its stream.
+        self.synchronize()?;
+        // SAFETY: the caller vouches for the ranges, and the copy ends before this returns.
+        unsafe {
+            match self.gpu() {
+                Some((_, stream)) if bytes > 0 => stream.copy(to as u64, from as u64, bytes)?,
+                _ => to.copy_from(from, bytes),
+            }
+        }
+        self.synchronize()
+    }
+}
+
+pub struct Buffer {
+    address: u64,
+    bytes: usize,
+    _owner: Box<dyn Send>,
+}
+
+impl Buffer {
+    pub fn at(&self, offset: usize) -> *mut u8 {
+        (self.address + offset as u64) as *mut u8
+    }
+}
