@@ -1,0 +1,205 @@
+//! Calls on one communicator run in launch order, whatever streams and graphs carry them.
+//!
+//! The tests apply sums and products, which do not commute, to one buffer. Nothing but the library
+//! orders them, and each call's stream is held up for longer than the next one's.
+
+use allfold::Collective;
+use allfold_cuda::{Device, Graph};
+use allfold_harness::{Buffer, Operation, Site};
+use anyhow::{Context, Result};
+
+use crate::staged::Staged;
+use crate::world::{LIBRARY, Member, Team, World};
+use crate::{ok, raw};
+
+const COUNT: usize = 1000;
+const BALLAST: usize = 128 << 20;
+
+#[derive(Clone, Copy)]
+enum Step {
+    Sum,
+    Product,
+}
+
+struct Chain {
+    team: Team,
+    data: Buffer,
+    ballast: Buffer,
+    /// What every element must be after the steps so far. It stays odd among three ranks.
+    expected: u32,
+}
+
+fn capture(site: &Site, enqueue: impl FnOnce() -> Result<()>) -> Result<Graph> {
+    let (context, stream) = site.gpu().context("a GPU")?;
+    Graph::capture(context, stream, enqueue)
+}
+
+fn launch(graph: &Graph, site: &Site) -> Result<()> {
+    // SAFETY: the tests wait for their streams before they free anything.
+    Ok(unsafe { graph.launch(site.gpu().context("a GPU")?.1) }?)
+}
+
+impl Chain {
+    fn new(world: &mut World) -> Result<Self> {
+        let (team, site) = (world.connect()?, &world.sites[0]);
+        let (data, ballast) = (site.allocate(4 * COUNT)?, site.allocate(2 * BALLAST)?);
+        site.write(&data, 0, bytemuck::cast_slice(&[5u32; COUNT]))?;
+        Ok(Self { team, data, ballast, expected: 5 })
+    }
+
+    fn new_stream(&self) -> Result<Site> {
+        Site::new(self.team.members[0].site.context())
+    }
+
+    fn call(&self, step: Step, site: &Site) -> Result<()> {
+        let data = self.data.at(0).cast();
+        Ok(ok!(ncclAllReduce(data, data, COUNT, 3, step as i32, self.team.members[0].comm, site.stream())))
+    }
+
+    fn hold_up(&self, site: &Site, copies: usize) -> Result<()> {
+        let stream = site.gpu().context("a GPU")?.1;
+        // SAFETY: both halves lie in the ballast.
+        Ok((0..copies).try_for_each(|_| unsafe {
+            stream.copy(self.ballast.at(0) as u64, self.ballast.at(BALLAST) as u64, BALLAST)
+        })?)
+    }
+
+    fn expect(&mut self, steps: &[Step]) {
+        let ranks = self.team.ranks as u32;
+        self.expected = steps.iter().fold(self.expected, |value, step| match step {
+            Step::Sum => value.wrapping_mul(ranks),
+            Step::Product => value.wrapping_pow(ranks),
+        });
+    }
+
+    /// Waits for the stream of the last step only.
+    fn verify(&self, last: &Site) -> Result<()> {
+        assert_eq!(
+            last.read(&self.data, 0, 4 * COUNT)?,
+            bytemuck::cast_slice::<_, u8>(&[self.expected; COUNT])
+        );
+        Ok(())
+    }
+}
+
+pub fn two_graphs_on_two_streams(world: &mut World) -> Result<()> {
+    const STEPS: [&[Step]; 2] = [&[Step::Sum, Step::Product, Step::Sum], &[Step::Product]];
+    let mut chain = Chain::new(world)?;
+    let sites = [chain.new_stream()?, chain.new_stream()?];
+    let graph = |at: usize| {
+        capture(&sites[at], || STEPS[at].iter().try_for_each(|&step| chain.call(step, &sites[at])))
+    };
+    let graphs = [graph(0)?, graph(1)?];
+    for [first, second] in [[0, 1], [1, 0]].repeat(5) {
+        chain.hold_up(&sites[first], 20)?;
+        for at in [first, second] {
+            launch(&graphs[at], &sites[at])?;
+            chain.expect(STEPS[at]);
+        }
+        chain.verify(&sites[second])?;
+    }
+    chain.team.destroy()
+}
+
+pub fn graph_beside_eager_calls(world: &mut World) -> Result<()> {
+    let mut chain = Chain::new(world)?;
+    let (replayed, eager) = (chain.new_stream()?, chain.new_stream()?);
+    let graph = capture(&replayed, || {
+        chain.call(Step::Sum, &replayed).and_then(|()| chain.call(Step::Sum, &replayed))
+    })?;
+    for _ in 0..5 {
+        chain.hold_up(&replayed, 20)?;
+        launch(&graph, &replayed)?;
+        chain.call(Step::Product, &eager)?;
+        chain.expect(&[Step::Sum, Step::Sum, Step::Product]);
+        chain.verify(&eager)?;
+
+        chain.hold_up(&eager, 20)?;
+        chain.call(Step::Product, &eager)?;
+        launch(&graph, &replayed)?;
+        chain.expect(&[Step::Product, Step::Sum, Step::Sum]);
+        chain.verify(&replayed)?;
+    }
+    // A graph that is destroyed while it runs still comes first.
+    chain.hold_up(&replayed, 20)?;
+    launch(&graph, &replayed)?;
+    drop(graph);
+    chain.call(Step::Product, &eager)?;
+    chain.expect(&[Step::Sum, Step::Sum, Step::Product]);
+    chain.verify(&eager)?;
+    chain.team.destroy()
+}
+
+pub fn destroyed_previous_stream(world: &mut World) -> Result<()> {
+    let mut chain = Chain::new(world)?;
+    for _ in 0..5 {
+        let previous = chain.new_stream()?;
+        chain.hold_up(&previous, 20)?;
+        chain.call(Step::Sum, &previous)?;
+        drop(previous);
+        // It may get the handle of the one before.
+        let next = chain.new_stream()?;
+        chain.call(Step::Product, &next)?;
+        chain.expect(&[Step::Sum, Step::Product]);
+        chain.verify(&next)?;
+    }
+    chain.team.destroy()
+}
+
+/// Every operation in one graph, partly in a group that spans streams, replayed between eager calls.
+pub fn graph_of_groups(world: &mut World) -> Result<()> {
+    let whole = world.connect()?;
+    let origin = whole.members[0].site.clone();
+    let on_origin = whole.members.iter().map(|member| Member { site: origin.clone(), ..member.clone() });
+    let teams = [Team { ranks: whole.ranks, members: on_origin.collect() }, whole.on_new_streams()?];
+    let operations =
+        Collective::all(2).map(Operation::Collective).into_iter().chain([Operation::Shift(1); 20]);
+    let mut staged = Vec::new();
+    for (number, operation) in operations.enumerate() {
+        let count = world.random.usize(..1 << 20) >> world.random.u8(..16);
+        staged.push(Staged::new(&teams[number % 2], whole.case(operation, count))?);
+    }
+
+    let (context, stream) = origin.gpu().context("a GPU")?;
+    let others: Vec<_> =
+        teams[1].members.iter().flat_map(|member| member.site.gpu()).map(|(_, other)| other).collect();
+    let event = allfold_cuda::Event::new(context)?;
+    let graph = capture(&origin, || {
+        stream.record(&event)?;
+        others.iter().try_for_each(|other| other.wait(&event))?;
+        staged[..4].iter().try_for_each(Staged::enqueue)?;
+        LIBRARY.group(|| staged[4..].iter().try_for_each(Staged::enqueue))?;
+        Ok(others.iter().try_for_each(|other| other.record(&event).and_then(|()| stream.wait(&event)))?)
+    })?;
+    for _ in 0..3 {
+        staged.iter().try_for_each(Staged::reset)?;
+        world.run(&staged, || launch(&graph, &origin).and_then(|()| origin.synchronize()))?;
+        world.check_all_reduce(&whole)?;
+    }
+    whole.destroy()
+}
+
+/// A thread with no current context has none after any call.
+pub fn current_device_is_kept(world: &mut World) -> Result<()> {
+    let (id, rank, site) = (world.new_id()?, world.own.start as i32, &world.sites[0]);
+    let buffer = site.allocate(4 * COUNT)?;
+    let address = buffer.at(0) as usize;
+    let calls = move || {
+        let (data, stream) = (address as *mut _, std::ptr::null_mut());
+        let (mut comm, mut child, mut memory) = (nccl::Comm(0), nccl::Comm(0), std::ptr::null_mut());
+        let kept = |result| assert_eq!((result, Device::current().ok()), (nccl::code::SUCCESS, Some(None)));
+        kept(raw!(ncclCommInitRank(&raw mut comm, 2, id, rank)));
+        kept(raw!(ncclMemAlloc(&raw mut memory, 4 * COUNT)));
+        kept(raw!(ncclAllReduce(data, memory, COUNT, 3, 0, comm, stream)));
+        kept(raw!(ncclGroupStart()));
+        kept(raw!(ncclSend(memory, COUNT, 3, 1 - rank, comm, stream)));
+        kept(raw!(ncclRecv(data, COUNT, 3, 1 - rank, comm, stream)));
+        kept(raw!(ncclGroupEnd()));
+        kept(raw!(ncclCommSplit(comm, 0, 0, &raw mut child, std::ptr::null())));
+        kept(raw!(ncclCommFinalize(comm)));
+        kept(raw!(ncclMemFree(memory)));
+        kept(raw!(ncclCommAbort(child)));
+        kept(raw!(ncclCommDestroy(comm)));
+    };
+    std::thread::spawn(calls).join().ok().context("the current device changed")
+}

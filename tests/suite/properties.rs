@@ -1,0 +1,93 @@
+//! Every operation, type and operator against the reference, with seeded sizes, roots and alignments.
+
+use allfold::{Collective, DataType};
+use allfold_harness::{Case, Operation, Operator};
+use anyhow::Result;
+
+use crate::world::{LIBRARY, World};
+
+/// Calls that are enqueued before any is waited for.
+const BURST: usize = 6;
+
+pub fn every_call(world: &mut World) -> Result<()> {
+    sweep(world, true)
+}
+
+pub fn every_algorithm(world: &mut World) -> Result<()> {
+    for (algorithm, rank_order) in [("OneShot", true), ("TwoShot", true), ("Ring", false), ("Tree", false)] {
+        // SAFETY: the process has one worker, and no init is under way.
+        unsafe { std::env::set_var("NCCL_ALGO", algorithm) };
+        sweep(world, rank_order).map_err(|error| error.context(algorithm))?;
+    }
+    Ok(())
+}
+
+fn sweep(world: &mut World, rank_order: bool) -> Result<()> {
+    use Operator::*;
+    let team = world.connect()?;
+    let (ranks, random) = (world.ranks, &mut world.random);
+    let mut cases = Vec::new();
+    for data_type in nccl::DATA_TYPES {
+        let collectives = Collective::all(random.usize(..ranks)).map(Operation::Collective);
+        for operation in collectives.into_iter().chain([Operation::Shift(random.usize(..ranks))]) {
+            let plain = Case { operation, ranks, count: 0, data_type, operator: Sum, seed: 0, rank_order };
+            let operators: &[_] =
+                if plain.reduces() { &[Sum, Product, Max, Min, Average, ScaledSum] } else { &[Sum, Sum] };
+            for &operator in operators {
+                let count =
+                    part_bytes(random, plain.parts(0).0.max(plain.parts(0).1).max(1)) / data_type.size();
+                cases.push(Case { count, operator, seed: random.u32(..).into(), ..plain });
+            }
+        }
+    }
+    random.shuffle(&mut cases);
+    cases.chunks(BURST).try_for_each(|cases| world.check(&team, cases))?;
+    team.destroy()
+}
+
+/// Mostly sizes round the edges of vectors, units and slots, and now and then many slots.
+fn part_bytes(random: &mut fastrand::Rng, parts: usize) -> usize {
+    match random.u8(..32) {
+        0 => random.usize(4 << 20..12 << 20) / parts,
+        1..12 => {
+            (random.choice([16, 512, 960, 1024]).expect("a choice") << random.u8(..8)) + random.usize(..17)
+                - 8
+        }
+        _ => random.usize(..1 << 19) >> random.u8(..20),
+    }
+}
+
+/// Rank 1 gives zeros and a few marks. On the host its pages stay untouched, and cost nothing.
+pub fn counts_beyond_32_bits(world: &mut World) -> Result<()> {
+    const COUNT: usize = (1 << 32) + 100_003;
+    const PIECE: usize = 1 << 26;
+    const MARKS: [usize; 6] = [0, 100_002, (1 << 31) + 1, (1 << 32) - 1, (1 << 32) + 5, COUNT - 1];
+    let team = world.connect()?;
+    let (member, site) = (&team.members[0], &team.members[0].site);
+    let buffer = site.allocate(COUNT + 1)?;
+    let mut collective = Collective::Reduce(0);
+    if let Some((_, stream)) = site.gpu() {
+        collective = Collective::AllReduce;
+        // SAFETY: the range is the buffer.
+        unsafe { stream.fill(buffer.at(0) as u64, 0, COUNT + 1) }?;
+    }
+    for (number, mark) in (1..).zip(MARKS.into_iter().chain([COUNT])) {
+        site.write(&buffer, mark, &[number * [1, 10][member.rank]])?;
+    }
+
+    let case = Case { data_type: DataType::U8, ..team.case(Operation::Collective(collective), COUNT) };
+    // SAFETY: the buffer holds the count, and is read after the stream has run.
+    unsafe { LIBRARY.call(&case, 0, member.endpoint(), buffer.at(0), buffer.at(0)) }?;
+    for start in (0..COUNT * case.parts(member.rank).1).step_by(PIECE) {
+        let mut expected = vec![0; PIECE.min(COUNT - start)];
+        for (number, mark) in (1..).zip(MARKS).filter(|(_, mark)| mark / PIECE == start / PIECE) {
+            expected[mark - start] = 11 * number;
+        }
+        assert!(
+            site.read(&buffer, start, expected.len())? == expected,
+            "the sum is wrong after byte {start}"
+        );
+    }
+    assert_eq!(site.read(&buffer, COUNT, 1)?, [7 * [1, 10][member.rank]]);
+    team.destroy()
+}

@@ -1,0 +1,187 @@
+//! One thread's view of a scenario: the ranks that it drives, and their communicators.
+
+use std::ffi::c_int;
+use std::ops::Range;
+use std::rc::Rc;
+
+use allfold::{Collective, DataType};
+use allfold_harness::ranks::Worker;
+use allfold_harness::{Case, Endpoint, Library, Operation, Operator, Site};
+use anyhow::Result;
+use nccl::{Comm, Id};
+
+use crate::staged::Staged;
+
+pub const LIBRARY: Library = Library::ALLFOLD;
+
+/// Calls the C interface, and returns its result code.
+#[macro_export]
+macro_rules! raw {
+    ($name:ident($($argument:expr),*)) => {{
+        let function = nccl::$name;
+        $crate::raw!(@ function() $($argument,)*)
+    }};
+    (@ $function:ident($($done:ident)*) $next:expr, $($rest:expr,)*) => {{
+        let value = $next;
+        $crate::raw!(@ $function($($done)* value) $($rest,)*)
+    }};
+    (@ $function:ident($($done:ident)*)) => {
+        // SAFETY: the tests pass valid memory, or values that the library must refuse untouched.
+        unsafe { $function($($done),*) }
+    };
+}
+
+/// Calls the C interface, and returns its failure from the test.
+#[macro_export]
+macro_rules! ok {
+    ($($call:tt)*) => {
+        $crate::world::LIBRARY.check($crate::raw!($($call)*))?
+    };
+}
+
+/// Asserts a result code, and words in the message.
+#[track_caller]
+pub fn assert_fails(result: c_int, code: c_int, words: &str) {
+    let message = LIBRARY.last_error();
+    assert_eq!(result, code, "expected {words:?}; the last error is {message:?}");
+    assert!(message.contains(words), "expected {words:?} in {message:?}");
+}
+
+pub struct World {
+    pub worker: Worker,
+    pub ranks: usize,
+    /// The ranks that this thread drives.
+    pub own: Range<usize>,
+    pub sites: Vec<Rc<Site>>,
+    /// The same on every thread.
+    pub random: fastrand::Rng,
+}
+
+/// This thread's ranks of one communicator.
+#[derive(Clone)]
+pub struct Team {
+    pub ranks: usize,
+    pub members: Vec<Member>,
+}
+
+#[derive(Clone)]
+pub struct Member {
+    pub comm: Comm,
+    pub rank: usize,
+    pub site: Rc<Site>,
+}
+
+impl Member {
+    pub fn endpoint(&self) -> Endpoint {
+        Endpoint { comm: self.comm, rank: self.rank, stream: self.site.stream() }
+    }
+}
+
+impl Team {
+    /// The same ranks, each with a new stream.
+    pub fn on_new_streams(&self) -> Result<Self> {
+        let moved =
+            |member: &Member| Ok(Member { site: Site::new(member.site.context())?.into(), ..member.clone() });
+        Ok(Self { ranks: self.ranks, members: self.members.iter().map(moved).collect::<Result<_>>()? })
+    }
+
+    /// A float sum.
+    pub fn case(&self, operation: Operation, count: usize) -> Case {
+        let (ranks, seed) = (self.ranks, count as u64);
+        Case {
+            operation,
+            ranks,
+            count,
+            data_type: DataType::F32,
+            operator: Operator::Sum,
+            seed,
+            rank_order: true,
+        }
+    }
+
+    pub fn destroy(self) -> Result<()> {
+        // SAFETY: the communicators are this library's.
+        self.members.iter().try_for_each(|member| unsafe { LIBRARY.destroy(member.comm) })
+    }
+}
+
+impl World {
+    pub fn new(worker: Worker, each: usize) -> Result<Self> {
+        let own = worker.index * each..(worker.index + 1) * each;
+        let ranks = worker.workers * each;
+        let sites = own.clone().map(|rank| Site::of_rank(rank).map(Rc::new)).collect::<Result<_>>()?;
+        Ok(Self { worker, ranks, own, sites, random: fastrand::Rng::with_seed(ranks as u64) })
+    }
+
+    pub fn new_id(&mut self) -> Result<Id> {
+        LIBRARY.share_id(&mut self.worker.meeting, self.worker.index == 0)
+    }
+
+    /// Starts a communicator in the way that suits the threads.
+    pub fn connect(&mut self) -> Result<Team> {
+        let (id, ranks) = (self.new_id()?, self.ranks as c_int);
+        let mut comms = vec![Comm(0); self.own.len()];
+        if self.worker.workers == 1 {
+            let device =
+                |site: &Rc<Site>| site.context().map_or(0, |context| context.device().ordinal() as c_int);
+            let devices: Vec<_> = self.sites.iter().map(device).collect();
+            ok!(ncclCommInitAll(comms.as_mut_ptr(), ranks, devices.as_ptr()));
+        } else if let [comm] = &mut comms[..] {
+            ok!(ncclCommInitRank(comm, ranks, id, self.own.start as c_int));
+        } else {
+            self.each_in_a_group(&mut comms, |rank, comm| {
+                Ok(ok!(ncclCommInitRank(comm, ranks, id, rank as c_int)))
+            })?;
+        }
+        self.team(&comms)
+    }
+
+    /// Runs `start` for each of this thread's ranks, on that rank's GPU.
+    pub fn each_in_a_group(
+        &self,
+        comms: &mut [Comm],
+        start: impl Fn(usize, &mut Comm) -> Result<()>,
+    ) -> Result<()> {
+        LIBRARY.group(|| {
+            for ((rank, site), comm) in self.own.clone().zip(&self.sites).zip(comms) {
+                let _entered = site.enter()?;
+                start(rank, comm)?;
+            }
+            Ok(())
+        })
+    }
+
+    /// The team of communicators that are ready, one or null for each of this thread's ranks.
+    pub fn team(&self, comms: &[Comm]) -> Result<Team> {
+        let (mut ranks, mut members) = (0, Vec::new());
+        for (&comm, site) in comms.iter().zip(&self.sites).filter(|(comm, _)| comm.0 != 0) {
+            let mut rank = 0;
+            LIBRARY.abort_on_failure(comm);
+            ok!(ncclCommCount(comm, &raw mut ranks));
+            ok!(ncclCommUserRank(comm, &raw mut rank));
+            members.push(Member { comm, rank: rank as usize, site: site.clone() });
+        }
+        Ok(Team { ranks: ranks as usize, members })
+    }
+
+    /// Runs the cases back to back, and checks them.
+    pub fn check(&mut self, team: &Team, cases: &[Case]) -> Result<()> {
+        let staged = cases.iter().map(|&case| Staged::new(team, case)).collect::<Result<Vec<_>>>()?;
+        self.run(&staged, || staged.iter().try_for_each(Staged::enqueue))
+    }
+
+    /// Allocating and freeing can wait for a sibling's kernel, so the threads keep both apart from `enqueue`.
+    pub fn run(&mut self, staged: &[Staged], enqueue: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.worker.barrier()?;
+        enqueue()?;
+        staged.iter().try_for_each(Staged::verify)?;
+        self.worker.barrier()
+    }
+
+    pub fn check_all_reduce(&mut self, team: &Team) -> Result<()> {
+        self.check(
+            team,
+            &[100, 100_000].map(|count| team.case(Operation::Collective(Collective::AllReduce), count)),
+        )
+    }
+}
