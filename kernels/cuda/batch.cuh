@@ -35,71 +35,84 @@ OUT_OF_LINE void store_ragged(u64 address, int bytes, Vector vector) {
   }
 }
 
-// A thread's share of `UNITS` consecutive units. `bytes` is the payload that the whole warp moves.
-template <class Wire, u32 UNITS>
+// Consecutive units of a tile, and a thread of the warp that moves them.
+struct Span {
+  u32 thread, first_unit;
+  int bytes;  // The payload that the whole warp moves.
+};
+
+// A thread's share of `UNITS` units. Unless it is `RAGGED`, buffers and bytes are multiples of 16.
+template <class Wire, u32 UNITS, bool RAGGED>
 struct Batch {
+  static constexpr u32 VECTORS = UNITS * Wire::VECTORS;
   Share units[UNITS];
 
-  static DEVICE u32 thread() { return thread_index() % WARP_THREADS; }
+  static DEVICE bool is_whole(u64 address, int bytes) { return RAGGED ? address % 16 == 0 && bytes >= 16 : bytes > 0; }
+  DEVICE Vector& payload(u32 i) { return units[i / Wire::VECTORS].at[i % Wire::VECTORS]; }
 
-  // Calls `visit(vector, offset)` for each vector of payload that lies within `bytes`.
+  // Calls `visit(vector, address, bytes)` for each vector of payload, with the bytes from there on.
   template <class Visit>
-  DEVICE void each_payload(int bytes, Visit visit) {
+  DEVICE void each_in_buffer(End end, Span span, Visit visit) {
 #pragma unroll
-    for (u32 i = 0; i < UNITS * Wire::VECTORS; i++) {
-      const u32 unit = i / Wire::VECTORS, vector = i % Wire::VECTORS;
-      const int offset = unit * Wire::PAYLOAD + Wire::offset(vector, thread());
-      if (offset < bytes) visit(units[unit].at[vector], offset);
+    for (u32 i = 0; i < VECTORS; i++) {
+      const u32 in_unit = Wire::offset(i % Wire::VECTORS, span.thread), unit = i / Wire::VECTORS * Wire::PAYLOAD;
+      visit(payload(i), end.address + (span.first_unit * Wire::PAYLOAD + in_unit) + unit, span.bytes - int(in_unit + unit));
     }
   }
 
-  // Calls `visit(unit, vector, offset)` for each slot vector that carries some of `bytes`.
+  // Calls `visit(unit, vector, address, travels)` for each vector of slot.
   template <class Visit>
-  static DEVICE void each_on_wire(int bytes, Visit visit) {
+  static DEVICE void each_in_slot(End end, Span span, Visit visit) {
+    const u64 first = end.address + (span.first_unit * UNIT_BYTES + span.thread * 16);
 #pragma unroll
     for (u32 i = 0; i < UNITS * 2; i++) {
       const u32 unit = i / 2, vector = i % 2;
-      if (Wire::travels(vector, thread(), bytes - int(unit * Wire::PAYLOAD))) visit(unit, vector, i * 512 + thread() * 16);
+      visit(unit, vector, first + i * 512, Wire::travels(vector, span.thread, span.bytes - int(unit * Wire::PAYLOAD)));
     }
   }
 
-  DEVICE void read_buffer(u64 address, int bytes) {
-    if ((u32(address) | bytes) % 16 == 0) {
-      each_payload(bytes, [&](Vector& vector, int offset) { vector = load_buffer(address + offset); });
-    } else {
-      each_payload(bytes, [&](Vector& vector, int offset) { vector = load_ragged(address + offset, bytes - offset); });
+  // A slot's vectors are loaded as they are. Once they have `arrived`, `decode` leaves the payload.
+  DEVICE void read(End end, Span span) {
+    if (end.flag != 0) {
+      each_in_slot(end, span, [&](u32 unit, u32 vector, u64 address, bool travels) {
+        load_slot(travels, address, units[unit].at[vector]);
+      });
+      return;
     }
+    each_in_buffer(end, span, [&](Vector& vector, u64 address, int bytes) {
+      const bool whole = is_whole(address, bytes);
+      load_buffer(whole, address, vector);
+      if (RAGGED && !whole && bytes > 0) vector = load_ragged(address, bytes);
+    });
   }
 
-  DEVICE void write_buffer(u64 address, int bytes) {
-    if ((u32(address) | bytes) % 16 == 0) {
-      each_payload(bytes, [&](Vector& vector, int offset) { store_buffer(address + offset, vector); });
-    } else {
-      each_payload(bytes, [&](Vector& vector, int offset) { store_ragged(address + offset, bytes - offset, vector); });
-    }
+  DEVICE bool arrived(End end, Span span) const {
+    bool all = true;
+    each_in_slot(end, span, [&](u32 unit, u32 vector, u64, bool travels) {
+      all &= !travels | Wire::arrived(units[unit].at[vector], end.flag, span.thread);
+    });
+    return all | (end.flag == 0);
   }
 
-  // Loads slot vectors as they are. Once they have `arrived`, `decode` leaves the payload.
-  DEVICE void read_slot(u64 address, int bytes) {
-    warp_sync();  // LL128 needs the threads of a line in one access.
-    each_on_wire(bytes, [&](u32 unit, u32 vector, u32 offset) { units[unit].at[vector] = load_slot(address + offset); });
-  }
-
-  DEVICE bool arrived(u64 flag, int bytes) const {
-    bool missing = false;
-    each_on_wire(bytes, [&](u32 unit, u32 vector, u32) { missing |= !Wire::arrived(units[unit].at[vector], flag, thread()); });
-    return !warp_any(missing);
-  }
-
-  DEVICE void decode() {
+  DEVICE void decode(End end, Span span) {
 #pragma unroll
-    for (u32 unit = 0; unit < UNITS; unit++) units[unit] = Wire::decode(units[unit], thread());
+    for (u32 unit = 0; unit < UNITS; unit++) {
+      if (end.flag != 0) units[unit] = Wire::decode(units[unit], span.thread);
+    }
   }
 
-  DEVICE void write_slot(u64 address, u64 flag, int bytes) const {
-    warp_sync();
-    each_on_wire(bytes, [&](u32 unit, u32 vector, u32 offset) {
-      store_slot(address + offset, Wire::encode(units[unit], flag, thread()).at[vector]);
+  DEVICE void write(End end, Span span) {
+    if (end.flag != 0) {
+      warp_sync();  // LL128 needs the threads of a line in one access.
+      each_in_slot(end, span, [&](u32 unit, u32 vector, u64 address, bool travels) {
+        store_slot(travels, address, Wire::encode(units[unit], end.flag, span.thread).at[vector]);
+      });
+      return;
+    }
+    each_in_buffer(end, span, [&](Vector& vector, u64 address, int bytes) {
+      const bool whole = is_whole(address, bytes);
+      store_buffer(whole, address, vector);
+      if (RAGGED && !whole && bytes > 0) store_ragged(address, bytes, vector);
     });
   }
 };

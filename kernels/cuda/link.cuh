@@ -1,7 +1,7 @@
 // One end of a link: a bounded queue of slots in the receiver's memory.
 //
 // The receiver returns a credit, the count of slots that it has read, to the sender's memory. So both
-// ends only ever poll their own memory. One thread of a team works each port.
+// ends only ever poll their own memory. In a stage, one thread of the team works each port.
 #pragma once
 
 #include "protocols.cuh"
@@ -12,44 +12,36 @@ struct Patience {
   DEVICE bool exhausted(const Task& task) { return ++turns % 1024 == 0 && load_acquire(task.abort) != 0; }
 };
 
-// A port while a team uses it.
-struct OpenPort {
-  Port port;
-  u64 slot, flag;  // Of the message in hand.
-};
-
-// Returns false if the wait was aborted.
+// Takes the port's next slot, and gives its address and flag. Returns false if the wait was aborted.
 template <class Wire>
-DEVICE bool acquire_slot(OpenPort& open, const Task& task) {
-  Port& port = open.port;
+DEVICE bool acquire_slot(Port& port, const Task& task, End& end) {
   const u64 count = port.count;
-  if (port.sends || !Wire::FLAGGED) {
-    const u64 needed = count + 1 - (port.sends ? task.slots : 0);
+  const bool sends = port.sends;
+  if (sends || !Wire::FLAGGED) {
+    const u64 needed = count + 1 - (sends ? task.slots : 0);
     for (Patience patience; i64(port.seen - needed) < 0; port.seen = load_acquire(port.poll)) {
       if (patience.exhausted(task)) return false;
     }
   }
-  open.slot = port.slots + (u32(count) & (task.slots - 1)) * task.slot_bytes;
-  open.flag = count + 1;
+  end = {port.slots + (u32(count) & (task.slots - 1)) * task.slot_bytes, count + 1};
+  port.count = count + 1;
 
   // LL flags have 32 bits, and short messages leave old flags behind. Each slot is therefore rewritten
   // with a past flag every 2^20 messages, the last time just before the flags wrap.
-  if (Wire::PAYLOAD == Ll::PAYLOAD && port.sends && (u32(open.flag) + task.slots) % (1 << 20) < task.slots) {
+  if (Wire::PAYLOAD == Ll::PAYLOAD && sends && (u32(count + 1) + task.slots) % (1 << 20) < task.slots) {
 #pragma unroll 1
-    for (u32 at = 0; at < task.slot_bytes; at += sizeof(Vector)) store_slot(open.slot + at, {count << 32, count << 32});
+    for (u32 at = 0; at < task.slot_bytes; at += sizeof(Vector)) store_slot(true, end.address + at, {count << 32, count << 32});
   }
   return true;
 }
 
 // Called after the team's barrier, which follows every access to the slot.
 template <class Wire>
-DEVICE void release_slot(OpenPort& open) {
-  Port& port = open.port;
-  port.count = open.flag;
+DEVICE void release_slot(const Port& port, u64 flag) {
   if (!port.sends) {
     // A credit needs no fence: every load from the slot has returned, since its value was used.
-    store_relaxed(port.post, open.flag);
+    store_relaxed(port.post, flag);
   } else if (!Wire::FLAGGED) {
-    store_release(port.post, open.flag);
+    store_release(port.post, flag);
   }
 }

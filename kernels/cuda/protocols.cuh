@@ -2,7 +2,8 @@
 //
 // Each protocol says how many bytes of payload a unit holds, which of them a thread carries, and how
 // a thread turns its payload into its two slot vectors and back. A slot's flag is the number of its
-// message on the link, counted from one.
+// message on the link, counted from one. A warp takes COPY_UNITS of a copy at once, PAIR_UNITS of a fold
+// of two sources, and one unit of a wider fold, from WIDE_GROUP sources at a time.
 #pragma once
 
 #include "ptx.cuh"
@@ -16,7 +17,7 @@ struct Share {
 struct Ll {
   static constexpr bool FLAGGED = true;
   static constexpr u32 PAYLOAD = 512, VECTORS = 1;
-  static constexpr u32 COPY_UNITS = 1, FOLD_UNITS = 1, FOLD_SOURCES = 8;
+  static constexpr u32 COPY_UNITS = 1, PAIR_UNITS = 1, WIDE_GROUP = 8;
 
   static DEVICE u32 offset(u32, u32 thread) { return thread * 16; }
   static DEVICE bool travels(u32, u32 thread, int bytes) { return int(thread * 16) < bytes; }
@@ -27,7 +28,7 @@ struct Ll {
   }
 
   static DEVICE bool arrived(Vector wire, u64 flag, u32) {
-    return u32(wire.low >> 32) == u32(flag) && u32(wire.high >> 32) == u32(flag);
+    return (u32(wire.low >> 32) == u32(flag)) & (u32(wire.high >> 32) == u32(flag));
   }
 
   static DEVICE Share decode(Share wire, u32) {
@@ -41,7 +42,7 @@ struct Ll {
 struct Ll128 {
   static constexpr bool FLAGGED = true;
   static constexpr u32 PAYLOAD = 960, VECTORS = 2;
-  static constexpr u32 COPY_UNITS = 4, FOLD_UNITS = 1, FOLD_SOURCES = 4;
+  static constexpr u32 COPY_UNITS = 4, PAIR_UNITS = 2, WIDE_GROUP = 4;
 
   static DEVICE bool holds_flag(u32 thread) { return thread % 8 == 7; }
 
@@ -56,7 +57,7 @@ struct Ll128 {
     return holds_flag(thread) ? Share{{{data.at[0].low, flag}, {data.at[0].high, flag}}} : data;
   }
 
-  static DEVICE bool arrived(Vector wire, u64 flag, u32 thread) { return !holds_flag(thread) || wire.high == flag; }
+  static DEVICE bool arrived(Vector wire, u64 flag, u32 thread) { return !holds_flag(thread) | (wire.high == flag); }
 
   static DEVICE Share decode(Share wire, u32 thread) {
     if (holds_flag(thread)) wire.at[0].high = wire.at[1].low;
@@ -68,7 +69,7 @@ struct Ll128 {
 struct Simple {
   static constexpr bool FLAGGED = false;
   static constexpr u32 PAYLOAD = 1024, VECTORS = 2;
-  static constexpr u32 COPY_UNITS = 4, FOLD_UNITS = 2, FOLD_SOURCES = 4;
+  static constexpr u32 COPY_UNITS = 4, PAIR_UNITS = 2, WIDE_GROUP = 8;
 
   static DEVICE u32 offset(u32 vector, u32 thread) { return vector * 512 + thread * 16; }
   static DEVICE bool travels(u32 vector, u32 thread, int bytes) { return int(offset(vector, thread)) < bytes; }

@@ -16,6 +16,13 @@ DEVICE u32 block_index() { return blockIdx.x; }
 DEVICE u32 block_threads() { return blockDim.x; }
 DEVICE u32 grid_blocks() { return gridDim.x; }
 
+// Opaque to the compiler, which would otherwise keep all that derives from it in registers throughout.
+DEVICE u32 warp_thread() {
+  u32 thread;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(thread));
+  return thread;
+}
+
 DEVICE u8* block_memory() {
   extern __shared__ __align__(16) u8 memory[];
   return memory;
@@ -52,29 +59,23 @@ DEVICE void store_relaxed(u64 address, u64 value) {
   asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
 }
 
-// Slots. Each 8-byte half is atomic.
+// Vectors. Each access takes its condition, so that a run of them has no branch and is in flight together.
 
-DEVICE Vector load_slot(u64 address) {
-  Vector value;
-  asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];" : "=l"(value.low), "=l"(value.high) : "l"(address));
-  return value;
-}
+#define LOAD_IF(instruction)                                                                      \
+  asm volatile("{ .reg .pred wanted; setp.ne.u32 wanted, %3, 0; @wanted " instruction " {%0, %1}, [%2]; }" \
+               : "+l"(value.low), "+l"(value.high)                                                \
+               : "l"(address), "r"(u32(wanted)))
+#define STORE_IF(instruction)                                                                       \
+  asm volatile("{ .reg .pred wanted; setp.ne.u32 wanted, %3, 0; @wanted " instruction " [%2], {%0, %1}; }" :: \
+               "l"(value.low), "l"(value.high), "l"(address), "r"(u32(wanted)))
 
-DEVICE void store_slot(u64 address, Vector value) {
-  asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(address), "l"(value.low), "l"(value.high));
-}
+// In a slot, each 8-byte half is atomic.
+DEVICE void load_slot(bool wanted, u64 address, Vector& value) { LOAD_IF("ld.relaxed.sys.global.v2.u64"); }
+DEVICE void store_slot(bool wanted, u64 address, Vector value) { STORE_IF("st.relaxed.sys.global.v2.u64"); }
 
-// The caller's buffers. They are touched once, so they leave the cache first and the slots stay in it.
-
-DEVICE Vector load_buffer(u64 address) {
-  Vector value;
-  asm volatile("ld.global.cs.v2.u64 {%0, %1}, [%2];" : "=l"(value.low), "=l"(value.high) : "l"(address));
-  return value;
-}
-
-DEVICE void store_buffer(u64 address, Vector value) {
-  asm volatile("st.global.cs.v2.u64 [%0], {%1, %2};" ::"l"(address), "l"(value.low), "l"(value.high));
-}
+// The caller's buffers are touched once, so they leave the cache first and the slots stay in it.
+DEVICE void load_buffer(bool wanted, u64 address, Vector& value) { LOAD_IF("ld.global.cs.v2.u64"); }
+DEVICE void store_buffer(bool wanted, u64 address, Vector value) { STORE_IF("st.global.cs.v2.u64"); }
 
 // Memory that only this rank touches.
 

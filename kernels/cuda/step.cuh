@@ -5,18 +5,7 @@
 #include "elements.cuh"
 #include "link.cuh"
 
-// A step as crates/exec/src/program.rs encodes it.
-struct Step {
-  const u32* words;
-  u32 header;
-
-  DEVICE explicit Step(const u32* words) : words(words), header(*words) {}
-  DEVICE Action action() const { return Action(header >> 30); }
-  DEVICE u32 chunk() const { return header >> 20 & 0x3ff; }
-  DEVICE u32 sources() const { return header >> 10 & 0x3ff; }
-  DEVICE u32 destinations() const { return header & 0x3ff; }
-  DEVICE const u32* end() const { return words + 1 + sources() + destinations(); }
-};
+// An operand, a step and a stage as crates/exec/src/program.rs encodes them.
 
 struct Operand {
   u32 word;
@@ -25,100 +14,103 @@ struct Operand {
   DEVICE u32 index() const { return word & 0xffff; }
 };
 
-// Consecutive units of a step, which one warp moves.
-template <class Wire, u32 UNITS>
+struct Step {
+  u32 word;
+  DEVICE u32 chunk() const { return word >> 25; }
+  DEVICE u32 first_operand() const { return word >> 16 & 0x1ff; }
+  DEVICE u32 sources() const { return word >> 8 & 0xff; }
+  DEVICE u32 destinations() const { return word & 0xff; }
+};
+
+struct Stage {
+  const u32* words;
+  u32 header;
+
+  DEVICE explicit Stage(const u32* words) : words(words), header(*words) {}
+  DEVICE Action action() const { return Action(header >> 30); }
+  DEVICE u32 most_sources() const { return header >> 20 & 0x3ff; }
+  DEVICE u32 operands() const { return header >> 10 & 0x3ff; }
+  DEVICE u32 steps() const { return header & 0x3ff; }
+  DEVICE u32 over_steps(u32 number) const { return u64(number) * words[1] >> 31; }
+  DEVICE Step step(u32 index) const { return {words[2 + index]}; }
+  DEVICE Operand operand(u32 index) const { return {words[2 + steps() + index]}; }
+  DEVICE Stage next() const { return Stage(words + 2 + steps() + operands()); }
+};
+
+// The part of a step that one warp moves. Its sources are read `GROUP` at a time.
+template <class Wire, u32 UNITS, u32 GROUP, bool RAGGED>
 struct Piece {
-  using Data = Batch<Wire, UNITS>;
+  using Data = Batch<Wire, UNITS, RAGGED>;
 
   const Task& task;
-  const OpenPort* ports;
+  Stage stage;
   Step step;
-  u64 chunk_offset;
-  u32 slot_offset;
-  int bytes;
+  const End* ends;  // Of the step's operands. A few past the last may be read, and are not used.
+  Span span;
 
-  DEVICE Operand operand(u32 index) const { return {step.words[1 + index]}; }
-
-  DEVICE u64 address(Operand operand) const {
-    if (operand.is_link()) return ports[operand.index()].slot + slot_offset;
-    return (operand.place() == Place::Input ? task.input : task.output) + operand.index() * task.stride + chunk_offset;
-  }
-
-  // Reads the sources from `first` on, as many as there are batches. Returns false if aborted.
-  template <u32 COUNT>
-  DEVICE bool read(Data (&data)[COUNT], u32 first) const {
+  // Reads a group of sources, from `first` on. Returns false if aborted.
+  DEVICE bool read(Data (&data)[GROUP], u32 first) const {
     const u32 count = step.sources() - first;
-    u32 missing = COUNT == 1 ? 1 : (1 << (count < COUNT ? count : COUNT)) - 1;
     for (Patience patience;;) {
+      if (Wire::FLAGGED) warp_sync();
 #pragma unroll
-      for (u32 i = 0; i < COUNT; i++) {
-        if (!(missing >> i & 1)) continue;
-        const Operand source = operand(first + i);
-        if (source.is_link()) {
-          data[i].read_slot(address(source), bytes);
-        } else {
-          data[i].read_buffer(address(source), bytes);
-          missing ^= 1 << i;
-        }
+      for (u32 i = 0; i < GROUP; i++) {
+        if (i > 0 && i >= count) break;
+        data[i].read(ends[first + i], span);
       }
+      if (!Wire::FLAGGED) return true;
+
+      bool arrived = true;
 #pragma unroll
-      for (u32 i = 0; i < COUNT && Wire::FLAGGED; i++) {
-        if (!(missing >> i & 1) || !data[i].arrived(ports[operand(first + i).index()].flag, bytes)) continue;
-        data[i].decode();
-        missing ^= 1 << i;
-      }
-      if (!Wire::FLAGGED || missing == 0) return true;
+      for (u32 i = 0; i < GROUP; i++) arrived &= (i >= count) | data[i].arrived(ends[first + i], span);
+      if (!warp_any(!arrived)) break;
       if (warp_any(patience.exhausted(task))) return false;
     }
+#pragma unroll
+    for (u32 i = 0; i < GROUP; i++) data[i].decode(ends[first + i], span);
+    return true;
   }
 
   // `unchanged` is an address that holds the data already.
   DEVICE void write(Data& data, u64 unchanged) const {
+    const End* const to = ends + step.sources();
+    End next = to[0];
 #pragma unroll 1
     for (u32 i = 0; i < step.destinations(); i++) {
-      const Operand destination = operand(step.sources() + i);
-      const u64 to = address(destination);
-      if (destination.is_link()) {
-        data.write_slot(to, ports[destination.index()].flag, bytes);
-      } else if (to != unchanged) {
-        data.write_buffer(to, bytes);
-      }
+      const End end = next;
+      next = to[i + 1];
+      if (end.address != unchanged) data.write(end, span);
     }
   }
 
   DEVICE bool copy() const {
-    Data data[1] = {};
+    Data data[GROUP] = {};
     if (!read(data, 0)) return false;
-    write(data[0], address(operand(0)));
+    write(data[0], ends[0].address);
     return true;
   }
 
   template <class Element>
   DEVICE bool fold() const {
-    constexpr u32 VECTORS = UNITS * Wire::VECTORS;
-    Values<Element> totals[VECTORS];
+    Values<Element> totals[Data::VECTORS];
     const auto identity = Element::identity(task);
 #pragma unroll
-    for (u32 v = 0; v < VECTORS; v++) totals[v].update([&](auto, u32) { return identity; });
+    for (u32 v = 0; v < Data::VECTORS; v++) totals[v].update([&](auto, u32) { return identity; });
 
 #pragma unroll 1
-    for (u32 first = 0; first < step.sources(); first += Wire::FOLD_SOURCES) {
-      Data data[Wire::FOLD_SOURCES] = {};
+    for (u32 first = 0; first < step.sources(); first += GROUP) {
+      Data data[GROUP] = {};
       if (!read(data, first)) return false;
-#pragma unroll
-      for (u32 i = 0; i < Wire::FOLD_SOURCES; i++) {
-        if (first + i < step.sources()) accumulate(totals, data[i], operand(first + i).place());
-      }
+      accumulate(totals, data, first);
     }
 
     Data result = {};
 #pragma unroll
-    for (u32 v = 0; v < VECTORS; v++) {
-      Vector& vector = result.units[v / Wire::VECTORS].at[v % Wire::VECTORS];
-      vector = totals[v].pack();
+    for (u32 v = 0; v < Data::VECTORS; v++) {
+      result.payload(v) = totals[v].pack();
       if constexpr (Element::INTEGER) {
-        if (task.scaling == Scaling::Average && step.action() == Action::Finish) {
-          vector = divide<Element>(vector, u32(task.scalar), Element::sign(task));
+        if (task.scaling == Scaling::Average && stage.action() == Action::Finish) {
+          result.payload(v) = divide<Element>(result.payload(v), u32(task.scalar), Element::sign(task));
         }
       }
     }
@@ -126,26 +118,34 @@ struct Piece {
     return true;
   }
 
-  template <class Element, u32 VECTORS>
-  DEVICE void accumulate(Values<Element> (&totals)[VECTORS], Data& data, Place place) const {
-    if (place == Place::Input && task.scaling >= Scaling::Immediate) {
-      data.each_payload(bytes, [&](Vector& vector, int) { vector = premultiply<Element>(vector, task.scaling, task.scalar); });
-    }
+  template <class Element>
+  DEVICE void accumulate(Values<Element> (&totals)[Data::VECTORS], Data (&data)[GROUP], u32 first) const {
+    const auto place = [&](u32 i) { return stage.operand(step.first_operand() + first + i).place(); };
     const auto combine = [&](auto function) {
 #pragma unroll
-      for (u32 v = 0; v < VECTORS; v++) {
-        const auto values = Values<Element>::unpack(data.units[v / Wire::VECTORS].at[v % Wire::VECTORS]);
-        totals[v].update([&](auto total, u32 i) { return function(total, values.at[i]); });
+      for (u32 i = 0; i < GROUP; i++) {
+        if (i > 0 && first + i >= step.sources()) break;
+#pragma unroll
+        for (u32 v = 0; v < Data::VECTORS; v++) {
+          const auto values = Values<Element>::unpack(data[i].payload(v));
+          totals[v].update([&](auto total, u32 at) { return function(total, values.at[at], i); });
+        }
       }
     };
+#pragma unroll
+    for (u32 i = 0; i < GROUP && RAGGED; i++) {
+      if (task.scaling < Scaling::Immediate || first + i >= step.sources() || place(i) != Place::Input) continue;
+#pragma unroll
+      for (u32 v = 0; v < Data::VECTORS; v++) data[i].payload(v) = premultiply<Element>(data[i].payload(v), task.scaling, task.scalar);
+    }
     if (task.op == Operator::Sum) {
-      const auto weight = place == Place::Partial ? 1 : Element::weight(task);
-      combine([&](auto a, auto b) { return a + b * weight; });
+      const auto weight = Element::weight(task);
+      combine([&](auto a, auto b, u32 i) { return a + b * (place(i) == Place::Partial ? 1 : weight); });
     } else if (task.op == Operator::Product) {
-      combine([](auto a, auto b) { return a * b; });
+      combine([](auto a, auto b, u32) { return a * b; });
     } else {
       const bool least = task.op == Operator::Min;
-      combine([&](auto a, auto b) { return least ? Element::lesser(task, a, b) : Element::greater(task, a, b); });
+      combine([&](auto a, auto b, u32) { return least ? Element::lesser(task, a, b) : Element::greater(task, a, b); });
     }
   }
 };

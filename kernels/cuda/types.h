@@ -30,9 +30,13 @@ struct alignas(16) Port {
   u64 post, sends;
 };
 
+struct alignas(16) End {
+  u64 address, flag;
+};
+
 struct Task {
   u64 input, output;
-  u64 stride, limit;
+  u64 stride, limit, plain;
   u64 ports, scalar, abort;
   u32 tile, slot_bytes;
   u16 first_team, lanes, port_pitch, port_count, plan;
@@ -45,7 +49,7 @@ struct Task {
 
 struct Launch {
   u64 uploaded;
-  u16 words, tasks, team_shift, team_ports;
+  u16 words, tasks, team_shift, team_bytes;
   u32 image[INLINE_WORDS];
 };
 
@@ -54,4 +58,4 @@ struct Upload {
   u32 image[UPLOAD_WORDS];
 };
 
-static_assert(sizeof(Port) == 48 && sizeof(Task) == 80 && sizeof(Launch) == 1024 && sizeof(Upload) == 4096);
+static_assert(sizeof(Port) == 48 && sizeof(Task) == 88 && sizeof(Launch) == 1024 && sizeof(Upload) == 4096);

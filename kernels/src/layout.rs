@@ -10,8 +10,13 @@ pub const UNIT_BYTES: usize = 1024;
 pub const INLINE_WORDS: usize = 252;
 /// Words of image that one launch of the upload kernel carries.
 pub const UPLOAD_WORDS: usize = 1020;
-/// Shared memory that a team needs for each port.
-pub const OPEN_PORT_BYTES: usize = 64;
+
+/// The shared memory in which a team keeps its ports, and the address and flag of each operand of a stage.
+pub fn team_bytes(ports: usize, operands: usize) -> usize {
+    /// Kernels read operands in groups, so they may read this many past the last.
+    const SLACK: usize = 8;
+    ports * size_of::<Port>() + (operands + SLACK) * 16
+}
 
 /// How data lies in a slot, and how its arrival shows. See `cuda/protocols.cuh`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,6 +89,8 @@ pub struct Task {
     pub stride: u64,
     /// Bytes in all chunks together.
     pub limit: u64,
+    /// A tile that ends within this many bytes of a chunk is whole, aligned vectors that no scalar multiplies.
+    pub plain: u64,
     /// The address of the plan's first port on lane 0.
     pub ports: u64,
     pub scalar: u64,
@@ -120,8 +127,8 @@ pub struct Launch {
     pub tasks: u16,
     /// A team has `1 << team_shift` threads.
     pub team_shift: u16,
-    /// The most ports that a task has.
-    pub team_ports: u16,
+    /// The most [`team_bytes`] that a task needs.
+    pub team_bytes: u16,
     pub image: [u32; INLINE_WORDS],
 }
 
@@ -136,7 +143,7 @@ pub struct Upload {
 
 const _: () = assert!(
     size_of::<Port>() == 48
-        && size_of::<Task>() == 80
+        && size_of::<Task>() == 88
         && size_of::<Launch>() == 1024
         && size_of::<Upload>() == 4096
 );

@@ -107,7 +107,7 @@ fn common(on: On) -> Vec<Scenario> {
     add("abort_ends_a_wait", &[processes(2)], life_cycle::abort_ends_a_wait);
     add("init_conflicts", &[processes(2)], life_cycle::conflicts_are_named);
     add("allocated_memory", &[processes(2)], life_cycle::allocated_memory);
-    add("transport", &[processes(2)], life_cycle::transport_is_as_asked_and_leaves_nothing);
+    add("transport", &[processes(2), Start { ranks_per_thread: 4, ..processes(2) }], life_cycle::transport_is_as_asked_and_leaves_nothing);
     add("bad_calls", &[processes(2)], bad_input::calls);
     add("bad_handles_and_groups", &[one_thread(1)], bad_input::handles_and_groups);
     all

@@ -28,14 +28,12 @@ pub fn layout(agreement: &Agreement) -> Layout {
             return Queues { lanes: 1, slots: 4, slot_bytes: 64 * KIB };
         }
         let lanes = match traffic {
-            // A team has a thread for each port.
-            Traffic::Collective if ranks > 64 => ctas,
             Traffic::Collective => ctas * knob(["LLT", "L8T", "ST"][protocol as usize], 1),
             // A send to every peer, a receive from every peer and a local copy fit in one launch.
             Traffic::PointToPoint => (ctas * TEAMS_PER_BLOCK / (2 * peers + 1)).clamp(1, ctas),
         };
         let (slots, rank_bytes) = match (traffic, protocol) {
-            (Traffic::Collective, Protocol::Ll) => (4, 4 * MIB),
+            (Traffic::Collective, Protocol::Ll) => (8, 4 * MIB),
             (Traffic::Collective, Protocol::Ll128) => {
                 (knob("L8S", 2), (8 * MIB).min(knob("L8M", 32) * MIB / sharers))
             }

@@ -58,6 +58,9 @@ pub struct ImportedMemory {
 impl ImportedMemory {
     pub fn new(context: Context, handle: IpcHandle) -> Result<Self> {
         const LAZY_ENABLE_PEER_ACCESS: u32 = 1;
+        // The driver counts the opens of a handle, but refuses one that overlaps another.
+        static OPENING: std::sync::Mutex<()> = std::sync::Mutex::new(());
+        let _alone = OPENING.lock().expect("nothing panics under this lock");
         let _entered = context.enter()?;
         // SAFETY: the driver checks the handle.
         Ok(Self {

@@ -1,12 +1,13 @@
 //! A plan, compiled once for the executors.
 //!
-//! The kernels read it as 32-bit words. Each stage is its number of steps, a bit mask of the ports
-//! that it uses, and its steps. A zero ends the plan. A step is a header (action: 2 bits; chunk,
-//! sources, destinations: 10 bits each) and its operands (place: the top 2 bits; chunk or port: the rest).
+//! The kernels read it as 32-bit words, whose fields are given here from the top bit down.
+//! A stage is a header (action: 2 bits; the most sources of a step, operands, steps: 10 bits each), the
+//! reciprocal of its number of steps, its steps (chunk: 7; first operand: 9; sources, destinations: 8 each)
+//! and their operands (place: 2; chunk or port: the rest). A zero ends the plan.
 
 use std::ops::Range;
 
-use allfold_plan::{Operand, Plan, Stage};
+use allfold_plan::{Operand, Plan, Stage, Step};
 use allfold_transports::{Direction, port_index};
 
 #[derive(Debug)]
@@ -15,6 +16,8 @@ pub struct Program {
     /// The ports of a lane, from the first that the plan uses to the last.
     pub(crate) ports: Range<usize>,
     pub(crate) words: Vec<u32>,
+    /// The most operands of a stage.
+    pub(crate) operands: usize,
 }
 
 /// The ports of a lane that a stage uses.
@@ -37,28 +40,24 @@ impl Program {
             }
         };
 
-        let mut words = Vec::new();
-        for stage in &plan.stages {
-            let mut mask = vec![0; ports.len().div_ceil(32)];
-            for port in ports_of(stage).map(|port| port - ports.start) {
-                mask[port / 32] |= 1 << (port % 32);
+        let (mut words, mut most_operands) = (Vec::new(), 0);
+        for Stage { steps } in &plan.stages {
+            let action = steps[0].action;
+            assert!(steps.iter().all(|step| step.action == action), "a stage has one action");
+            let (mut step_words, mut operands) = (Vec::new(), Vec::new());
+            for Step { chunk, sources, destinations, .. } in steps {
+                step_words.push(chunk << 25 | operands.len() << 16 | sources.len() << 8 | destinations.len());
+                operands.extend(sources.iter().map(|&source| encode(source, Direction::Receive)));
+                operands.extend(destinations.iter().map(|&destination| encode(destination, Direction::Send)));
             }
-            words.push(stage.steps.len());
-            words.extend(mask);
-            for step in &stage.steps {
-                let (sources, destinations) = (&step.sources, &step.destinations);
-                words.push(
-                    (step.action as usize) << 30
-                        | step.chunk << 20
-                        | sources.len() << 10
-                        | destinations.len(),
-                );
-                words.extend(sources.iter().map(|&source| encode(source, Direction::Receive)));
-                words.extend(destinations.iter().map(|&destination| encode(destination, Direction::Send)));
-            }
+            let most_sources = steps.iter().map(|step| step.sources.len()).max().unwrap_or(0);
+            most_operands = operands.len().max(most_operands);
+            words.push((action as usize) << 30 | most_sources << 20 | operands.len() << 10 | steps.len());
+            words.push((1usize << 31).div_ceil(steps.len()));
+            words.extend(step_words.into_iter().chain(operands));
         }
-        let words = words.into_iter().map(|word| word as u32).chain([0]).collect();
-        Self { plan, ports, words }
+        let words = words.into_iter().map(|word| u32::try_from(word).expect("at most 128 ranks")).chain([0]).collect();
+        Self { plan, ports, words, operands: most_operands }
     }
 
     /// Chunks in the larger of the two buffers.

@@ -1,5 +1,6 @@
 //! A program bound to one call.
 
+use allfold_kernels::Protocol;
 use allfold_transports::Channel;
 
 use crate::{Arithmetic, Program};
@@ -20,15 +21,15 @@ impl Partition {
     /// For a largest buffer of `parts` times `part_bytes`. Several parts are a chunk each; a single
     /// part is cut into `chunks` at multiples of a cache line, so the last may be short or empty.
     pub fn new(part_bytes: usize, parts: usize, chunks: usize, channel: &Channel) -> Self {
-        /// Less than this is not worth a lane.
-        const SMALLEST_TILE_UNITS: usize = 4;
+        // Less than this is not worth a lane. With LL, it gives each of a block's warps one unit.
+        let smallest_tile_units = if channel.protocol == Protocol::Ll { (16 / chunks).clamp(1, 4) } else { 4 };
 
         let stride =
             if parts == chunks { part_bytes } else { part_bytes.div_ceil(chunks).next_multiple_of(128) };
         let unit = channel.protocol.unit_payload();
         let units = stride.div_ceil(unit).max(1);
         let slot_units = channel.slot_payload() / unit;
-        let lanes = units.div_ceil(SMALLEST_TILE_UNITS.min(slot_units)).min(channel.queues.lanes);
+        let lanes = units.div_ceil(smallest_tile_units.min(slot_units)).min(channel.queues.lanes);
         // All lanes get about the same number of tiles, so the last round is not left to a few.
         let tile_units = units.div_ceil(lanes * units.div_ceil(lanes * slot_units));
         Self {
@@ -69,7 +70,6 @@ pub struct Task<'a> {
 
 #[cfg(test)]
 mod tests {
-    use allfold_kernels::Protocol;
     use allfold_transports::{Layout, Queues, Traffic};
 
     use super::*;

@@ -5,7 +5,7 @@
 
 use allfold_cuda::{Shape, Stream};
 use allfold_kernels::{
-    self as device, BLOCK_THREADS, INLINE_WORDS, OPEN_PORT_BYTES, UPLOAD_WORDS, WARP_THREADS,
+    self as device, BLOCK_THREADS, INLINE_WORDS, UPLOAD_WORDS, WARP_THREADS,
 };
 use bytemuck::Zeroable;
 
@@ -15,7 +15,7 @@ use crate::{DataType, Task};
 /// The most teams in a block: one warp each.
 pub const TEAMS_PER_BLOCK: usize = BLOCK_THREADS / WARP_THREADS;
 
-/// The shared memory that every GPU gives a block. It holds the image and the open ports.
+/// The shared memory that every GPU gives a block. It holds the image and the teams' ports.
 pub(super) const SHARED_BYTES: usize = 48 << 10;
 
 const TASK_WORDS: usize = size_of::<device::Task>() / 4;
@@ -27,6 +27,7 @@ pub struct Launch {
     plans: Vec<u32>,
     image: Vec<u32>,
     data_type: Option<DataType>,
+    team_bytes: usize,
 }
 
 impl Launch {
@@ -38,11 +39,13 @@ impl Launch {
     pub fn add(&mut self, executor: &Executor, task: &Task, first_team: usize) {
         let Task { program, channel, partition, arithmetic, .. } = *task;
         self.data_type = self.data_type.or(arithmetic.map(|arithmetic| arithmetic.data_type));
+        self.team_bytes = self.team_bytes.max(device::team_bytes(program.ports.len(), program.operands));
         self.tasks.push(device::Task {
             input: task.input,
             output: task.output,
             stride: partition.stride as u64,
             limit: partition.limit as u64,
+            plain: plain_bytes(task),
             ports: executor.port_address(channel.first_port + program.ports.start),
             scalar: arithmetic.map_or(0, |arithmetic| arithmetic.scalar),
             abort: executor.abort.address(),
@@ -72,16 +75,16 @@ impl Launch {
         let kernel = executor.kernels.executor(self.data_type.take());
         let teams =
             self.tasks.iter().map(|task| usize::from(task.first_team + task.lanes)).max().unwrap_or(1);
-        let team_ports = self.tasks.iter().map(|task| task.port_count).max().unwrap_or(0);
+        let team_bytes = std::mem::take(&mut self.team_bytes);
         let blocks = blocks.min(teams);
         let teams_per_block = teams.div_ceil(blocks).next_power_of_two();
 
         let mut argument =
-            device::Launch { tasks: self.tasks.len() as u16, team_ports, ..Zeroable::zeroed() };
+            device::Launch { tasks: self.tasks.len() as u16, team_bytes: team_bytes as u16, ..Zeroable::zeroed() };
         let image = self.take_image();
-        let shared_bytes = size_of_val(image) + teams_per_block * usize::from(team_ports) * OPEN_PORT_BYTES;
+        let shared_bytes = size_of_val(image) + teams_per_block * team_bytes;
         let team_threads = BLOCK_THREADS / teams_per_block;
-        if shared_bytes > SHARED_BYTES || team_threads < WARP_THREADS.max(team_ports.into()) {
+        if shared_bytes > SHARED_BYTES || team_threads < WARP_THREADS {
             return Err(Error::Crowded);
         }
         (argument.words, argument.team_shift) = (image.len() as u16, team_threads.ilog2() as u16);
@@ -116,5 +119,20 @@ impl Launch {
         self.image.append(&mut self.plans);
         self.image.resize(self.image.len().next_multiple_of(4), 0);
         &self.image
+    }
+}
+
+fn plain_bytes(task: &Task) -> u64 {
+    let (stride, limit) = (task.partition.stride as u64, task.partition.limit as u64);
+    let scaled = task.arithmetic.is_some_and(|arithmetic| arithmetic.scales_input());
+    if scaled || !(task.input | task.output).is_multiple_of(16) {
+        0
+    } else if (stride | limit).is_multiple_of(16) {
+        u64::MAX
+    } else if stride.is_multiple_of(16) || limit <= stride {
+        // Only the end of the last chunk is ragged.
+        (limit - 1) % stride
+    } else {
+        0
     }
 }
