@@ -9,8 +9,10 @@ fn main() {
     println!("cargo::rerun-if-changed=cuda");
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     let image = out.join("kernels.fatbin");
+    std::fs::write(&image, []).expect("OUT_DIR is writable");
 
     let (version, architectures) = match find_compiler() {
+        _ if variable("ALLFOLD_CUDA_ARCHS").is_some_and(|list| list == "none") => (0, Vec::new()),
         Some(nvcc) => {
             let architectures = architectures(&nvcc);
             compile(&nvcc, &architectures, &image);
@@ -18,7 +20,6 @@ fn main() {
         }
         None => {
             println!("cargo::warning=no CUDA compiler (nvcc) found: building for host memory only");
-            std::fs::write(&image, []).expect("OUT_DIR is writable");
             (0, Vec::new())
         }
     };

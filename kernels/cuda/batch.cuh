@@ -3,6 +3,8 @@
 
 #include "protocols.cuh"
 
+DEVICE bool is_whole(u64 address, int bytes) { return address % 16 == 0 && bytes >= 16; }
+
 // Up to 16 bytes at any address. Nothing outside them is touched.
 OUT_OF_LINE Vector load_ragged(u64 address, int bytes) {
   u32 words[4] = {};
@@ -41,29 +43,36 @@ struct Span {
   int bytes;  // The payload that the whole warp moves.
 };
 
-// A thread's share of `UNITS` units. Unless it is `RAGGED`, buffers and bytes are multiples of 16.
-template <class Wire, u32 UNITS, bool RAGGED>
+// The bytes of a chunk that lie in the tile at `offset`.
+DEVICE int tile_bytes(const Task& task, u32 chunk, u64 offset) {
+  const i64 to_limit = task.limit - chunk * task.stride;
+  const i64 left = (to_limit < i64(task.stride) ? to_limit : i64(task.stride)) - i64(offset);
+  return left < 0 ? 0 : left < task.tile ? int(left) : int(task.tile);
+}
+
+// A thread's share of `UNITS` units. Unless an access is `RAGGED`, its buffer and bytes are multiples of 16.
+template <class Wire, u32 UNITS>
 struct Batch {
   static constexpr u32 VECTORS = UNITS * Wire::VECTORS;
   Share units[UNITS];
 
-  static DEVICE bool is_whole(u64 address, int bytes) { return RAGGED ? address % 16 == 0 && bytes >= 16 : bytes > 0; }
   DEVICE Vector& payload(u32 i) { return units[i / Wire::VECTORS].at[i % Wire::VECTORS]; }
 
   // Calls `visit(vector, address, bytes)` for each vector of payload, with the bytes from there on.
   template <class Visit>
-  DEVICE void each_in_buffer(End end, Span span, Visit visit) {
+  DEVICE void each_in_buffer(u64 buffer, Span span, Visit visit) {
 #pragma unroll
     for (u32 i = 0; i < VECTORS; i++) {
       const u32 in_unit = Wire::offset(i % Wire::VECTORS, span.thread), unit = i / Wire::VECTORS * Wire::PAYLOAD;
-      visit(payload(i), end.address + (span.first_unit * Wire::PAYLOAD + in_unit) + unit, span.bytes - int(in_unit + unit));
+      const u64 address = buffer + (span.first_unit * Wire::PAYLOAD + in_unit) + unit;
+      visit(payload(i), address, span.bytes - int(in_unit + unit));
     }
   }
 
   // Calls `visit(unit, vector, address, travels)` for each vector of slot.
   template <class Visit>
-  static DEVICE void each_in_slot(End end, Span span, Visit visit) {
-    const u64 first = end.address + (span.first_unit * UNIT_BYTES + span.thread * 16);
+  static DEVICE void each_in_slot(End slot, Span span, Visit visit) {
+    const u64 first = slot.address + (span.first_unit * UNIT_BYTES + span.thread * 16);
 #pragma unroll
     for (u32 i = 0; i < UNITS * 2; i++) {
       const u32 unit = i / 2, vector = i % 2;
@@ -71,48 +80,48 @@ struct Batch {
     }
   }
 
-  // A slot's vectors are loaded as they are. Once they have `arrived`, `decode` leaves the payload.
-  DEVICE void read(End end, Span span) {
-    if (end.flag != 0) {
-      each_in_slot(end, span, [&](u32 unit, u32 vector, u64 address, bool travels) {
-        load_slot(travels, address, units[unit].at[vector]);
-      });
-      return;
-    }
-    each_in_buffer(end, span, [&](Vector& vector, u64 address, int bytes) {
-      const bool whole = is_whole(address, bytes);
+  template <bool RAGGED>
+  DEVICE void read_buffer(u64 buffer, Span span) {
+    each_in_buffer(buffer, span, [&](Vector& vector, u64 address, int bytes) {
+      const bool whole = RAGGED ? is_whole(address, bytes) : bytes > 0;
       load_buffer(whole, address, vector);
       if (RAGGED && !whole && bytes > 0) vector = load_ragged(address, bytes);
     });
   }
 
-  DEVICE bool arrived(End end, Span span) const {
-    bool all = true;
-    each_in_slot(end, span, [&](u32 unit, u32 vector, u64, bool travels) {
-      all &= !travels | Wire::arrived(units[unit].at[vector], end.flag, span.thread);
-    });
-    return all | (end.flag == 0);
-  }
-
-  DEVICE void decode(End end, Span span) {
-#pragma unroll
-    for (u32 unit = 0; unit < UNITS; unit++) {
-      if (end.flag != 0) units[unit] = Wire::decode(units[unit], span.thread);
-    }
-  }
-
-  DEVICE void write(End end, Span span) {
-    if (end.flag != 0) {
-      warp_sync();  // LL128 needs the threads of a line in one access.
-      each_in_slot(end, span, [&](u32 unit, u32 vector, u64 address, bool travels) {
-        store_slot(travels, address, Wire::encode(units[unit], end.flag, span.thread).at[vector]);
-      });
-      return;
-    }
-    each_in_buffer(end, span, [&](Vector& vector, u64 address, int bytes) {
-      const bool whole = is_whole(address, bytes);
+  template <bool RAGGED>
+  DEVICE void write_buffer(u64 buffer, Span span) {
+    each_in_buffer(buffer, span, [&](Vector& vector, u64 address, int bytes) {
+      const bool whole = RAGGED ? is_whole(address, bytes) : bytes > 0;
       store_buffer(whole, address, vector);
       if (RAGGED && !whole && bytes > 0) store_ragged(address, bytes, vector);
+    });
+  }
+
+  // A slot's vectors are loaded as they are. Once they have `arrived`, `decode` leaves the payload.
+  DEVICE void read_slot(End slot, Span span) {
+    each_in_slot(slot, span, [&](u32 unit, u32 vector, u64 address, bool travels) {
+      load_slot(travels, address, units[unit].at[vector]);
+    });
+  }
+
+  DEVICE bool arrived(End slot, Span span) const {
+    bool all = true;
+    each_in_slot(slot, span, [&](u32 unit, u32 vector, u64, bool travels) {
+      all &= !travels | Wire::arrived(units[unit].at[vector], slot.flag, span.thread);
+    });
+    return all;
+  }
+
+  DEVICE void decode(Span span) {
+#pragma unroll
+    for (u32 unit = 0; unit < UNITS; unit++) units[unit] = Wire::decode(units[unit], span.thread);
+  }
+
+  DEVICE void write_slot(End slot, Span span) const {
+    warp_sync();  // LL128 needs the threads of a line in one access.
+    each_in_slot(slot, span, [&](u32 unit, u32 vector, u64 address, bool travels) {
+      store_slot(travels, address, Wire::encode(units[unit], slot.flag, span.thread).at[vector]);
     });
   }
 };

@@ -97,6 +97,29 @@ struct Integer {
   static DEVICE Value weight(const Task&) { return 1; }
 };
 
+// The element type of kernels that only move bytes.
+struct Bytes;
+template <class Element>
+constexpr bool FOLDS = true;
+template <>
+constexpr bool FOLDS<Bytes> = false;
+
+// Calls `fold(function)`, where `function(total, value, weight)` is the task's operator.
+template <class Element, class Fold>
+DEVICE void with_operator(const Task& task, Fold fold) {
+  if (task.op == Operator::Sum) {
+    fold([](auto a, auto b, auto weight) { return a + b * weight; });
+  } else if (task.op == Operator::Product) {
+    fold([](auto a, auto b, auto) { return a * b; });
+  } else {
+    const bool least = task.op == Operator::Min;
+    fold([&](auto a, auto b, auto) { return least ? Element::lesser(task, a, b) : Element::greater(task, a, b); });
+  }
+}
+
+template <class Element>
+OUT_OF_LINE Vector divide(Vector vector, u32 ranks, typename Element::Value sign);
+
 // The elements of one vector, widened for arithmetic.
 template <class Element>
 struct Values {
@@ -130,6 +153,27 @@ struct Values {
   DEVICE void update(Function function) {
 #pragma unroll
     for (u32 i = 0; i < COUNT; i++) at[i] = function(at[i], i);
+  }
+
+  // A fold starts, takes its sources in turn, and gives its result.
+
+  DEVICE void start(const Task& task) {
+    update([identity = Element::identity(task)](Value, u32) { return identity; });
+  }
+
+  template <class Function>
+  DEVICE void take(Vector source, Value weight, Function function) {
+    const Values values = unpack(source);
+    update([&](Value total, u32 i) { return function(total, values.at[i], weight); });
+  }
+
+  DEVICE Vector result(const Task& task, Action action) const {
+    if constexpr (Element::INTEGER) {
+      if (task.scaling == Scaling::Average && action == Action::Finish) {
+        return divide<Element>(pack(), u32(task.scalar), Element::sign(task));
+      }
+    }
+    return pack();
   }
 };
 

@@ -6,6 +6,12 @@
 
 #include "protocols.cuh"
 
+// The counts of a lane's ports live in device memory between launches, because a graph freezes arguments.
+// An aborted lane marks them broken, so that no later call passes its data off as the missing message.
+DEVICE u64 home(const Task& task, u32 lane, u32 port) {
+  return task.ports + (lane * task.port_pitch + port) * sizeof(Port);
+}
+
 // Counts the turns of a wait, and looks at the abort word now and then: it lies in host memory.
 struct Patience {
   u32 turns = 0;

@@ -13,6 +13,7 @@
 
 DEVICE u32 thread_index() { return threadIdx.x; }
 DEVICE u32 block_index() { return blockIdx.x; }
+DEVICE u32 block_row() { return blockIdx.y; }
 DEVICE u32 block_threads() { return blockDim.x; }
 DEVICE u32 grid_blocks() { return gridDim.x; }
 
@@ -31,6 +32,7 @@ DEVICE u8* block_memory() {
 DEVICE void block_sync() { __syncthreads(); }
 DEVICE void warp_sync() { __syncwarp(); }
 DEVICE bool warp_any(bool vote) { return __any_sync(0xffffffff, vote); }
+DEVICE u64 warp_read(u64 value, u32 thread) { return __shfl_sync(0xffffffff, value, thread); }
 
 // A barrier among `threads` threads of the block. Returns whether any of them voted.
 DEVICE bool barrier_any(u32 barrier, u32 threads, bool vote) {

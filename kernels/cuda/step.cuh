@@ -40,7 +40,7 @@ struct Stage {
 // The part of a step that one warp moves. Its sources are read `GROUP` at a time.
 template <class Wire, u32 UNITS, u32 GROUP, bool RAGGED>
 struct Piece {
-  using Data = Batch<Wire, UNITS, RAGGED>;
+  using Data = Batch<Wire, UNITS>;
 
   const Task& task;
   Stage stage;
@@ -56,18 +56,24 @@ struct Piece {
 #pragma unroll
       for (u32 i = 0; i < GROUP; i++) {
         if (i > 0 && i >= count) break;
-        data[i].read(ends[first + i], span);
+        const End end = ends[first + i];
+        if (end.flag != 0) data[i].read_slot(end, span);
+        else data[i].template read_buffer<RAGGED>(end.address, span);
       }
       if (!Wire::FLAGGED) return true;
 
       bool arrived = true;
 #pragma unroll
-      for (u32 i = 0; i < GROUP; i++) arrived &= (i >= count) | data[i].arrived(ends[first + i], span);
+      for (u32 i = 0; i < GROUP; i++) {
+        arrived &= (i >= count) | (ends[first + i].flag == 0) | data[i].arrived(ends[first + i], span);
+      }
       if (!warp_any(!arrived)) break;
       if (warp_any(patience.exhausted(task))) return false;
     }
 #pragma unroll
-    for (u32 i = 0; i < GROUP; i++) data[i].decode(ends[first + i], span);
+    for (u32 i = 0; i < GROUP; i++) {
+      if (ends[first + i].flag != 0) data[i].decode(span);
+    }
     return true;
   }
 
@@ -79,7 +85,8 @@ struct Piece {
     for (u32 i = 0; i < step.destinations(); i++) {
       const End end = next;
       next = to[i + 1];
-      if (end.address != unchanged) data.write(end, span);
+      if (end.flag != 0) data.write_slot(end, span);
+      else if (end.address != unchanged) data.template write_buffer<RAGGED>(end.address, span);
     }
   }
 
@@ -93,9 +100,8 @@ struct Piece {
   template <class Element>
   DEVICE bool fold() const {
     Values<Element> totals[Data::VECTORS];
-    const auto identity = Element::identity(task);
 #pragma unroll
-    for (u32 v = 0; v < Data::VECTORS; v++) totals[v].update([&](auto, u32) { return identity; });
+    for (u32 v = 0; v < Data::VECTORS; v++) totals[v].start(task);
 
 #pragma unroll 1
     for (u32 first = 0; first < step.sources(); first += GROUP) {
@@ -106,14 +112,7 @@ struct Piece {
 
     Data result = {};
 #pragma unroll
-    for (u32 v = 0; v < Data::VECTORS; v++) {
-      result.payload(v) = totals[v].pack();
-      if constexpr (Element::INTEGER) {
-        if (task.scaling == Scaling::Average && stage.action() == Action::Finish) {
-          result.payload(v) = divide<Element>(result.payload(v), u32(task.scalar), Element::sign(task));
-        }
-      }
-    }
+    for (u32 v = 0; v < Data::VECTORS; v++) result.payload(v) = totals[v].result(task, stage.action());
     write(result, 0);
     return true;
   }
@@ -121,31 +120,22 @@ struct Piece {
   template <class Element>
   DEVICE void accumulate(Values<Element> (&totals)[Data::VECTORS], Data (&data)[GROUP], u32 first) const {
     const auto place = [&](u32 i) { return stage.operand(step.first_operand() + first + i).place(); };
-    const auto combine = [&](auto function) {
-#pragma unroll
-      for (u32 i = 0; i < GROUP; i++) {
-        if (i > 0 && first + i >= step.sources()) break;
-#pragma unroll
-        for (u32 v = 0; v < Data::VECTORS; v++) {
-          const auto values = Values<Element>::unpack(data[i].payload(v));
-          totals[v].update([&](auto total, u32 at) { return function(total, values.at[at], i); });
-        }
-      }
-    };
 #pragma unroll
     for (u32 i = 0; i < GROUP && RAGGED; i++) {
       if (task.scaling < Scaling::Immediate || first + i >= step.sources() || place(i) != Place::Input) continue;
 #pragma unroll
-      for (u32 v = 0; v < Data::VECTORS; v++) data[i].payload(v) = premultiply<Element>(data[i].payload(v), task.scaling, task.scalar);
+      for (u32 v = 0; v < Data::VECTORS; v++) {
+        data[i].payload(v) = premultiply<Element>(data[i].payload(v), task.scaling, task.scalar);
+      }
     }
-    if (task.op == Operator::Sum) {
-      const auto weight = Element::weight(task);
-      combine([&](auto a, auto b, u32 i) { return a + b * (place(i) == Place::Partial ? 1 : weight); });
-    } else if (task.op == Operator::Product) {
-      combine([](auto a, auto b, u32) { return a * b; });
-    } else {
-      const bool least = task.op == Operator::Min;
-      combine([&](auto a, auto b, u32) { return least ? Element::lesser(task, a, b) : Element::greater(task, a, b); });
-    }
+    with_operator<Element>(task, [&](auto function) {
+#pragma unroll
+      for (u32 i = 0; i < GROUP; i++) {
+        if (i > 0 && first + i >= step.sources()) break;
+        const auto weight = place(i) == Place::Partial ? 1 : Element::weight(task);
+#pragma unroll
+        for (u32 v = 0; v < Data::VECTORS; v++) totals[v].take(data[i].payload(v), weight, function);
+      }
+    });
   }
 };

@@ -1,6 +1,8 @@
 // What the host and the kernels share. src/layout.rs holds the same definitions, with their meaning.
 #pragma once
 
+#include <cstddef>
+
 using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned int;
@@ -16,6 +18,7 @@ constexpr u32 BLOCK_THREADS = 512;
 constexpr u32 UNIT_BYTES = 1024;
 constexpr u32 INLINE_WORDS = 252;
 constexpr u32 UPLOAD_WORDS = 1020;
+constexpr u32 EXCHANGE_RANKS = 8;
 constexpr u64 BROKEN = ~0ull;
 
 enum class Protocol : u8 { Ll, Ll128, Simple };
@@ -31,7 +34,7 @@ struct alignas(16) Port {
 };
 
 struct alignas(16) End {
-  u64 address, flag;
+  u64 address, flag;  // A buffer has no flag.
 };
 
 struct Task {
@@ -53,9 +56,19 @@ struct Launch {
   u32 image[INLINE_WORDS];
 };
 
+struct Exchange {
+  Task task;
+  u8 rank, ranks, deals, collects, unused[4];
+};
+
+struct Exchanges {
+  Exchange of_row[EXCHANGE_RANKS];
+};
+
 struct Upload {
   u64 target, words;
   u32 image[UPLOAD_WORDS];
 };
 
-static_assert(sizeof(Port) == 48 && sizeof(Task) == 88 && sizeof(Launch) == 1024 && sizeof(Upload) == 4096);
+static_assert(sizeof(Port) == 48 && sizeof(Task) == 88 && sizeof(Exchange) == 96);
+static_assert(sizeof(Launch) == 1024 && sizeof(Upload) == 4096);

@@ -11,6 +11,14 @@ pub const INLINE_WORDS: usize = 252;
 /// Words of image that one launch of the upload kernel carries.
 pub const UPLOAD_WORDS: usize = 1020;
 
+/// The most ranks of an exchange. A warp keeps a tile from each of them in its registers.
+pub const EXCHANGE_RANKS: usize = 8;
+
+/// The units of each message of an exchange. `cuda/exchange.cuh` has an instance for each answer.
+pub fn exchange_units(protocol: Protocol, ranks: usize) -> usize {
+    if protocol == Protocol::Ll { 1 } else { EXCHANGE_RANKS / ranks.next_power_of_two() }
+}
+
 /// The shared memory in which a team keeps its ports, and the address and flag of each operand of a stage.
 pub fn team_bytes(ports: usize, operands: usize) -> usize {
     /// Kernels read operands in groups, so they may read this many past the last.
@@ -132,6 +140,21 @@ pub struct Launch {
     pub image: [u32; INLINE_WORDS],
 }
 
+/// A task whose plan is an exchange, with a warp for each lane. It folds if its kernel does.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Exchange {
+    pub task: Task,
+    pub rank: u8,
+    pub ranks: u8,
+    pub deals: u8,
+    pub collects: u8,
+    pub unused: [u8; 4],
+}
+
+/// The argument of an exchange kernel: a task for each row of the grid.
+pub type Exchanges = [Exchange; EXCHANGE_RANKS];
+
 /// The argument of the upload kernel.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -144,6 +167,7 @@ pub struct Upload {
 const _: () = assert!(
     size_of::<Port>() == 48
         && size_of::<Task>() == 88
+        && size_of::<Exchange>() == 96
         && size_of::<Launch>() == 1024
         && size_of::<Upload>() == 4096
 );

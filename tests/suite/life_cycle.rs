@@ -58,7 +58,7 @@ pub fn split(world: &mut World) -> Result<()> {
     let (ranks, first) = (world.ranks, world.own.start);
     // The last rank joins nothing. Of the others, ranks 0 and 2 tie, and each colour is otherwise reversed.
     let colour = |rank: usize| if rank == ranks - 1 { -1 } else { rank as c_int % 2 };
-    let key = |rank: usize| if rank % 2 == 0 { 0 } else { -(rank as c_int) };
+    let key = |rank: usize| if rank.is_multiple_of(2) { 0 } else { -(rank as c_int) };
     for _ in 0..2 {
         let mut comms = vec![Comm(1); world.own.len()];
         world.each_in_a_group(&mut comms, |rank, comm| {

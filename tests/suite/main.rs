@@ -2,6 +2,7 @@
 //! one, on a GPU. GPU trials show as ignored without one, and `--include-ignored` makes them fail.
 
 mod bad_input;
+mod exports;
 mod groups;
 mod life_cycle;
 mod order;
@@ -107,7 +108,11 @@ fn common(on: On) -> Vec<Scenario> {
     add("abort_ends_a_wait", &[processes(2)], life_cycle::abort_ends_a_wait);
     add("init_conflicts", &[processes(2)], life_cycle::conflicts_are_named);
     add("allocated_memory", &[processes(2)], life_cycle::allocated_memory);
-    add("transport", &[processes(2), Start { ranks_per_thread: 4, ..processes(2) }], life_cycle::transport_is_as_asked_and_leaves_nothing);
+    add(
+        "transport",
+        &[processes(2), Start { ranks_per_thread: 4, ..processes(2) }],
+        life_cycle::transport_is_as_asked_and_leaves_nothing,
+    );
     add("bad_calls", &[processes(2)], bad_input::calls);
     add("bad_handles_and_groups", &[one_thread(1)], bad_input::handles_and_groups);
     all
@@ -197,6 +202,6 @@ fn main() -> Result<()> {
     // The kernels of two trials might not fit on the GPU together.
     let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
     let gpus = Device::all()?.len();
-    libtest_mimic::run(&arguments, scenarios().into_iter().map(|scenario| trial(scenario, gpus)).collect())
-        .exit()
+    let trials = scenarios().into_iter().map(|scenario| trial(scenario, gpus));
+    libtest_mimic::run(&arguments, exports::trials().into_iter().chain(trials).collect()).exit()
 }

@@ -5,10 +5,13 @@ use allfold_kernels::{Port, Protocol, UNIT_BYTES};
 /// Each counter has a cache line to itself.
 const LINE: usize = 128;
 
-/// Sends and receives have links of their own, so that they need no order against collectives.
+/// Each kind of traffic has links of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Traffic {
     Collective,
+    /// Plans that run as exchanges. Their links have no credits.
+    Exchange,
+    /// Sends and receives, which need no order against collectives.
     PointToPoint,
 }
 
@@ -44,6 +47,7 @@ impl Queues {
 /// mistaken for a flag.
 #[derive(Clone, Copy, Debug)]
 pub struct Channel {
+    pub traffic: Traffic,
     pub protocol: Protocol,
     pub queues: Queues,
     /// The place of lane 0 in the table of ports.
@@ -81,10 +85,17 @@ impl Layout {
     pub fn new(ranks: usize, queues: impl Fn(Traffic, Protocol) -> Queues) -> Self {
         const LARGEST_PAGE: usize = 64 << 10;
         let (mut channels, mut offset, mut first_port) = (Vec::new(), 0, 0);
-        for traffic in [Traffic::Collective, Traffic::PointToPoint] {
+        for traffic in [Traffic::Collective, Traffic::Exchange, Traffic::PointToPoint] {
             for protocol in Protocol::ALL {
                 let queues = queues(traffic, protocol);
-                channels.push(Channel { protocol, queues, first_port, port_pitch: 2 * ranks, offset });
+                channels.push(Channel {
+                    traffic,
+                    protocol,
+                    queues,
+                    first_port,
+                    port_pitch: 2 * ranks,
+                    offset,
+                });
                 offset += queues.lanes * queues.lane_bytes();
                 first_port += queues.lanes * 2 * ranks;
             }

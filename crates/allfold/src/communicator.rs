@@ -7,6 +7,7 @@ use allfold_control::UniqueId;
 use allfold_cuda::{Context, relax_capture_mode};
 use allfold_exec::gpu::Events;
 use allfold_exec::{Partition, Task};
+use allfold_kernels::Protocol;
 use allfold_plan::Collective;
 use allfold_transports::{AbortWord, Layout, Traffic};
 
@@ -97,21 +98,26 @@ impl Rank {
     /// Selects a program and links for the work.
     pub fn bind(&self, work: &Work) -> Task<'_> {
         let Work { input, output, bytes, arithmetic, .. } = *work;
-        let (program, traffic, collective) = match work.operation {
-            Operation::Transfer(peer, direction) => {
-                (self.programs.transfer(peer, direction), Traffic::PointToPoint, None)
-            }
+        let (program, collective) = match work.operation {
+            Operation::Transfer(peer, direction) => (self.programs.transfer(peer, direction), None),
             Operation::Collective(collective) => {
                 let mut algorithms = self.tuning.algorithms(collective, bytes);
                 let program =
                     algorithms.find_map(|algorithm| self.programs.collective(collective, algorithm));
-                (program.expect("one-shot always applies"), Traffic::Collective, Some(collective))
+                (program.expect("one-shot always applies"), Some(collective))
             }
         };
         let parts = collective.map_or(1, |collective: Collective| collective.parts(self.ranks));
         let peers = if collective.is_some() { (self.ranks - 1).max(1) } else { 1 };
         let pushed = (parts * bytes).div_ceil(program.chunks()).saturating_mul(peers);
-        let channel = self.layout.channel(traffic, self.tuning.protocol(collective, pushed));
+        let exchanges = self.tuning.has_exchanges() && program.runs_as_exchange(arithmetic);
+        let protocol = self.tuning.protocol(collective, pushed, exchanges);
+        let traffic = match collective {
+            None => Traffic::PointToPoint,
+            Some(_) if exchanges && protocol != Protocol::Simple => Traffic::Exchange,
+            Some(_) => Traffic::Collective,
+        };
+        let channel = self.layout.channel(traffic, protocol);
         let partition = Partition::new(bytes, parts, program.chunks(), channel);
         Task { program, channel, partition, input, output, arithmetic }
     }

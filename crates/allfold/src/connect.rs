@@ -59,7 +59,7 @@ pub fn connect(builder: &Builder, meeting: &mut Rendezvous) -> Result<Rank> {
         Some((context, stream)) => {
             let executor = holdings
                 .executor
-                .insert(gpu::Executor::new(*context, &ports, abort, **stream)?.into())
+                .insert(gpu::Executor::new(*context, rank, &ports, abort, **stream)?.into())
                 .clone();
             let events = holdings.events.insert(Events::new(*context)?.into()).clone();
             let order = Order::new(events, settings.orders_graphs);

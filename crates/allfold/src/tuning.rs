@@ -1,7 +1,7 @@
 //! The size of the links, and the algorithm and protocol for each call.
 
 use allfold_exec::gpu::TEAMS_PER_BLOCK;
-use allfold_kernels::{Protocol, UNIT_BYTES};
+use allfold_kernels::{EXCHANGE_RANKS, Protocol, UNIT_BYTES, exchange_units};
 use allfold_plan::{Algorithm, Collective};
 use allfold_transports::{Layout, Queues, Traffic};
 
@@ -10,10 +10,8 @@ use crate::settings::{Choices, Settings};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
-
-fn knob(name: &str, default: usize) -> usize {
-    std::env::var(format!("K_{name}")).map_or(default, |value| value.parse().unwrap())
-}
+/// The slots that all ranks on a GPU use for a large call. This much stays in its second-level cache.
+const CACHED_BYTES: usize = 32 * MIB;
 
 /// The links of a communicator.
 pub fn layout(agreement: &Agreement) -> Layout {
@@ -27,28 +25,40 @@ pub fn layout(agreement: &Agreement) -> Layout {
         if host_ranks == ranks {
             return Queues { lanes: 1, slots: 4, slot_bytes: 64 * KIB };
         }
-        let lanes = match traffic {
-            Traffic::Collective => ctas * knob(["LLT", "L8T", "ST"][protocol as usize], 1),
-            // A send to every peer, a receive from every peer and a local copy fit in one launch.
-            Traffic::PointToPoint => (ctas * TEAMS_PER_BLOCK / (2 * peers + 1)).clamp(1, ctas),
-        };
+        let in_cache = |rank_bytes: usize| rank_bytes.min(CACHED_BYTES / sharers);
         let (slots, rank_bytes) = match (traffic, protocol) {
+            (Traffic::Exchange, _) => return exchange_queues(agreement, protocol),
             (Traffic::Collective, Protocol::Ll) => (8, 4 * MIB),
-            (Traffic::Collective, Protocol::Ll128) => {
-                (knob("L8S", 2), (8 * MIB).min(knob("L8M", 32) * MIB / sharers))
-            }
-            // The slots of all ranks on a GPU stay in its second-level cache.
-            (Traffic::Collective, Protocol::Simple) => {
-                (knob("SS", 2), (16 * MIB).min(knob("SM", 32) * MIB / sharers))
-            }
+            (Traffic::Collective, Protocol::Ll128) => (2, in_cache(8 * MIB)),
             (Traffic::PointToPoint, Protocol::Ll) => (4, MIB),
             (Traffic::PointToPoint, Protocol::Ll128) => (2, 4 * MIB),
-            (Traffic::PointToPoint, Protocol::Simple) => (2, (16 * MIB).min(32 * MIB / sharers)),
+            (_, Protocol::Simple) => (2, in_cache(16 * MIB)),
+        };
+        let lanes = match traffic {
+            // A send to every peer, a receive from every peer and a local copy fit in one launch.
+            Traffic::PointToPoint => (ctas * TEAMS_PER_BLOCK / (2 * peers + 1)).clamp(1, ctas),
+            _ => ctas,
         };
         let units = (rank_bytes / (peers * lanes * slots * UNIT_BYTES)).clamp(1, 256);
         // Warps take four units at a time.
         Queues { lanes, slots, slot_bytes: if units > 4 { units / 4 * 4 } else { units } * UNIT_BYTES }
     })
+}
+
+fn has_exchanges(agreement: &Agreement) -> bool {
+    agreement.host_ranks == 0 && (2..=EXCHANGE_RANKS).contains(&agreement.ranks)
+}
+
+/// Every warp is a lane. LL serves small calls, so it needs fewer.
+fn exchange_queues(agreement: &Agreement, protocol: Protocol) -> Queues {
+    let warps = agreement.ctas * TEAMS_PER_BLOCK;
+    let lanes = match protocol {
+        _ if !has_exchanges(agreement) => 0,
+        Protocol::Ll => warps.min(256),
+        Protocol::Ll128 => warps,
+        Protocol::Simple => 0,
+    };
+    Queues { lanes, slots: 2, slot_bytes: exchange_units(protocol, agreement.ranks) * UNIT_BYTES }
 }
 
 /// Picks for each call. It gives the same answer on every rank.
@@ -74,13 +84,17 @@ impl Tuning {
         }
     }
 
+    /// Whether the communicator has links for exchanges.
+    pub fn has_exchanges(&self) -> bool {
+        has_exchanges(&self.agreement)
+    }
+
     /// The algorithms for a call, best first. One that applies is always among them.
     pub fn algorithms(&self, collective: Collective, bytes: usize) -> impl Iterator<Item = Algorithm> {
         use Algorithm::*;
         let ranks = self.agreement.ranks;
-        // One-shot saves a hop, and among more than two ranks pays with more bytes.
-        let one_shot =
-            collective.parts(ranks) > 1 || ranks <= 2 || bytes.saturating_mul(ranks - 1) <= 128 * KIB;
+        // One-shot saves a hop, and pays with more bytes.
+        let one_shot = collective.parts(ranks) > 1 || bytes.saturating_mul(ranks - 1) <= MIB;
         let order = if one_shot { [OneShot, TwoShot, Ring, Tree] } else { [TwoShot, Ring, Tree, OneShot] };
         let allowed =
             move |&algorithm: &Algorithm| self.algorithms.allows(Some(collective), algorithm as usize);
@@ -88,13 +102,19 @@ impl Tuning {
     }
 
     /// The protocol for a collective or, with none, for a send. `bytes` is what a rank pushes in one hop.
-    pub fn protocol(&self, collective: Option<Collective>, bytes: usize) -> Protocol {
+    pub fn protocol(&self, collective: Option<Collective>, bytes: usize, exchanges: bool) -> Protocol {
         use Protocol::*;
+        // LL128 spends a sixteenth of a link on flags, and saves Simple's fences and barriers.
+        let most_for_ll128 = match exchanges {
+            true if self.agreement.sharers == self.agreement.ranks => usize::MAX,
+            true => 32 * MIB,
+            false => 2 * MIB,
+        };
         let order = match bytes {
             // With no data there would be no flag.
             0 => return Simple,
             _ if bytes <= 128 * KIB => [Ll, Ll128, Simple],
-            _ if bytes <= 2 * MIB => [Ll128, Simple, Ll],
+            _ if bytes <= most_for_ll128 => [Ll128, Simple, Ll],
             _ => [Simple, Ll128, Ll],
         };
         let allowed =

@@ -152,6 +152,11 @@ impl<'a> Rendezvous<'a> {
         Ok(descriptor)
     }
 
+    /// Waits are then never mentioned. It suits a meeting that goes on after init.
+    pub fn without_notice(self) -> Self {
+        Self { notice_at: None, ..self }
+    }
+
     /// Leaves, and tells the others why.
     pub fn give_up(mut self, reason: String) {
         self.fail(Failure::Peer { rank: self.rank, reason });

@@ -63,10 +63,8 @@ impl ImportedMemory {
         let _alone = OPENING.lock().expect("nothing panics under this lock");
         let _entered = context.enter()?;
         // SAFETY: the driver checks the handle.
-        Ok(Self {
-            address: unsafe { fetch!(cuIpcOpenMemHandle_v2(handle, LAZY_ENABLE_PEER_ACCESS)) }?,
-            context,
-        })
+        let address = unsafe { fetch!(cuIpcOpenMemHandle_v2(handle, LAZY_ENABLE_PEER_ACCESS)) }?;
+        Ok(Self { address, context })
     }
 
     pub fn address(&self) -> u64 {

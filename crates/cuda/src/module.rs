@@ -1,6 +1,6 @@
 //! Loading and launching kernels.
 
-use std::ffi::CStr;
+use std::ffi::CString;
 
 use crate::driver::{Handle, Result, call, fetch};
 use crate::{Context, Stream};
@@ -22,7 +22,8 @@ impl Module {
     }
 
     /// Finds a kernel. Under lazy loading this is also what loads it.
-    pub fn function(self, name: &CStr) -> Result<Function> {
+    pub fn function(self, name: &str) -> Result<Function> {
+        let name = CString::new(name).expect("a kernel's name has no zero");
         let _entered = self.context.enter()?;
         // SAFETY: the module is loaded and the name is terminated.
         unsafe { fetch!(cuModuleGetFunction(self.handle, name.as_ptr())) }.map(Function)
@@ -32,7 +33,9 @@ impl Module {
 /// The size of a launch.
 #[derive(Clone, Copy, Debug)]
 pub struct Shape {
+    /// Blocks in each row of the grid.
     pub blocks: usize,
+    pub rows: usize,
     pub threads: usize,
     pub shared_bytes: usize,
 }
@@ -46,14 +49,14 @@ impl Function {
     /// The kernel's context must be current, `T` must be its argument, and it must be sound to run on it.
     pub unsafe fn launch<T>(self, shape: Shape, stream: Stream, argument: &T) -> Result<()> {
         let arguments = [std::ptr::from_ref(argument).cast()];
-        let (blocks, threads, shared) =
-            (shape.blocks as u32, shape.threads as u32, shape.shared_bytes as u32);
+        let [blocks, rows, threads, shared] =
+            [shape.blocks, shape.rows, shape.threads, shape.shared_bytes].map(|number| number as u32);
         // SAFETY: the caller vouches for the kernel, and the driver copies the argument before it returns.
         unsafe {
             call!(cuLaunchKernel(
                 self.0,
                 blocks,
-                1,
+                rows,
                 1,
                 threads,
                 1,

@@ -10,6 +10,8 @@ use std::ops::Range;
 use allfold_plan::{Operand, Plan, Stage, Step};
 use allfold_transports::{Direction, port_index};
 
+use crate::Arithmetic;
+
 #[derive(Debug)]
 pub struct Program {
     pub(crate) plan: Plan,
@@ -56,8 +58,18 @@ impl Program {
             words.push((1usize << 31).div_ceil(steps.len()));
             words.extend(step_words.into_iter().chain(operands));
         }
-        let words = words.into_iter().map(|word| u32::try_from(word).expect("at most 128 ranks")).chain([0]).collect();
+        let words = words
+            .into_iter()
+            .map(|word| u32::try_from(word).expect("at most 128 ranks"))
+            .chain([0])
+            .collect();
         Self { plan, ports, words, operands: most_operands }
+    }
+
+    /// Whether the exchange kernels can run the program with this arithmetic.
+    pub fn runs_as_exchange(&self, arithmetic: Option<Arithmetic>) -> bool {
+        self.plan.exchange.is_some()
+            && arithmetic.is_none_or(|it| it.data_type.size() > 1 && !it.scales_input())
     }
 
     /// Chunks in the larger of the two buffers.

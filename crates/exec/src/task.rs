@@ -1,7 +1,7 @@
 //! A program bound to one call.
 
 use allfold_kernels::Protocol;
-use allfold_transports::Channel;
+use allfold_transports::{Channel, Traffic};
 
 use crate::{Arithmetic, Program};
 
@@ -21,22 +21,26 @@ impl Partition {
     /// For a largest buffer of `parts` times `part_bytes`. Several parts are a chunk each; a single
     /// part is cut into `chunks` at multiples of a cache line, so the last may be short or empty.
     pub fn new(part_bytes: usize, parts: usize, chunks: usize, channel: &Channel) -> Self {
-        // Less than this is not worth a lane. With LL, it gives each of a block's warps one unit.
-        let smallest_tile_units = if channel.protocol == Protocol::Ll { (16 / chunks).clamp(1, 4) } else { 4 };
-
         let stride =
             if parts == chunks { part_bytes } else { part_bytes.div_ceil(chunks).next_multiple_of(128) };
         let unit = channel.protocol.unit_payload();
-        let units = stride.div_ceil(unit).max(1);
-        let slot_units = channel.slot_payload() / unit;
+        let (units, slot_units) = (stride.div_ceil(unit).max(1), channel.slot_payload() / unit);
+        // Less than this is not worth a lane. With LL, it gives each of a block's warps one unit.
+        let smallest_tile_units = match (channel.traffic, channel.protocol) {
+            (Traffic::Exchange, _) => slot_units,
+            (_, Protocol::Ll) => (16 / chunks).clamp(1, 4),
+            _ => 4,
+        };
         let lanes = units.div_ceil(smallest_tile_units.min(slot_units)).min(channel.queues.lanes);
         // All lanes get about the same number of tiles, so the last round is not left to a few.
-        let tile_units = units.div_ceil(lanes * units.div_ceil(lanes * slot_units));
+        let rounds = units.div_ceil(lanes * slot_units);
+        let tile_units =
+            if channel.traffic == Traffic::Exchange { slot_units } else { units.div_ceil(lanes * rounds) };
         Self {
             stride,
             limit: parts * part_bytes,
             tile: tile_units * unit,
-            lanes: lanes.min(units.div_ceil(tile_units)),
+            lanes: units.div_ceil(tile_units * rounds),
         }
     }
 
@@ -70,7 +74,7 @@ pub struct Task<'a> {
 
 #[cfg(test)]
 mod tests {
-    use allfold_transports::{Layout, Queues, Traffic};
+    use allfold_transports::{Layout, Queues};
 
     use super::*;
 
@@ -78,7 +82,8 @@ mod tests {
     fn tiles_cover_every_byte_once_and_fit_their_slots() {
         for (lanes, slot_bytes) in [(1, 64 << 10), (16, 1 << 10), (7, 12 << 10)] {
             let layout = Layout::new(2, |_, _| Queues { lanes, slots: 2, slot_bytes });
-            for channel in Protocol::ALL.map(|protocol| layout.channel(Traffic::Collective, protocol)) {
+            let of = |traffic| Protocol::ALL.map(|protocol| layout.channel(traffic, protocol));
+            for channel in [Traffic::Collective, Traffic::Exchange].into_iter().flat_map(of) {
                 for bytes in [0, 1, 127, 129, 960, 4097, 65_536, 1_000_003] {
                     for (parts, chunks) in [(1, 1), (1, 2), (1, 7), (7, 7)] {
                         let cut = Partition::new(bytes, parts, chunks, channel);

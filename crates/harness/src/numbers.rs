@@ -113,11 +113,11 @@ mod tests {
                 if !between.is_nan() {
                     assert_eq!(
                         from_float(DataType::F16, between.into()),
-                        f16::from_f32(between).to_bits().into()
+                        u64::from(f16::from_f32(between).to_bits())
                     );
                     assert_eq!(
                         from_float(DataType::Bf16, between.into()),
-                        bf16::from_f32(between).to_bits().into()
+                        u64::from(bf16::from_f32(between).to_bits())
                     );
                 }
             }

@@ -59,8 +59,13 @@ pub fn serve(work: impl Fn(Worker) -> Result<()> + Sync) -> Result<()> {
         _ = std::io::stdin().read_line(&mut String::new());
         stop()
     });
-    let run =
-        |index| work(Worker { index, workers, meeting: Rendezvous::join(id, index, workers, &|| false)? });
+    let run = |index| {
+        work(Worker {
+            index,
+            workers,
+            meeting: Rendezvous::join(id, index, workers, &|| false)?.without_notice(),
+        })
+    };
     std::thread::scope(|scope| {
         for index in first..first + threads {
             scope.spawn(move || match catch_unwind(AssertUnwindSafe(|| run(index))) {

@@ -10,7 +10,7 @@ mod checker;
 mod collective;
 mod plan;
 
-pub use algorithms::{Algorithm, local_copy, receive, send};
+pub use algorithms::{Algorithm, Exchange, local_copy, receive, send};
 pub use checker::{Fault, Report, check};
 pub use collective::Collective;
 pub use plan::{Action, Operand, Plan, Stage, Step};

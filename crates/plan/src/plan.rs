@@ -3,6 +3,8 @@
 //! Buffers are cut into chunks, and chunks into tiles. An executor runs the whole plan once per
 //! tile, on the same byte range of every chunk, so one use of a link never needs more than a slot.
 
+use crate::Exchange;
+
 /// Something that a step reads or writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Operand {
@@ -87,6 +89,8 @@ pub struct Plan {
     /// Chunks in the larger of the two buffers.
     pub chunks: usize,
     pub stages: Vec<Stage>,
+    /// The exchange from which the stages were made, if any.
+    pub exchange: Option<Exchange>,
 }
 
 impl Plan {
@@ -96,6 +100,6 @@ impl Plan {
             steps.retain(|step| !step.destinations.is_empty());
             (!steps.is_empty()).then_some(Stage { steps })
         });
-        Self { chunks, stages: stages.collect() }
+        Self { chunks, stages: stages.collect(), exchange: None }
     }
 }

@@ -47,11 +47,9 @@ fn the_tree_is_binary_and_shallow() {
     for ranks in [16, 17, 64] {
         let plans = plans(Algorithm::Tree, Collective::AllReduce, ranks).unwrap();
         assert!(plans.iter().flat_map(|plan| &plan.stages).all(|stage| stage.receives().count() <= 2));
-        for mut rank in 0..ranks {
-            let mut hops = 0;
-            while let Some(parent) = plans[rank].stages[0].sends().next() {
-                (rank, hops) = (parent, hops + 1);
-            }
+        for plan in &plans {
+            let parent = |plan: &&Plan| plan.stages[0].sends().next().map(|parent| &plans[parent]);
+            let hops = std::iter::successors(Some(plan), parent).count() as u32 - 1;
             assert!(hops <= ranks.ilog2() + 1);
         }
     }

@@ -1,6 +1,5 @@
 //! Loads the kernels, once per context and all at once: a lazy load can deadlock against a kernel that waits.
 
-use std::ffi::CStr;
 use std::sync::Mutex;
 
 use allfold_cuda::{Context, Function, Module, version_text};
@@ -9,26 +8,16 @@ use allfold_kernels::{ARCHITECTURES, CUDA_VERSION};
 use super::Error;
 use crate::DataType;
 
-/// The executor for each `DataType`, in its order.
-const FOLDS: [&CStr; 12] = [
-    c"allfold_int8",
-    c"allfold_int8",
-    c"allfold_int32",
-    c"allfold_int32",
-    c"allfold_int64",
-    c"allfold_int64",
-    c"allfold_f16",
-    c"allfold_f32",
-    c"allfold_f64",
-    c"allfold_bf16",
-    c"allfold_e4m3",
-    c"allfold_e5m2",
+/// The kernels' names for each `DataType`, in its order, and then for bytes that are only moved.
+const ELEMENTS: [&str; 13] = [
+    "int8", "int8", "int32", "int32", "int64", "int64", "f16", "f32", "f64", "bf16", "e4m3", "e5m2", "bytes",
 ];
+const WITHOUT_EXCHANGE: [&str; 3] = ["int8", "e4m3", "e5m2"];
 
 #[derive(Clone)]
 pub(super) struct Kernels {
-    folds: Vec<Function>,
-    bytes: Function,
+    interpreters: Vec<Function>,
+    exchanges: Vec<Option<Function>>,
     pub upload: Function,
 }
 
@@ -44,19 +33,35 @@ impl Kernels {
         build.check(allfold_cuda::driver_version()?, context.device().architecture()?)?;
         // SAFETY: the check has shown that the build made an image.
         let module = unsafe { Module::load(context, allfold_kernels::image()) }?;
+        let exchange = |name| (!WITHOUT_EXCHANGE.contains(name)).then(|| format!("allfold_exchange_{name}"));
         let kernels = Self {
-            folds: FOLDS.iter().map(|name| module.function(name)).collect::<Result<_, _>>()?,
-            bytes: module.function(c"allfold_bytes")?,
-            upload: module.function(c"allfold_upload")?,
+            interpreters: ELEMENTS
+                .iter()
+                .map(|name| module.function(&format!("allfold_{name}")))
+                .collect::<Result<_, _>>()?,
+            exchanges: ELEMENTS
+                .iter()
+                .map(|name| exchange(name).map(|name| module.function(&name)).transpose())
+                .collect::<Result<_, _>>()?,
+            upload: module.function("allfold_upload")?,
         };
         loaded.push((id, kernels.clone()));
         Ok(kernels)
     }
 
-    /// The executor that folds this type, or with none the one that only moves bytes.
-    pub fn executor(&self, data_type: Option<DataType>) -> Function {
-        data_type.map_or(self.bytes, |data_type| self.folds[data_type as usize])
+    /// The kernel that folds this type, or with none the one that only moves bytes.
+    pub fn interpreter(&self, data_type: Option<DataType>) -> Function {
+        self.interpreters[element(data_type)]
     }
+
+    /// Likewise, for a program that runs as an exchange.
+    pub fn exchange(&self, data_type: Option<DataType>) -> Function {
+        self.exchanges[element(data_type)].expect("one-byte types do not fold in exchanges")
+    }
+}
+
+fn element(data_type: Option<DataType>) -> usize {
+    data_type.map_or(ELEMENTS.len() - 1, |data_type| data_type as usize)
 }
 
 struct Build<'a> {

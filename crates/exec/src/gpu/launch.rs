@@ -5,12 +5,13 @@
 
 use allfold_cuda::{Shape, Stream};
 use allfold_kernels::{
-    self as device, BLOCK_THREADS, INLINE_WORDS, UPLOAD_WORDS, WARP_THREADS,
+    self as device, BLOCK_THREADS, EXCHANGE_RANKS, INLINE_WORDS, UPLOAD_WORDS, WARP_THREADS,
 };
+use allfold_transports::Traffic;
 use bytemuck::Zeroable;
 
 use super::{Error, Executor};
-use crate::{DataType, Task};
+use crate::{Arithmetic, DataType, Task};
 
 /// The most teams in a block: one warp each.
 pub const TEAMS_PER_BLOCK: usize = BLOCK_THREADS / WARP_THREADS;
@@ -28,6 +29,8 @@ pub struct Launch {
     image: Vec<u32>,
     data_type: Option<DataType>,
     team_bytes: usize,
+    exchanges: Vec<device::Exchange>,
+    exchange_type: Option<DataType>,
 }
 
 impl Launch {
@@ -37,31 +40,26 @@ impl Launch {
     /// Adds a task whose lanes are the teams from `first_team` on. A team runs its tasks in order.
     /// The tasks of a launch must not fold different types.
     pub fn add(&mut self, executor: &Executor, task: &Task, first_team: usize) {
-        let Task { program, channel, partition, arithmetic, .. } = *task;
-        self.data_type = self.data_type.or(arithmetic.map(|arithmetic| arithmetic.data_type));
+        let Task { program, channel, arithmetic, .. } = *task;
+        let data_type = arithmetic.map(|arithmetic| arithmetic.data_type);
+        let encoded = encode(executor, task);
+        if let Some(exchange) = program.plan.exchange.filter(|_| channel.traffic == Traffic::Exchange) {
+            self.exchange_type = data_type;
+            return self.exchanges.push(device::Exchange {
+                task: device::Task { ports: executor.port_address(channel.first_port), ..encoded },
+                rank: executor.rank as u8,
+                ranks: (channel.port_pitch / 2) as u8,
+                deals: exchange.deals.into(),
+                collects: exchange.collects.into(),
+                unused: [0; 4],
+            });
+        }
+        self.data_type = self.data_type.or(data_type);
         self.team_bytes = self.team_bytes.max(device::team_bytes(program.ports.len(), program.operands));
         self.tasks.push(device::Task {
-            input: task.input,
-            output: task.output,
-            stride: partition.stride as u64,
-            limit: partition.limit as u64,
-            plain: plain_bytes(task),
-            ports: executor.port_address(channel.first_port + program.ports.start),
-            scalar: arithmetic.map_or(0, |arithmetic| arithmetic.scalar),
-            abort: executor.abort.address(),
-            tile: partition.tile as u32,
-            slot_bytes: channel.queues.slot_bytes as u32,
             first_team: first_team as u16,
-            lanes: partition.lanes as u16,
-            port_pitch: channel.port_pitch as u16,
-            port_count: program.ports.len() as u16,
             plan: self.plans.len() as u16,
-            protocol: channel.protocol as u8,
-            slots: channel.queues.slots as u8,
-            operator: arithmetic.map_or(0, |arithmetic| arithmetic.operator as u8),
-            scaling: arithmetic.map_or(0, |arithmetic| arithmetic.scaling as u8),
-            is_signed: matches!(self.data_type, Some(DataType::I8 | DataType::I32 | DataType::I64)).into(),
-            unused: 0,
+            ..encoded
         });
         self.plans.extend_from_slice(&program.words);
     }
@@ -72,15 +70,52 @@ impl Launch {
     /// The executor's context must be current, and the stream must follow the earlier work of every
     /// executor that has a task here. Those executors and the tasks' buffers must outlive the kernel.
     pub unsafe fn submit(&mut self, executor: &Executor, blocks: usize, stream: Stream) -> Result<(), Error> {
-        let kernel = executor.kernels.executor(self.data_type.take());
+        // SAFETY: the caller vouches for everything. Only ranks whose calls differ have both kinds of task.
+        unsafe {
+            if !self.exchanges.is_empty() {
+                self.submit_exchanges(executor, blocks, stream)?;
+            }
+            if self.tasks.is_empty() { Ok(()) } else { self.submit_tasks(executor, blocks, stream) }
+        }
+    }
+
+    unsafe fn submit_exchanges(
+        &mut self,
+        executor: &Executor,
+        blocks: usize,
+        stream: Stream,
+    ) -> Result<(), Error> {
+        /// A multiprocessor runs this many warps at once, so fewer are not worth a block.
+        const FEWEST_WARPS: usize = 4;
+        let mut argument: device::Exchanges = [Zeroable::zeroed(); EXCHANGE_RANKS];
+        let rows = self.exchanges.len();
+        let lanes = self.exchanges.iter().map(|it| usize::from(it.task.lanes)).fold(1, usize::max);
+        argument[..rows].copy_from_slice(self.exchanges.drain(..).as_slice());
+        let warps = lanes.div_ceil(blocks / rows).max(FEWEST_WARPS.min(lanes));
+        let shape =
+            Shape { blocks: lanes.div_ceil(warps), rows, threads: warps * WARP_THREADS, shared_bytes: 0 };
+        // SAFETY: the caller vouches for everything that the tasks address.
+        Ok(unsafe { executor.kernels.exchange(self.exchange_type).launch(shape, stream, &argument) }?)
+    }
+
+    unsafe fn submit_tasks(
+        &mut self,
+        executor: &Executor,
+        blocks: usize,
+        stream: Stream,
+    ) -> Result<(), Error> {
+        let kernel = executor.kernels.interpreter(self.data_type.take());
         let teams =
             self.tasks.iter().map(|task| usize::from(task.first_team + task.lanes)).max().unwrap_or(1);
         let team_bytes = std::mem::take(&mut self.team_bytes);
         let blocks = blocks.min(teams);
         let teams_per_block = teams.div_ceil(blocks).next_power_of_two();
 
-        let mut argument =
-            device::Launch { tasks: self.tasks.len() as u16, team_bytes: team_bytes as u16, ..Zeroable::zeroed() };
+        let mut argument = device::Launch {
+            tasks: self.tasks.len() as u16,
+            team_bytes: team_bytes as u16,
+            ..Zeroable::zeroed()
+        };
         let image = self.take_image();
         let shared_bytes = size_of_val(image) + teams_per_block * team_bytes;
         let team_threads = BLOCK_THREADS / teams_per_block;
@@ -98,14 +133,14 @@ impl Launch {
             {
                 let mut upload = device::Upload { target, words: part.len() as u64, ..Zeroable::zeroed() };
                 upload.image[..part.len()].copy_from_slice(part);
-                let shape = Shape { blocks: 1, threads: BLOCK_THREADS, shared_bytes: 0 };
+                let shape = Shape { blocks: 1, rows: 1, threads: BLOCK_THREADS, shared_bytes: 0 };
                 // SAFETY: the image fits its room, and the work that last read that room is ahead on the stream.
                 unsafe { executor.kernels.upload.launch(shape, stream, &upload) }?;
             }
         }
         // SAFETY: the caller vouches for everything that the tasks address.
         Ok(unsafe {
-            kernel.launch(Shape { blocks, threads: BLOCK_THREADS, shared_bytes }, stream, &argument)
+            kernel.launch(Shape { blocks, rows: 1, threads: BLOCK_THREADS, shared_bytes }, stream, &argument)
         }?)
     }
 
@@ -119,6 +154,32 @@ impl Launch {
         self.image.append(&mut self.plans);
         self.image.resize(self.image.len().next_multiple_of(4), 0);
         &self.image
+    }
+}
+
+fn encode(executor: &Executor, task: &Task) -> device::Task {
+    let Task { program, channel, partition, input, output, arithmetic } = *task;
+    let signed = |it: Arithmetic| matches!(it.data_type, DataType::I8 | DataType::I32 | DataType::I64);
+    device::Task {
+        input,
+        output,
+        stride: partition.stride as u64,
+        limit: partition.limit as u64,
+        plain: plain_bytes(task),
+        ports: executor.port_address(channel.first_port + program.ports.start),
+        scalar: arithmetic.map_or(0, |arithmetic| arithmetic.scalar),
+        abort: executor.abort.address(),
+        tile: partition.tile as u32,
+        slot_bytes: channel.queues.slot_bytes as u32,
+        lanes: partition.lanes as u16,
+        port_pitch: channel.port_pitch as u16,
+        port_count: program.ports.len() as u16,
+        protocol: channel.protocol as u8,
+        slots: channel.queues.slots as u8,
+        operator: arithmetic.map_or(0, |arithmetic| arithmetic.operator as u8),
+        scaling: arithmetic.map_or(0, |arithmetic| arithmetic.scaling as u8),
+        is_signed: arithmetic.is_some_and(signed).into(),
+        ..Zeroable::zeroed()
     }
 }
 

@@ -32,6 +32,7 @@ pub enum Error {
 /// What a rank's kernels need on its GPU. It must outlive them.
 pub struct Executor {
     context: Context,
+    rank: usize,
     kernels: Kernels,
     /// Room for an uploaded image, and then the ports.
     memory: DeviceMemory,
@@ -40,10 +41,16 @@ pub struct Executor {
 
 impl Executor {
     /// Loads the kernels if the context lacks them, and copies the ports to the GPU on `stream`.
-    pub fn new(context: Context, ports: &[Port], abort: &AbortWord, stream: Stream) -> Result<Self, Error> {
+    pub fn new(
+        context: Context,
+        rank: usize,
+        ports: &[Port],
+        abort: &AbortWord,
+        stream: Stream,
+    ) -> Result<Self, Error> {
         let kernels = Kernels::of(context)?;
         let memory = DeviceMemory::new(context, launch::SHARED_BYTES + size_of_val(ports))?;
-        let executor = Self { context, kernels, memory, abort: abort.view(context)? };
+        let executor = Self { context, rank, kernels, memory, abort: abort.view(context)? };
         // SAFETY: both ranges hold the ports, and the copy is over before either can end.
         unsafe { stream.copy(executor.port_address(0), ports.as_ptr() as u64, size_of_val(ports)) }?;
         stream.synchronize()?;

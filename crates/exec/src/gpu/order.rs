@@ -77,8 +77,6 @@ impl Order {
         resources: &Arc<T>,
     ) -> Result<()> {
         let Some(capture) = captured.then(|| stream.capture()).transpose()?.flatten() else {
-            static SKIP: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| std::env::var("K_NOREC").is_ok());
-            if *SKIP { return Ok(()); }
             return stream.record(&self.events.latest);
         };
         // A captured kernel is its stream's only tip.

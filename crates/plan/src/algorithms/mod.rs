@@ -1,10 +1,12 @@
 //! The algorithms: pure functions from a collective and a rank to that rank's plan.
 
+mod exchange;
 mod one_shot;
 mod ring;
 mod tree;
 mod two_shot;
 
+pub use self::exchange::Exchange;
 use crate::Operand::{Input, Link, Output};
 use crate::{Collective, Operand, Plan, Step};
 
@@ -76,6 +78,16 @@ impl Place {
     /// The other ranks, starting with the next one, so that no rank is everybody's first target.
     fn peers(self) -> impl Iterator<Item = usize> {
         (1..self.ranks).map(move |distance| self.ahead(distance))
+    }
+
+    /// Sends each peer its chunk of the input.
+    fn deal(self) -> Vec<Step> {
+        self.peers().map(|peer| Step::copy(peer, Input(peer), [Link(peer)])).collect()
+    }
+
+    /// Receives each peer's chunk of the output.
+    fn collect(self) -> Vec<Step> {
+        self.peers().map(|peer| Step::copy(peer, Link(peer), [Output(peer)])).collect()
     }
 
     /// `own` for this rank and the link for any other.

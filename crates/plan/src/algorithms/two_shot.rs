@@ -2,27 +2,31 @@
 //! rank order; the second takes the result to the ranks that want it. It moves as few bytes as a
 //! ring, in two hops whatever the number of ranks, and rounds once.
 
-use super::Place;
+use super::{Exchange, Place};
 use crate::Operand::{Input, Link, Output};
 use crate::{Action, Collective, Plan, Step};
 
 pub(super) fn plan(collective: Collective, place: Place) -> Option<Plan> {
     let Place { ranks, rank } = place;
-    let deal = || place.peers().map(|peer| Step::copy(peer, Input(peer), [Link(peer)])).collect();
-    let collect = || place.peers().map(|peer| Step::copy(peer, Link(peer), [Output(peer)])).collect();
     let finish = |to: Vec<_>| vec![Step::new(Action::Finish, rank, place.everyone(Input(rank)), to)];
     let all_but =
         |skipped| place.peers().filter(move |&peer| peer != skipped).map(Link).chain([Output(rank)]);
 
     let stages = match collective {
-        Collective::AllReduce => vec![deal(), finish(all_but(rank).collect()), collect()],
-        Collective::Reduce(root) if root == rank => vec![deal(), finish(vec![Output(rank)]), collect()],
-        Collective::Reduce(root) => vec![deal(), finish(vec![Link(root)])],
+        Collective::AllReduce => {
+            return Some(Exchange { deals: true, folds: true, collects: true }.plan(place));
+        }
+        Collective::Reduce(root) if root == rank => {
+            vec![place.deal(), finish(vec![Output(rank)]), place.collect()]
+        }
+        Collective::Reduce(root) => vec![place.deal(), finish(vec![Link(root)])],
         Collective::Broadcast(root) if root == rank => {
             let deal = place.peers().map(|peer| Step::copy(peer, Input(peer), [Link(peer), Output(peer)]));
             vec![deal.collect(), vec![Step::copy(rank, Input(rank), all_but(root))]]
         }
-        Collective::Broadcast(root) => vec![vec![Step::copy(rank, Link(root), all_but(root))], collect()],
+        Collective::Broadcast(root) => {
+            vec![vec![Step::copy(rank, Link(root), all_but(root))], place.collect()]
+        }
         _ => return None,
     };
     Some(Plan::new(ranks, stages))

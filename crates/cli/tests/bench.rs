@@ -1,0 +1,109 @@
+//! `allfold bench` as a user runs it, on host ranks.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+
+use serde_json::{Value, json};
+
+fn bench(arguments: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_allfold"));
+    command.args(["bench", "--host", "--rounds", "1", "--iters", "2"]).args(arguments.split_whitespace());
+    command
+}
+
+fn succeed(command: &mut Command) -> String {
+    let Output { status, stdout, stderr } = command.output().unwrap();
+    assert!(status.success(), "{command:?}: {}", String::from_utf8_lossy(&stderr));
+    String::from_utf8(stdout).unwrap()
+}
+
+#[track_caller]
+fn assert_fails(command: &mut Command, words: &str) {
+    let Output { status, stderr, .. } = command.output().unwrap();
+    let text = String::from_utf8_lossy(&stderr);
+    assert!(!status.success() && text.contains(words), "{command:?}: expected {words:?} in {text}");
+}
+
+fn document(command: &mut Command) -> Value {
+    serde_json::from_str(&succeed(command.arg("--json"))).unwrap()
+}
+
+/// Cargo leaves it beside the test.
+fn own_library() -> PathBuf {
+    std::env::current_exe().unwrap().with_file_name("libnccl.so")
+}
+
+#[test]
+fn the_table_has_the_columns_of_nccl_tests() {
+    let table = succeed(&mut bench("-n 3 -b 1K -e 16K -f 4"));
+    let rows = table.lines().filter(|line| !line.starts_with('#'));
+    let rows: Vec<Vec<_>> = rows.map(|line| line.split_whitespace().collect()).collect();
+    assert_eq!(rows.iter().map(|row| row[0]).collect::<Vec<_>>(), ["1024", "4096", "16384"]);
+    assert_eq!(rows[1][..5], ["4096", "1024", "float", "sum", "-1"]);
+    assert!(rows.iter().all(|row| row.len() == 13 && row[8] == "0" && row[12] == "0"), "{table}");
+}
+
+#[test]
+fn every_collective_is_checked_in_processes_and_threads() {
+    let all = "all_reduce reduce broadcast all_gather reduce_scatter alltoall gather scatter sendrecv";
+    for (collective, start) in all.split(' ').zip(["", "--threads"].iter().cycle()) {
+        let document =
+            document(&mut bench(&format!("{collective} -n 3 {start} -r 2 -d half --sizes 0,6000")));
+        assert_eq!((&document["format"], &document["collective"]), (&json!(1), &json!(collective)));
+        let row = &document["rows"][1];
+        assert_eq!((&row["size"], &row["out_of_place"]["wrong"]), (&json!(6000), &json!(0)), "{row}");
+    }
+}
+
+#[test]
+fn another_library_is_timed_in_the_same_run() {
+    let document = document(bench("--sizes 4K -d all -o all --against").arg(own_library()));
+    assert_eq!(document["against"], "2.32.7");
+    let rows = document["rows"].as_array().unwrap();
+    assert_eq!(rows.len(), 12 * 5);
+    let (own, other) = (&rows[0]["in_place"], &rows[0]["in_place"]["against"]);
+    let [own, other, ratio] =
+        [&own["time_us"], &other["time_us"], &other["ratio"]].map(|it| it.as_f64().unwrap());
+    assert!((ratio * own / other - 1.0).abs() < 1e-9, "{other} / {own} is not {ratio}");
+}
+
+/// The faulty library works as a profiler does: it defines one call, and forwards to its twin.
+#[test]
+fn a_wrong_result_fails_the_run() {
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR"));
+    let source = "int pncclAllReduce(void*, void*, long, int, int, void*, void*);
+        int ncclAllReduce(void* in, void* out, long count, int type, int op, void* comm, void* stream) {
+            return pncclAllReduce(in, out, count - 1, type, op, comm, stream);
+        }";
+    std::fs::write(folder.join("faulty.c"), source).unwrap();
+    std::fs::copy(own_library(), folder.join("libnccl.so.2")).unwrap();
+    let arguments = "-shared -fPIC faulty.c libnccl.so.2 -Wl,-rpath,$ORIGIN -o faulty.so".split(' ');
+    succeed(Command::new("cc").current_dir(folder).args(arguments));
+    assert_fails(
+        bench("--sizes 4K --against").arg(folder.join("faulty.so")),
+        "the other library gave 4 wrong",
+    );
+}
+
+#[test]
+fn the_version_line_names_allfold() {
+    let text = succeed(bench("-n 1 --sizes 8").env("NCCL_DEBUG", "VERSION"));
+    assert!(text.contains(&format!("allfold version {}", env!("CARGO_PKG_VERSION"))), "{text}");
+}
+
+#[test]
+fn bad_flags_are_named() {
+    for (arguments, words) in [
+        ("-b 2M -e 1M", "--minbytes (2097152) is above --maxbytes"),
+        ("-b 0 -e 1G -i 1", "over 100000 sizes"),
+        ("--sizes 1Q", "--sizes"),
+        ("-n 0", "--ranks"),
+        ("-d quad", "--datatype"),
+        ("reduce -n 2 -r 2", "--root is 2"),
+        ("-G 1", "--cudagraph needs a GPU"),
+        ("--against /no/such.so", "/no/such.so"),
+        ("--against libm.so.6", "libm.so.6 is not NCCL"),
+    ] {
+        assert_fails(&mut bench(arguments), words);
+    }
+}

@@ -1,0 +1,145 @@
+// Runs whatever plans the host encodes.
+//
+// A launch holds tasks. A task is one rank's plan bound to buffers, and is run on several lanes at once,
+// each by a team of warps. Lane `l` takes tiles `l`, `l + lanes`, ... and talks only to lane `l` of its
+// peers. A team that has several tasks runs them in order.
+#pragma once
+
+#include "step.cuh"
+
+struct Team {
+  u32 barrier, threads, thread;
+  Port* ports;  // In shared memory. The ends of the stage's operands follow them.
+
+  DEVICE End* ends(const Task& task) const { return reinterpret_cast<End*>(ports + task.port_count); }
+  DEVICE bool sync_any(bool vote) const { return barrier_any(barrier, threads, vote); }
+
+  // Shares out the indices below `count`. A thread gets the same ones every time.
+  template <class Visit>
+  DEVICE void each(u32 count, Visit visit) const {
+#pragma unroll 1
+    for (u32 index = thread; index < count; index += threads) visit(index);
+  }
+};
+
+// Deals the pieces of a stage's steps to the team's warps, the first piece of every step first.
+template <class Element, class Wire, u32 UNITS, u32 GROUP, bool RAGGED = false>
+DEVICE bool deal(const Task& task, const Team& team, Stage stage, u64 offset) {
+  constexpr int PIECE_BYTES = UNITS * Wire::PAYLOAD;
+  const u32 turns = stage.steps() * ((task.tile + PIECE_BYTES - 1) / PIECE_BYTES);
+#pragma unroll 1
+  for (u32 turn = team.thread / WARP_THREADS; turn < turns; turn += team.threads / WARP_THREADS) {
+    const u32 number = stage.over_steps(turn);
+    const Step step = stage.step(turn - number * stage.steps());
+    const int left = tile_bytes(task, step.chunk(), offset) - int(number * PIECE_BYTES);
+    if (left <= 0) continue;
+    const Span span{warp_thread(), number * UNITS, left < PIECE_BYTES ? left : PIECE_BYTES};
+    const Piece<Wire, UNITS, GROUP, RAGGED> piece{task, stage, step, team.ends(task) + step.first_operand(), span};
+    if constexpr (FOLDS<Element>) {
+      if (!piece.template fold<Element>()) return false;
+    } else {
+      if (!piece.copy()) return false;
+    }
+  }
+  return true;
+}
+
+// Picks the instance that keeps the most loads in flight for the stage's shape.
+template <class Element, class Wire>
+DEVICE bool run_steps(const Task& task, const Team& team, Stage stage, u64 offset) {
+  const bool ragged = offset + task.tile > task.plain;
+  if constexpr (FOLDS<Element>) {
+    // Narrow elements widen, so fewer of them fit in registers.
+    constexpr bool NARROW = sizeof(typename Element::Stored) == 1;
+    if (stage.action() != Action::Copy || task.scaling >= Scaling::Immediate) {
+      if (ragged) return deal<Element, Wire, 1, 2, true>(task, team, stage, offset);
+      if (!NARROW && stage.most_sources() > 2) return deal<Element, Wire, 1, Wire::WIDE_GROUP>(task, team, stage, offset);
+      return deal<Element, Wire, NARROW ? 1 : Wire::PAIR_UNITS, 2>(task, team, stage, offset);
+    }
+  }
+  if (ragged) return deal<Bytes, Wire, 1, 1, true>(task, team, stage, offset);
+  return deal<Bytes, Wire, Wire::COPY_UNITS, 1>(task, team, stage, offset);
+}
+
+// Runs the plan on the tile that starts at `offset` in each chunk. Returns false, on all threads of the
+// team, if any of them had to stop.
+template <class Element, class Wire>
+DEVICE bool run_tile(const Task& task, const Team& team, const u32* plan, u64 offset) {
+  End* const ends = team.ends(task);
+#pragma unroll 1
+  for (Stage stage(plan); stage.steps() != 0; stage = stage.next()) {
+    // A thread finds each operand's address, so the warps that move data only look it up.
+    bool stopped = false;
+    team.each(stage.operands(), [&](u32 index) {
+      const Operand operand = stage.operand(index);
+      if (operand.is_link()) {
+        stopped |= !acquire_slot<Wire>(team.ports[operand.index()], task, ends[index]);
+      } else {
+        const u64 buffer = operand.place() == Place::Input ? task.input : task.output;
+        ends[index] = {buffer + operand.index() * task.stride + offset, 0};
+      }
+    });
+    if (team.sync_any(stopped) || team.sync_any(!run_steps<Element, Wire>(task, team, stage, offset))) return false;
+    team.each(stage.operands(), [&](u32 index) {
+      const Operand operand = stage.operand(index);
+      if (operand.is_link()) release_slot<Wire>(team.ports[operand.index()], ends[index].flag);
+    });
+  }
+  return true;
+}
+
+// An empty call still has one tile.
+template <class Element, class Wire>
+DEVICE bool run_tiles(const Task& task, const Team& team, const u32* plan, u32 lane) {
+  u64 offset = u64(lane) * task.tile;
+  do {
+    if (!run_tile<Element, Wire>(task, team, plan, offset)) return false;
+    offset += u64(task.lanes) * task.tile;
+  } while (offset < task.stride);
+  return true;
+}
+
+template <class Element>
+DEVICE void run_lane(const Task& task, const Team& team, const u32* plan, u32 lane) {
+  bool broken = false;
+  team.each(task.port_count, [&](u32 index) {
+    const Port port = load_own<Port>(home(task, lane, index));
+    team.ports[index] = port;
+    broken |= port.count == BROKEN;
+  });
+  const bool running = !team.sync_any(broken) &&
+                       (task.protocol == Protocol::Ll      ? run_tiles<Element, Ll>(task, team, plan, lane)
+                        : task.protocol == Protocol::Ll128 ? run_tiles<Element, Ll128>(task, team, plan, lane)
+                                                           : run_tiles<Element, Simple>(task, team, plan, lane));
+  team.each(task.port_count, [&](u32 index) {
+    store_own(home(task, lane, index), Vector{running ? team.ports[index].count : BROKEN, team.ports[index].seen});
+  });
+}
+
+template <class Element>
+DEVICE void interpret(const Launch& launch) {
+  u32* const image = reinterpret_cast<u32*>(block_memory());
+#pragma unroll 1
+  for (u32 word = thread_index(); word < launch.words; word += block_threads()) {
+    image[word] = launch.uploaded ? load_own<u32>(launch.uploaded + 4 * word) : launch.image[word];
+  }
+  block_sync();
+
+  const u32 threads = 1 << launch.team_shift, in_block = thread_index() >> launch.team_shift;
+  Port* const ports = reinterpret_cast<Port*>(block_memory() + 4 * launch.words + in_block * launch.team_bytes);
+  const Team team{in_block, threads, thread_index() & (threads - 1), ports};
+  // Neighbouring teams lie in different blocks, so that a task's lanes spread over the multiprocessors.
+  const u32 team_index = in_block * grid_blocks() + block_index();
+
+  bool has_run = false;
+#pragma unroll 1
+  for (u32 index = 0; index < launch.tasks; index++) {
+    const Task& task = reinterpret_cast<const Task*>(image)[index];
+    const u32 lane = team_index - task.first_team;
+    if (lane >= task.lanes) continue;
+    // The task before must be done with the team's ports.
+    if (has_run) team.sync_any(false);
+    run_lane<Element>(task, team, image + task.plan, lane);
+    has_run = true;
+  }
+}
