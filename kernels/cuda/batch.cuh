@@ -43,11 +43,12 @@ struct Span {
   int bytes;  // The payload that the whole warp moves.
 };
 
-// The bytes of a chunk that lie in the tile at `offset`.
-DEVICE int tile_bytes(const Task& task, u32 chunk, u64 offset) {
-  const i64 to_limit = task.limit - chunk * task.stride;
-  const i64 left = (to_limit < i64(task.stride) ? to_limit : i64(task.stride)) - i64(offset);
-  return left < 0 ? 0 : left < task.tile ? int(left) : int(task.tile);
+DEVICE i64 lesser(i64 a, i64 b) { return a < b ? a : b; }
+
+// The bytes of a chunk that lie in the `tile` bytes from `offset` on.
+DEVICE int tile_bytes(const Task& task, u32 chunk, u64 offset, u32 tile) {
+  const i64 left = lesser(task.limit - offset - chunk * task.stride, lesser(task.stride - offset, tile));
+  return left < 0 ? 0 : int(left);
 }
 
 // A thread's share of `UNITS` units. Unless an access is `RAGGED`, its buffer and bytes are multiples of 16.
@@ -98,6 +99,7 @@ struct Batch {
     });
   }
 
+  // The warp must be converged for an access to a slot: LL128 needs the threads of a line in one access.
   // A slot's vectors are loaded as they are. Once they have `arrived`, `decode` leaves the payload.
   DEVICE void read_slot(End slot, Span span) {
     each_in_slot(slot, span, [&](u32 unit, u32 vector, u64 address, bool travels) {
@@ -119,7 +121,6 @@ struct Batch {
   }
 
   DEVICE void write_slot(End slot, Span span) const {
-    warp_sync();  // LL128 needs the threads of a line in one access.
     each_in_slot(slot, span, [&](u32 unit, u32 vector, u64 address, bool travels) {
       store_slot(travels, address, Wire::encode(units[unit], slot.flag, span.thread).at[vector]);
     });

@@ -10,96 +10,110 @@
 #include "elements.cuh"
 #include "link.cuh"
 
-// A warp with a tile for each of up to `RANKS` ranks.
+DEVICE Vector choose(bool first, Vector a, Vector b) { return {first ? a.low : b.low, first ? a.high : b.high}; }
+
+// A warp that serves up to `RANKS` ranks. Its runs of loads and stores have no branch, since the compiler
+// would make each access wait for the one before.
 template <class Wire, u32 UNITS, u32 RANKS>
 struct Lane {
   using Data = Batch<Wire, UNITS>;
-  static constexpr int TILE = UNITS * Wire::PAYLOAD;
+  // This rank's tile, and then those of its peers in rank order.
+  using Tiles = Data[RANKS];
+  static constexpr int TILE = UNITS * Wire::PAYLOAD, SLOT = UNITS * UNIT_BYTES;
 
   const Exchange& exchange;
   u32 lane, thread;
   u64 count;
-  u64 slots;  // Thread `p` holds the slots of port `p`.
-  Data data[RANKS];
+  u64 slots;  // Threads `2 * i` and `2 * i + 1` hold the slots from and to the peer of tile `i + 1`.
 
-  // Calls `visit(rank)` for each rank, unrolled so that `data` stays in registers.
-  template <class Visit>
-  DEVICE void each_rank(Visit visit) const {
-#pragma unroll
-    for (u32 rank = 0; rank < RANKS; rank++) {
-      if (rank <= RANKS / 2 || rank < exchange.ranks) visit(rank);
-    }
-  }
-
-  DEVICE void spread_first() {
-#pragma unroll
-    for (u32 rank = 1; rank < RANKS; rank++) data[rank] = data[0];
-  }
+  DEVICE bool exists(u32 tile) const { return tile <= RANKS / 2 || tile < exchange.ranks; }
+  DEVICE u32 rank_of(u32 tile) const { return tile == 0 ? exchange.rank : tile - (tile <= exchange.rank); }
 
   // Calls `visit(data, address, span)` for the tile of each rank's chunk, or of the buffer's only one.
   template <class Visit>
-  DEVICE void each_chunk(u64 buffer, bool chunked, u64 offset, Visit visit) {
+  DEVICE void each_chunk(Tiles& tiles, u64 buffer, bool chunked, u64 offset, Visit visit) const {
     const Task& task = exchange.task;
-    const auto chunk = [&](u32 index) {
-      visit(data[index], buffer + index * task.stride + offset, Span{thread, 0, tile_bytes(task, index, offset)});
+    const auto at = [&](u32 tile, u32 chunk) {
+      visit(tiles[tile], buffer + chunk * task.stride + offset, Span{thread, 0, tile_bytes(task, chunk, offset, TILE)});
     };
-    chunk(0);
+    at(0, chunked ? exchange.rank : 0);
     if (!chunked) return;
-    each_rank([&](u32 rank) {
-      if (rank > 0) chunk(rank);
-    });
+#pragma unroll
+    for (u32 tile = 1; tile < RANKS; tile++) at(tile, rank_of(tile));
   }
 
   template <bool RAGGED>
-  DEVICE void read_input(u64 offset) {
-    each_chunk(exchange.task.input, exchange.deals, offset,
-               [](Data& tile, u64 address, Span span) { tile.template read_buffer<RAGGED>(address, span); });
+  DEVICE void read_input(Tiles& tiles, u64 offset) const {
+    each_chunk(tiles, exchange.task.input, exchange.deals, offset,
+               [](Data& data, u64 address, Span span) { data.template read_buffer<RAGGED>(address, span); });
   }
 
   template <bool RAGGED>
-  DEVICE void write_output(u64 offset) {
-    each_chunk(exchange.task.output, exchange.collects, offset,
-               [](Data& tile, u64 address, Span span) { tile.template write_buffer<RAGGED>(address, span); });
+  DEVICE void write_output(Tiles& tiles, u64 offset) const {
+    each_chunk(tiles, exchange.task.output, exchange.collects, offset,
+               [](Data& data, u64 address, Span span) { data.template write_buffer<RAGGED>(address, span); });
   }
 
-  // Sends each peer its tile, and puts the tile from that peer in its place. Returns false if aborted.
-  DEVICE bool trade() {
-    const Span whole{thread % WARP_THREADS, 0, TILE};
-    const u64 flag = ++count;
-    const u64 current = slots + (flag & 1) * UNITS * UNIT_BYTES;
-    const auto slot = [&](u32 port) { return End{warp_read(current, port), flag}; };
-    each_rank([&](u32 rank) {
-      if (rank != exchange.rank) data[rank].write_slot(slot(2 * rank + 1), whole);
-    });
+  // Calls `visit(tile, slot, span)` for the current slot from or to each peer.
+  template <class Visit>
+  DEVICE void each_peer(bool sends, Visit visit) const {
+    u64 addresses[RANKS];
+#pragma unroll
+    for (u32 tile = 1; tile < RANKS; tile++) addresses[tile] = warp_read(slots + count % 2 * SLOT, 2 * tile - 2 + sends);
+#pragma unroll
+    for (u32 tile = 1; tile < RANKS; tile++) visit(tile, End{addresses[tile], count}, whole(tile));
+  }
 
-    u32 awaited = ((1 << exchange.ranks) - 1) ^ 1 << exchange.rank;
-    for (Patience patience; awaited != 0;) {
-#pragma unroll
-      for (u32 rank = 0; rank < RANKS; rank++) {
-        if (awaited >> rank & 1) data[rank].read_slot(slot(2 * rank), whole);
-      }
-#pragma unroll
-      for (u32 rank = 0; rank < RANKS; rank++) {
-        if (!(awaited >> rank & 1) || warp_any(!data[rank].arrived({0, flag}, whole))) continue;
-        data[rank].decode(whole);
-        awaited ^= 1 << rank;
-      }
-      if (warp_any(patience.exhausted(exchange.task))) return false;
+  DEVICE Span whole(u32 tile) const { return {thread % WARP_THREADS, 0, exists(tile) ? TILE : 0}; }
+
+  // Whether the end of every peer's message is here. It costs a fraction of reading the messages.
+  DEVICE bool ends_arrived() const {
+    const bool watches = thread % 2 == 0 && thread / 2 + 1 < exchange.ranks;
+    Vector end{};
+    load_slot(watches, slots + count % 2 * SLOT + SLOT - sizeof(Vector), end);
+    return !warp_any(watches && !Wire::arrived(end, count, WARP_THREADS - 1));
+  }
+
+  // Puts the tile from each peer in place of the one that it was sent. Returns false if aborted.
+  DEVICE bool receive(Tiles& tiles) const {
+    const Task& task = exchange.task;
+    Patience patience;
+    // In a long call, polling whole messages would take bandwidth from the other lanes.
+    while (task.stride > u64(task.lanes) * TILE && !ends_arrived()) {
+      if (warp_any(patience.exhausted(task))) return false;
     }
+    for (;;) {
+      // A condition on these loads would part them, so a tile that does not exist reads two idle vectors.
+      each_peer(false, [&](u32 tile, End slot, Span) {
+        tiles[tile].read_slot(slot, {(exists(tile) ? thread : 0) % WARP_THREADS, 0, TILE});
+      });
+      bool arrived = true;
+#pragma unroll
+      for (u32 tile = 1; tile < RANKS; tile++) arrived &= tiles[tile].arrived({0, count}, whole(tile));
+      if (!warp_any(!arrived)) break;
+      if (warp_any(patience.exhausted(task))) return false;
+    }
+#pragma unroll
+    for (u32 tile = 1; tile < RANKS; tile++) tiles[tile].decode(whole(tile));
     return true;
   }
 
-  // Leaves the fold of all tiles in the first.
+  // Leaves the fold of all tiles, in rank order, in the first.
   template <class Element>
-  DEVICE void fold() {
+  DEVICE void fold(Tiles& tiles) const {
     const Task& task = exchange.task;
     with_operator<Element>(task, [&](auto function) {
 #pragma unroll
       for (u32 v = 0; v < Data::VECTORS; v++) {
         Values<Element> total;
         total.start(task);
-        each_rank([&](u32 rank) { total.take(data[rank].payload(v), Element::weight(task), function); });
-        data[0].payload(v) = total.result(task, Action::Finish);
+#pragma unroll
+        for (u32 rank = 0; rank < RANKS; rank++) {
+          const Vector peer = choose(rank < exchange.rank, tiles[(rank + 1) % RANKS].payload(v), tiles[rank].payload(v));
+          const Vector source = choose(rank == exchange.rank, tiles[0].payload(v), peer);
+          if (exists(rank)) total.take(source, Element::weight(task), function);
+        }
+        tiles[0].payload(v) = total.result(task, Action::Finish);
       }
     });
   }
@@ -109,22 +123,29 @@ struct Lane {
   DEVICE bool run_tile(u64 offset, bool first_tile) {
     const Task& task = exchange.task;
     const bool ragged = offset + TILE > task.plain;
-    ragged ? read_input<true>(offset) : read_input<false>(offset);
+    Tiles tiles = {};
+    ragged ? read_input<true>(tiles, offset) : read_input<false>(tiles, offset);
     // Here, these loads are in flight together with those of the input.
     if (first_tile) {
+      const u32 port = 2 * rank_of(thread / 2 + 1) + thread % 2;
       count = load_own<u64>(home(task, lane, 0));
-      slots = load_own<u64>(home(task, lane, thread < task.port_pitch ? thread : 0) + offsetof(Port, slots));
+      slots = load_own<u64>(home(task, lane, port < task.port_pitch ? port : 2 * rank_of(1)) + offsetof(Port, slots));
     }
     if (count == BROKEN) return false;
 #pragma unroll 1
     for (bool first_hop = true;; first_hop = false) {
-      if (!first_hop || !exchange.deals) spread_first();
-      if (!trade()) return false;
+      count++;
+      if (first_hop && exchange.deals) {
+        each_peer(true, [&](u32 tile, End slot, Span span) { tiles[tile].write_slot(slot, span); });
+      } else {
+        each_peer(true, [&](u32, End slot, Span span) { tiles[0].write_slot(slot, span); });
+      }
+      if (!receive(tiles)) return false;
       if (!FOLDS<Element> || !first_hop) break;
-      if constexpr (FOLDS<Element>) fold<Element>();
+      if constexpr (FOLDS<Element>) fold<Element>(tiles);
       if (!exchange.collects) break;
     }
-    ragged ? write_output<true>(offset) : write_output<false>(offset);
+    ragged ? write_output<true>(tiles, offset) : write_output<false>(tiles, offset);
     return true;
   }
 
@@ -146,9 +167,9 @@ struct Lane {
 template <class Element, u32 RANKS>
 DEVICE void run_exchange_lane(const Exchange& exchange, u32 lane) {
   if (exchange.task.protocol == Protocol::Ll) {
-    Lane<Ll, 1, RANKS>{exchange, lane, warp_thread(), 0, 0, {}}.template run<Element>();
+    Lane<Ll, 1, RANKS>{exchange, lane, warp_thread(), 0, 0}.template run<Element>();
   } else {
-    Lane<Ll128, EXCHANGE_RANKS / RANKS, RANKS>{exchange, lane, warp_thread(), 0, 0, {}}.template run<Element>();
+    Lane<Ll128, EXCHANGE_RANKS / RANKS, RANKS>{exchange, lane, warp_thread(), 0, 0}.template run<Element>();
   }
 }
 

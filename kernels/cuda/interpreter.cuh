@@ -31,7 +31,7 @@ DEVICE bool deal(const Task& task, const Team& team, Stage stage, u64 offset) {
   for (u32 turn = team.thread / WARP_THREADS; turn < turns; turn += team.threads / WARP_THREADS) {
     const u32 number = stage.over_steps(turn);
     const Step step = stage.step(turn - number * stage.steps());
-    const int left = tile_bytes(task, step.chunk(), offset) - int(number * PIECE_BYTES);
+    const int left = tile_bytes(task, step.chunk(), offset, task.tile) - int(number * PIECE_BYTES);
     if (left <= 0) continue;
     const Span span{warp_thread(), number * UNITS, left < PIECE_BYTES ? left : PIECE_BYTES};
     const Piece<Wire, UNITS, GROUP, RAGGED> piece{task, stage, step, team.ends(task) + step.first_operand(), span};

@@ -85,6 +85,7 @@ struct Piece {
     for (u32 i = 0; i < step.destinations(); i++) {
       const End end = next;
       next = to[i + 1];
+      if (Wire::FLAGGED) warp_sync();
       if (end.flag != 0) data.write_slot(end, span);
       else if (end.address != unchanged) data.template write_buffer<RAGGED>(end.address, span);
     }

@@ -51,14 +51,15 @@ fn has_exchanges(agreement: &Agreement) -> bool {
 
 /// Every warp is a lane. LL serves small calls, so it needs fewer.
 fn exchange_queues(agreement: &Agreement, protocol: Protocol) -> Queues {
-    let warps = agreement.ctas * TEAMS_PER_BLOCK;
-    let lanes = match protocol {
-        _ if !has_exchanges(agreement) => 0,
-        Protocol::Ll => warps.min(256),
-        Protocol::Ll128 => warps,
-        Protocol::Simple => 0,
-    };
-    Queues { lanes, slots: 2, slot_bytes: exchange_units(protocol, agreement.ranks) * UNIT_BYTES }
+    if !has_exchanges(agreement) || protocol == Protocol::Simple {
+        return Queues::default();
+    }
+    let Agreement { ranks, sharers, ctas, .. } = *agreement;
+    let (slots, slot_bytes) = (2, exchange_units(protocol, ranks) * UNIT_BYTES);
+    // Polled slots leave the cache sooner than those that are read once.
+    let in_cache = CACHED_BYTES / 2 / (sharers * (ranks - 1) * slots * slot_bytes);
+    let lanes = (ctas * TEAMS_PER_BLOCK).min(if protocol == Protocol::Ll { 256 } else { in_cache });
+    Queues { lanes, slots, slot_bytes }
 }
 
 /// Picks for each call. It gives the same answer on every rank.
@@ -94,7 +95,8 @@ impl Tuning {
         use Algorithm::*;
         let ranks = self.agreement.ranks;
         // One-shot saves a hop, and pays with more bytes.
-        let one_shot = collective.parts(ranks) > 1 || bytes.saturating_mul(ranks - 1) <= MIB;
+        let most_pushed = if self.whole_lines && self.has_exchanges() { 1536 * KIB } else { 128 * KIB };
+        let one_shot = collective.parts(ranks) > 1 || bytes.saturating_mul(ranks - 1) <= most_pushed;
         let order = if one_shot { [OneShot, TwoShot, Ring, Tree] } else { [TwoShot, Ring, Tree, OneShot] };
         let allowed =
             move |&algorithm: &Algorithm| self.algorithms.allows(Some(collective), algorithm as usize);
@@ -105,15 +107,15 @@ impl Tuning {
     pub fn protocol(&self, collective: Option<Collective>, bytes: usize, exchanges: bool) -> Protocol {
         use Protocol::*;
         // LL128 spends a sixteenth of a link on flags, and saves Simple's fences and barriers.
-        let most_for_ll128 = match exchanges {
-            true if self.agreement.sharers == self.agreement.ranks => usize::MAX,
-            true => 32 * MIB,
-            false => 2 * MIB,
+        let (most_for_ll, most_for_ll128) = match exchanges {
+            true if self.agreement.sharers == self.agreement.ranks => (240 * KIB, usize::MAX),
+            true => (240 * KIB, 32 * MIB),
+            false => (128 * KIB, 2 * MIB),
         };
         let order = match bytes {
             // With no data there would be no flag.
             0 => return Simple,
-            _ if bytes <= 128 * KIB => [Ll, Ll128, Simple],
+            _ if bytes <= most_for_ll => [Ll, Ll128, Simple],
             _ if bytes <= most_for_ll128 => [Ll128, Simple, Ll],
             _ => [Simple, Ll128, Ll],
         };

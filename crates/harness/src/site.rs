@@ -14,7 +14,15 @@ impl Site {
     /// Ranks take the GPUs in turn. With none, they run on the host.
     pub fn of_rank(rank: usize) -> Result<Self> {
         let devices = Device::all()?;
-        Self::new(rank.checked_rem(devices.len()).map(|at| devices[at].context()).transpose()?)
+        let site = Self::new(rank.checked_rem(devices.len()).map(|at| devices[at].context()).transpose()?)?;
+        // The first work on a stream can be held up by a kernel on another, such as a sibling's that waits for it.
+        if let Some((_, stream)) = site.gpu() {
+            let (_entered, buffer) = (site.enter()?, site.allocate(1 << 20)?);
+            // SAFETY: the range is the buffer, which outlives the wait.
+            unsafe { stream.fill(buffer.address, 0, buffer.bytes) }?;
+            stream.synchronize()?;
+        }
+        Ok(site)
     }
 
     /// A site with a stream of its own.
