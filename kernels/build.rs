@@ -8,14 +8,14 @@ use std::process::Command;
 fn main() {
     println!("cargo::rerun-if-changed=cuda");
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
-    let image = out.join("kernels.fatbin");
-    std::fs::write(&image, []).expect("OUT_DIR is writable");
+    let (ptx, image) = (out.join("kernels.ptx"), out.join("kernels.fatbin"));
+    [&ptx, &image].into_iter().for_each(|file| std::fs::write(file, []).expect("OUT_DIR is writable"));
 
     let (version, architectures) = match find_compiler() {
         _ if variable("ALLFOLD_CUDA_ARCHS").is_some_and(|list| list == "none") => (0, Vec::new()),
         Some(nvcc) => {
             let architectures = architectures(&nvcc);
-            compile(&nvcc, &architectures, &image);
+            compile(&nvcc, &architectures, &ptx, &image);
             (cuda_version(&nvcc), architectures)
         }
         None => {
@@ -77,14 +77,19 @@ fn architectures(nvcc: &Path) -> Vec<u32> {
     found
 }
 
-/// All machine code comes from one PTX, so every GPU runs the source path that the tests ran.
-fn compile(nvcc: &Path, architectures: &[u32], image: &Path) {
-    let ptx = format!("compute_{}", architectures[0]);
+/// All machine code comes from one PTX, so every GPU runs what the tests have checked.
+fn compile(nvcc: &Path, architectures: &[u32], ptx: &Path, image: &Path) {
+    let oldest = format!("compute_{}", architectures[0]);
     let machine_code: String =
         architectures.iter().map(|architecture| format!("sm_{architecture},")).collect();
+    let common = ["--fmad=false", "-Wno-deprecated-gpu-targets"];
     run(Command::new(nvcc)
-        .args(["-std=c++17", "--fmad=false", "--fatbin", "--threads=0", "-Xfatbin=-compress-all"])
-        .args(["-Wno-deprecated-gpu-targets", &format!("-gencode=arch={ptx},code=[{machine_code}{ptx}]")])
-        .args(["cuda/executor.cu", "-o"])
-        .arg(image));
+        .args(common)
+        .args(["-std=c++17", "--ptx", &format!("-arch={oldest}"), "cuda/executor.cu", "-o"])
+        .arg(ptx));
+    run(Command::new(nvcc)
+        .args(common)
+        .args(["--fatbin", "--threads=0", "-Xfatbin=-compress-all"])
+        .args([&format!("-gencode=arch={oldest},code=[{machine_code}{oldest}]"), "-o"])
+        .args([image, ptx]));
 }

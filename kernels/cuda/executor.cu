@@ -4,13 +4,11 @@
 #include "interpreter.cuh"
 
 #define INTERPRETER(name, ...) \
-  KERNEL(BLOCK_THREADS) allfold_##name(PARAMETER Launch launch) { interpret<__VA_ARGS__>(launch); }
+  KERNEL(allfold_##name, Launch, launch) { interpret<__VA_ARGS__>(launch); }
 
-#define BOTH(name, ...)                                                          \
-  INTERPRETER(name, __VA_ARGS__)                                                 \
-  KERNEL(BLOCK_THREADS) allfold_exchange_##name(PARAMETER Exchanges exchanges) { \
-    run_exchange<__VA_ARGS__>(exchanges.of_row[block_row()]);                    \
-  }
+#define BOTH(name, ...)          \
+  INTERPRETER(name, __VA_ARGS__) \
+  KERNEL(allfold_exchange_##name, Exchanges, exchanges) { run_exchange<__VA_ARGS__>(exchanges.of_row[block_row()]); }
 
 BOTH(bytes, Bytes)
 BOTH(int32, Integer<u32, u32>)
@@ -27,8 +25,13 @@ INTERPRETER(e5m2, Float<Float8<2>>)
 
 // Carries part of an image that is too long for one launch's arguments. Being a kernel, it is ordered
 // by the stream and kept by a graph, with no host buffer whose life we would have to track.
-KERNEL(BLOCK_THREADS) allfold_upload(PARAMETER Upload upload) {
+KERNEL(allfold_upload, Upload, upload) {
   for (u32 word = thread_index(); word < upload.words; word += block_threads()) {
     store_own(upload.target + 4 * word, upload.image[word]);
   }
+}
+
+// Stores a word at an address in the way that slots are written, to test a link.
+KERNEL(allfold_probe, Vector, word_and_address) {
+  store_slot(thread_index() == 0, word_and_address.high, {word_and_address.low, 0});
 }

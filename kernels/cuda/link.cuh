@@ -23,7 +23,11 @@ template <class Wire>
 DEVICE bool acquire_slot(Port& port, const Task& task, End& end) {
   const u64 count = port.count;
   const bool sends = port.sends;
-  if (sends || !Wire::FLAGGED) {
+  // LL flags have 32 bits, and short messages leave old flags behind. Each slot is therefore rewritten
+  // with a past flag every 2^20 messages, the last time just before the flags wrap. The receiver
+  // acquires that, since it might otherwise still see what was there before.
+  const bool rewritten = Wire::PAYLOAD == Ll::PAYLOAD && (u32(count + 1) + task.slots) % (1 << 20) < task.slots;
+  if (sends || !Wire::FLAGGED || rewritten) {
     const u64 needed = count + 1 - (sends ? task.slots : 0);
     for (Patience patience; i64(port.seen - needed) < 0; port.seen = load_acquire(port.poll)) {
       if (patience.exhausted(task)) return false;
@@ -31,12 +35,12 @@ DEVICE bool acquire_slot(Port& port, const Task& task, End& end) {
   }
   end = {port.slots + (u32(count) & (task.slots - 1)) * task.slot_bytes, count + 1};
   port.count = count + 1;
-
-  // LL flags have 32 bits, and short messages leave old flags behind. Each slot is therefore rewritten
-  // with a past flag every 2^20 messages, the last time just before the flags wrap.
-  if (Wire::PAYLOAD == Ll::PAYLOAD && sends && (u32(count + 1) + task.slots) % (1 << 20) < task.slots) {
+  if (sends && rewritten) {
 #pragma unroll 1
-    for (u32 at = 0; at < task.slot_bytes; at += sizeof(Vector)) store_slot(true, end.address + at, {count << 32, count << 32});
+    for (u32 at = 0; at < task.slot_bytes; at += sizeof(Vector)) {
+      store_slot(true, end.address + at, {count << 32, count << 32});
+    }
+    store_release(port.post, count + 1);
   }
   return true;
 }

@@ -2,11 +2,11 @@
 //
 // Each protocol says how many bytes of payload a unit holds, which of them a thread carries, and how
 // a thread turns its payload into its two slot vectors and back. A slot's flag is the number of its
-// message on the link, counted from one. A warp takes COPY_UNITS of a copy at once, PAIR_UNITS of a fold
+// message on the link, which is never zero. A warp takes COPY_UNITS of a copy at once, PAIR_UNITS of a fold
 // of two sources, and one unit of a wider fold, from WIDE_GROUP sources at a time.
 #pragma once
 
-#include "ptx.cuh"
+#include "access.cuh"
 
 // A thread's share of one unit.
 struct Share {

@@ -1,15 +1,14 @@
-// Everything that the kernels ask of the hardware. No other file holds inline PTX or a CUDA built-in.
-//
-// Memory that a peer writes or reads is only ever touched at system scope, or after a system-scope
-// acquire: device scope would pass every test on one GPU and fail on eight.
-#pragma once
+// Everything that the kernels ask of the hardware. No other file holds inline assembly or a CUDA built-in.
+// For tests with no GPU, tests/emulator/twin/ptx.h takes its place by defining the guard first.
+#ifndef ALLFOLD_PTX
+#define ALLFOLD_PTX
 
 #include "types.h"
 
 #define DEVICE __device__ __forceinline__
 #define OUT_OF_LINE __device__ __noinline__
-#define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads, 1) void
-#define PARAMETER const __grid_constant__
+#define KERNEL(name, Argument, argument) \
+  extern "C" __global__ __launch_bounds__(BLOCK_THREADS, 1) void name(const __grid_constant__ Argument argument)
 
 DEVICE u32 thread_index() { return threadIdx.x; }
 DEVICE u32 block_index() { return blockIdx.x; }
@@ -45,39 +44,15 @@ DEVICE bool barrier_any(u32 barrier, u32 threads, bool vote) {
   return result;
 }
 
-// Counters and the abort word.
+// The forms of the accesses in access.cuh.
 
-DEVICE u64 load_acquire(u64 address) {
-  u64 value;
-  asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
-  return value;
-}
-
-DEVICE void store_release(u64 address, u64 value) {
-  asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
-}
-
-DEVICE void store_relaxed(u64 address, u64 value) {
-  asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
-}
-
-// Vectors. Each access takes its condition, so that a run of them has no branch and is in flight together.
-
-#define LOAD_IF(instruction)                                                                      \
-  asm volatile("{ .reg .pred wanted; setp.ne.u32 wanted, %3, 0; @wanted " instruction " {%0, %1}, [%2]; }" \
-               : "+l"(value.low), "+l"(value.high)                                                \
-               : "l"(address), "r"(u32(wanted)))
-#define STORE_IF(instruction)                                                                       \
-  asm volatile("{ .reg .pred wanted; setp.ne.u32 wanted, %3, 0; @wanted " instruction " [%2], {%0, %1}; }" :: \
-               "l"(value.low), "l"(value.high), "l"(address), "r"(u32(wanted)))
-
-// In a slot, each 8-byte half is atomic.
-DEVICE void load_slot(bool wanted, u64 address, Vector& value) { LOAD_IF("ld.relaxed.sys.global.v2.u64"); }
-DEVICE void store_slot(bool wanted, u64 address, Vector value) { STORE_IF("st.relaxed.sys.global.v2.u64"); }
-
-// The caller's buffers are touched once, so they leave the cache first and the slots stay in it.
-DEVICE void load_buffer(bool wanted, u64 address, Vector& value) { LOAD_IF("ld.global.cs.v2.u64"); }
-DEVICE void store_buffer(bool wanted, u64 address, Vector value) { STORE_IF("st.global.cs.v2.u64"); }
+#define LOAD_WORD(instruction, address, value) asm volatile(instruction " %0, [%1];" : "=l"(value) : "l"(address) : "memory")
+#define STORE_WORD(instruction, address, value) asm volatile(instruction " [%0], %1;" ::"l"(address), "l"(value) : "memory")
+#define WHEN_WANTED(instruction) "{ .reg .pred wanted; setp.ne.u32 wanted, %3, 0; @wanted " instruction "; }"
+#define LOAD_IF(instruction, wanted, address, value) \
+  asm volatile(WHEN_WANTED(instruction " {%0, %1}, [%2]") : "+l"(value.low), "+l"(value.high) : "l"(address), "r"(u32(wanted)))
+#define STORE_IF(instruction, wanted, address, value) \
+  asm volatile(WHEN_WANTED(instruction " [%2], {%0, %1}")::"l"(value.low), "l"(value.high), "l"(address), "r"(u32(wanted)))
 
 // Memory that only this rank touches.
 
@@ -117,3 +92,5 @@ DEVICE u16 to_half(float value) {
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
   return bits;
 }
+
+#endif

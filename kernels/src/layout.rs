@@ -73,7 +73,7 @@ pub enum Scaling {
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Port {
-    /// Messages that have passed this end.
+    /// Goes up by one for each message that passes this end.
     pub count: u64,
     /// The last value read from `poll`.
     pub seen: u64,

@@ -18,7 +18,8 @@ pub fn span_communicators_and_streams(world: &mut World) -> Result<()> {
     let mut staged = Vec::new();
     for (number, operation) in operations.enumerate() {
         for team in [&teams[number % 2], &teams[number % 2].on_new_streams()?] {
-            staged.push(Staged::new(team, team.case(operation, world.random.usize(..100_000)))?);
+            staged
+                .push(Staged::new(team, team.case(operation, world.random.usize(..world.scaled(100_000))))?);
         }
     }
     let (early, late) = staged.split_at(7);
@@ -39,7 +40,7 @@ pub fn transfers_match_in_order(world: &mut World) -> Result<()> {
     for seed in 0..300 {
         let count =
             if seed % 50 == 0 { 3_000_000 } else { world.random.usize(..1 << 16) >> world.random.u8(..18) };
-        let case = team.case(Operation::Shift(world.random.usize(..team.ranks)), count);
+        let case = team.case(Operation::Shift(world.random.usize(..team.ranks)), world.scaled(count));
         staged.push(Staged::new(&team, Case { seed, ..case })?);
     }
     world.run(&staged, || LIBRARY.group(|| staged.iter().try_for_each(Staged::enqueue)))?;

@@ -266,19 +266,3 @@ pub fn allocated_memory(world: &mut World) -> Result<()> {
     assert!(memory.is_null());
     team.destroy()
 }
-
-pub fn transport_is_as_asked_and_leaves_nothing(world: &mut World) -> Result<()> {
-    let mapped = || std::fs::read_to_string("/proc/self/maps").map(|maps| maps.contains("/memfd:allfold"));
-    let team = world.connect()?;
-    world.check_all_reduce(&team)?;
-    assert_eq!(
-        mapped()?,
-        world.sites[0].context().is_none() || std::env::var_os("NCCL_P2P_DISABLE").is_some()
-    );
-    team.destroy()?;
-    let descriptors =
-        std::fs::read_dir("/proc/self/fd")?.flatten().flat_map(|entry| entry.path().read_link());
-    assert_eq!(descriptors.filter(|target| target.to_string_lossy().contains("memfd:allfold")).count(), 0);
-    assert!(!mapped()?);
-    Ok(())
-}

@@ -13,7 +13,6 @@ use crate::world::{LIBRARY, Member, Team, World};
 use crate::{ok, raw};
 
 const COUNT: usize = 1000;
-const BALLAST: usize = 128 << 20;
 
 #[derive(Clone, Copy)]
 enum Step {
@@ -24,7 +23,8 @@ enum Step {
 struct Chain {
     team: Team,
     data: Buffer,
-    ballast: Buffer,
+    /// Two halves of this many bytes.
+    ballast: (Buffer, usize),
     /// What every element must be after the steps so far. It stays odd among three ranks.
     expected: u32,
 }
@@ -42,7 +42,8 @@ fn launch(graph: &Graph, site: &Site) -> Result<()> {
 impl Chain {
     fn new(world: &mut World) -> Result<Self> {
         let (team, site) = (world.connect()?, &world.sites[0]);
-        let (data, ballast) = (site.allocate(4 * COUNT)?, site.allocate(2 * BALLAST)?);
+        let half = world.scaled(128 << 20);
+        let (data, ballast) = (site.allocate(4 * COUNT)?, (site.allocate(2 * half)?, half));
         site.write(&data, 0, bytemuck::cast_slice(&[5u32; COUNT]))?;
         Ok(Self { team, data, ballast, expected: 5 })
     }
@@ -58,10 +59,10 @@ impl Chain {
 
     fn hold_up(&self, site: &Site, copies: usize) -> Result<()> {
         let stream = site.gpu().context("a GPU")?.1;
+        let (ref ballast, half) = self.ballast;
         // SAFETY: both halves lie in the ballast.
-        Ok((0..copies).try_for_each(|_| unsafe {
-            stream.copy(self.ballast.at(0) as u64, self.ballast.at(BALLAST) as u64, BALLAST)
-        })?)
+        Ok((0..copies)
+            .try_for_each(|_| unsafe { stream.copy(ballast.at(0) as u64, ballast.at(half) as u64, half) })?)
     }
 
     fn expect(&mut self, steps: &[Step]) {
@@ -156,7 +157,7 @@ pub fn graph_of_groups(world: &mut World) -> Result<()> {
         Collective::all(2).map(Operation::Collective).into_iter().chain([Operation::Shift(1); 20]);
     let mut staged = Vec::new();
     for (number, operation) in operations.enumerate() {
-        let count = world.random.usize(..1 << 20) >> world.random.u8(..16);
+        let count = world.random.usize(..world.scaled(1 << 20)) >> world.random.u8(..16);
         staged.push(Staged::new(&teams[number % 2], whole.case(operation, count))?);
     }
 
@@ -181,14 +182,13 @@ pub fn graph_of_groups(world: &mut World) -> Result<()> {
 
 /// A thread with no current context has none after any call.
 pub fn current_device_is_kept(world: &mut World) -> Result<()> {
-    let (id, rank, site) = (world.new_id()?, world.own.start as i32, &world.sites[0]);
-    let buffer = site.allocate(4 * COUNT)?;
-    let address = buffer.at(0) as usize;
+    let (id, rank) = (world.new_id()?, world.own.start as i32);
     let calls = move || {
-        let (data, stream) = (address as *mut _, std::ptr::null_mut());
-        let (mut comm, mut child, mut memory) = (nccl::Comm(0), nccl::Comm(0), std::ptr::null_mut());
+        let [mut data, mut memory, stream] = [std::ptr::null_mut(); 3];
+        let (mut comm, mut child) = (nccl::Comm(0), nccl::Comm(0));
         let kept = |result| assert_eq!((result, Device::current().ok()), (nccl::code::SUCCESS, Some(None)));
         kept(raw!(ncclCommInitRank(&raw mut comm, 2, id, rank)));
+        kept(raw!(ncclMemAlloc(&raw mut data, 4 * COUNT)));
         kept(raw!(ncclMemAlloc(&raw mut memory, 4 * COUNT)));
         kept(raw!(ncclAllReduce(data, memory, COUNT, 3, 0, comm, stream)));
         kept(raw!(ncclGroupStart()));

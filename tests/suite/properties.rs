@@ -25,7 +25,7 @@ pub fn every_algorithm(world: &mut World) -> Result<()> {
 fn sweep(world: &mut World, rank_order: bool) -> Result<()> {
     use Operator::*;
     let team = world.connect()?;
-    let (ranks, random) = (world.ranks, &mut world.random);
+    let (ranks, most, random) = (world.ranks, world.scaled(12 << 20), &mut world.random);
     let mut cases = Vec::new();
     for data_type in nccl::DATA_TYPES {
         let collectives = Collective::all(random.usize(..ranks)).map(Operation::Collective);
@@ -34,8 +34,8 @@ fn sweep(world: &mut World, rank_order: bool) -> Result<()> {
             let operators: &[_] =
                 if plain.reduces() { &[Sum, Product, Max, Min, Average, ScaledSum] } else { &[Sum, Sum] };
             for &operator in operators {
-                let count =
-                    part_bytes(random, plain.parts(0).0.max(plain.parts(0).1).max(1)) / data_type.size();
+                let count = part_bytes(random, most, plain.parts(0).0.max(plain.parts(0).1).max(1))
+                    / data_type.size();
                 cases.push(Case { count, operator, seed: random.u32(..).into(), ..plain });
             }
         }
@@ -46,14 +46,12 @@ fn sweep(world: &mut World, rank_order: bool) -> Result<()> {
 }
 
 /// Mostly sizes round the edges of vectors, units and slots, and now and then many slots.
-fn part_bytes(random: &mut fastrand::Rng, parts: usize) -> usize {
+fn part_bytes(random: &mut fastrand::Rng, most: usize, parts: usize) -> usize {
+    let edge = random.choice([16, 512, 960, 1024]).expect("a choice");
     match random.u8(..32) {
-        0 => random.usize(4 << 20..12 << 20) / parts,
-        1..12 => {
-            (random.choice([16, 512, 960, 1024]).expect("a choice") << random.u8(..8)) + random.usize(..17)
-                - 8
-        }
-        _ => random.usize(..1 << 19) >> random.u8(..20),
+        0 => random.usize(most / 3..most) / parts,
+        1..12 => (edge << random.u32(..(most / 48_000).ilog2())) + random.usize(..17) - 8,
+        _ => random.usize(..most / 24) >> random.u8(..20),
     }
 }
 

@@ -39,6 +39,11 @@ macro_rules! ok {
     };
 }
 
+/// Varies the calls of every scenario, and the emulator's choices.
+pub fn seed() -> u64 {
+    std::env::var("ALLFOLD_TEST_SEED").map_or(0, |seed| seed.parse().expect("ALLFOLD_TEST_SEED is a number"))
+}
+
 /// Asserts a result code, and words in the message.
 #[track_caller]
 pub fn assert_fails(result: c_int, code: c_int, words: &str) {
@@ -110,7 +115,16 @@ impl World {
         let own = worker.index * each..(worker.index + 1) * each;
         let ranks = worker.workers * each;
         let sites = own.clone().map(|rank| Site::of_rank(rank).map(Rc::new)).collect::<Result<_>>()?;
-        Ok(Self { worker, ranks, own, sites, random: fastrand::Rng::with_seed(ranks as u64) })
+        Ok(Self { worker, ranks, own, sites, random: fastrand::Rng::with_seed(seed() << 8 | ranks as u64) })
+    }
+
+    pub fn is_emulated(&self) -> bool {
+        emulator::Machine::of_process().is_some()
+    }
+
+    /// A size for real hardware, made smaller under emulation.
+    pub fn scaled(&self, size: usize) -> usize {
+        if self.is_emulated() { size / 32 } else { size }
     }
 
     pub fn new_id(&mut self) -> Result<Id> {

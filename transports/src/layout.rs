@@ -5,6 +5,10 @@ use allfold_kernels::{Port, Protocol, UNIT_BYTES};
 /// Each counter has a cache line to itself.
 const LINE: usize = 128;
 
+/// Counts have 64 bits and never wrap, but LL's flags hold only the low 32. Counts start just below that wrap,
+/// so that every run crosses it early. The gap lets each slot be written once before it.
+const FIRST_COUNT: u64 = (1 << 32) - 12;
+
 /// Each kind of traffic has links of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Traffic {
@@ -84,7 +88,8 @@ pub struct Layout {
 impl Layout {
     pub fn new(ranks: usize, queues: impl Fn(Traffic, Protocol) -> Queues) -> Self {
         const LARGEST_PAGE: usize = 64 << 10;
-        let (mut channels, mut offset, mut first_port) = (Vec::new(), 0, 0);
+        // The first line is for the probe.
+        let (mut channels, mut offset, mut first_port) = (Vec::new(), LINE, 0);
         for traffic in [Traffic::Collective, Traffic::Exchange, Traffic::PointToPoint] {
             for protocol in Protocol::ALL {
                 let queues = queues(traffic, protocol);
@@ -141,8 +146,14 @@ impl Layout {
                 let ready = (channel.offset + lane * channel.queues.lane_bytes()) as u64;
                 let (credit, slots) = (ready + LINE as u64, ready + 2 * LINE as u64);
                 for &Route { inbox, outbox } in routes {
-                    let port =
-                        |slots, poll, post, sends| Port { count: 0, seen: 0, slots, poll, post, sends };
+                    let port = |slots, poll, post, sends| Port {
+                        count: FIRST_COUNT,
+                        seen: FIRST_COUNT,
+                        slots,
+                        poll,
+                        post,
+                        sends,
+                    };
                     ports.push(port(inbox + slots, inbox + ready, outbox + credit, 0));
                     ports.push(port(outbox + slots, inbox + credit, outbox + ready, 1));
                 }

@@ -7,6 +7,7 @@
 mod abort;
 mod layout;
 pub mod p2p;
+pub mod probe;
 pub mod shm;
 
 pub use abort::AbortWord;

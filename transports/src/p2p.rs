@@ -28,7 +28,7 @@ pub struct Offer {
 }
 
 impl Arena {
-    /// Allocates the arena, and clears it on `stream`. Peers may write once that is done.
+    /// Allocates the arena, and waits while `stream` clears it.
     pub fn new(
         context: Context,
         layout: &Layout,
@@ -37,6 +37,7 @@ impl Arena {
         let memory = DeviceMemory::new(context, layout.rank_bytes())?;
         // SAFETY: the range is the allocation, and freeing it waits for the stream.
         unsafe { stream.fill(memory.address(), 0, layout.rank_bytes()) }?;
+        stream.synchronize()?;
         let mut name = [0; 16];
         rustix::rand::getrandom(&mut name, rustix::rand::GetRandomFlags::empty())
             .map_err(std::io::Error::from)?;

@@ -48,12 +48,16 @@ pub struct Agreement {
     pub sharers: usize,
     /// The most blocks in one rank's kernel.
     pub ctas: usize,
+    /// The most bytes of slots in one channel to one peer.
+    pub link_bytes: usize,
 }
 
 impl Agreement {
     pub fn reach(profiles: &[Profile]) -> Result<Self> {
         let first = &profiles[0];
-        let mut agreement = Self { ranks: profiles.len(), host_ranks: 0, sharers: 0, ctas: usize::MAX };
+        let link_bytes = profiles.iter().flat_map(|it| it.settings.link_bytes).fold(usize::MAX, usize::min);
+        let mut agreement =
+            Self { ranks: profiles.len(), host_ranks: 0, sharers: 0, ctas: usize::MAX, link_bytes };
         for (rank, Profile { version, gpu, settings }) in profiles.iter().enumerate() {
             let expected = &first.version;
             ensure!(

@@ -22,7 +22,7 @@ const PATIENCE: Duration = Duration::from_millis(500);
 pub struct Holdings {
     pub events: Option<Arc<Events>>,
     pub executor: Option<Arc<Executor>>,
-    pub peers: Vec<Option<PeerArena>>,
+    pub peers: Vec<PeerArena>,
     pub arena: Option<Arc<Arena>>,
     pub views: Vec<HostView>,
 }

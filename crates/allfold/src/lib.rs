@@ -35,6 +35,7 @@ mod error;
 mod estate;
 mod memory;
 mod programs;
+mod routing;
 mod schedule;
 mod settings;
 mod tuning;

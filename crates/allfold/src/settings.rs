@@ -11,6 +11,7 @@ pub struct Settings {
     pub algorithms: Choices,
     pub protocols: Choices,
     pub max_ctas: Option<usize>,
+    pub link_bytes: Option<usize>,
     pub p2p: bool,
     pub shared_memory: bool,
     /// Whether ranks may share a GPU, if the user said.
@@ -37,6 +38,7 @@ impl Settings {
             algorithms: choices("NCCL_ALGO", &Algorithm::ALL.map(Algorithm::name))?,
             protocols: choices("NCCL_PROTO", &Protocol::ALL.map(Protocol::name))?,
             max_ctas: cap("NCCL_MAX_CTAS")?.into_iter().chain(cap("NCCL_MAX_NCHANNELS")?).min(),
+            link_bytes: cap("NCCL_BUFFSIZE")?,
             p2p: flag("NCCL_P2P_DISABLE")? != Some(true),
             shared_memory: flag("NCCL_SHM_DISABLE")? != Some(true),
             sharing: flag("NCCL_MULTI_RANK_GPU_ENABLE")?,
@@ -147,6 +149,7 @@ pub(crate) mod tests {
             ("NCCL_MAX_CTAS", "0"),
             ("NCCL_MAX_CTAS", "-4"),
             ("NCCL_P2P_DISABLE", "yes"),
+            ("NCCL_BUFFSIZE", "4M"),
         ];
         for (name, value) in bad {
             let text = with(&[(name, value)]).unwrap_err().to_string();

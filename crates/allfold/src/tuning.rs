@@ -15,15 +15,20 @@ const CACHED_BYTES: usize = 32 * MIB;
 
 /// The links of a communicator.
 pub fn layout(agreement: &Agreement) -> Layout {
-    let Agreement { ranks, host_ranks, sharers, ctas } = *agreement;
+    let Agreement { ranks, host_ranks, sharers, ctas, link_bytes } = *agreement;
     let peers = (ranks - 1).max(1);
     Layout::new(ranks, |traffic, protocol| {
         // The CPU executor speaks Simple only.
         if host_ranks > 0 && protocol != Protocol::Simple {
             return Queues::default();
         }
+        let queues = |lanes: usize, slots: usize, bytes: usize| {
+            let units = (bytes.min(link_bytes) / (lanes * slots * UNIT_BYTES)).clamp(1, 256);
+            // Warps take four units at a time.
+            Queues { lanes, slots, slot_bytes: if units > 4 { units / 4 * 4 } else { units } * UNIT_BYTES }
+        };
         if host_ranks == ranks {
-            return Queues { lanes: 1, slots: 4, slot_bytes: 64 * KIB };
+            return queues(1, 4, 256 * KIB);
         }
         let in_cache = |rank_bytes: usize| rank_bytes.min(CACHED_BYTES / sharers);
         let (slots, rank_bytes) = match (traffic, protocol) {
@@ -39,9 +44,7 @@ pub fn layout(agreement: &Agreement) -> Layout {
             Traffic::PointToPoint => (ctas * TEAMS_PER_BLOCK / (2 * peers + 1)).clamp(1, ctas),
             _ => ctas,
         };
-        let units = (rank_bytes / (peers * lanes * slots * UNIT_BYTES)).clamp(1, 256);
-        // Warps take four units at a time.
-        Queues { lanes, slots, slot_bytes: if units > 4 { units / 4 * 4 } else { units } * UNIT_BYTES }
+        queues(lanes, slots, rank_bytes / peers)
     })
 }
 

@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 use allfold_cuda::{Context, Device, DeviceMemory, OwnedStream, Stream};
 use anyhow::Result;
 
-/// Where a rank runs. Its context must be current for copies and waits.
+/// Where a rank runs.
 pub struct Site(Option<(Context, OwnedStream)>);
 
 impl Site {
@@ -83,6 +83,7 @@ impl Site {
     }
 
     unsafe fn copy(&self, to: *mut u8, from: *const u8, bytes: usize) -> Result<()> {
+        let _entered = self.enter()?;
         // A copy of pageable memory may hold up other threads' launches while it waits for its stream.
         self.synchronize()?;
         // SAFETY: the caller vouches for the ranges, and the copy ends before this returns.

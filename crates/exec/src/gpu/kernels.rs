@@ -19,6 +19,7 @@ pub(super) struct Kernels {
     interpreters: Vec<Function>,
     exchanges: Vec<Option<Function>>,
     pub upload: Function,
+    pub probe: Function,
 }
 
 impl Kernels {
@@ -44,6 +45,7 @@ impl Kernels {
                 .map(|name| exchange(name).map(|name| module.function(&name)).transpose())
                 .collect::<Result<_, _>>()?,
             upload: module.function("allfold_upload")?,
+            probe: module.function("allfold_probe")?,
         };
         loaded.push((id, kernels.clone()));
         Ok(kernels)

@@ -4,8 +4,8 @@ mod kernels;
 mod launch;
 mod order;
 
-use allfold_cuda::{Context, DeviceMemory, Stream};
-use allfold_kernels::Port;
+use allfold_cuda::{Context, DeviceMemory, Shape, Stream};
+use allfold_kernels::{Port, WARP_THREADS};
 use allfold_transports::AbortWord;
 use allfold_transports::shm::HostView;
 
@@ -27,6 +27,25 @@ pub enum Error {
         "the group holds too many ranks of one GPU for a single launch: give each rank a thread or a process"
     )]
     Crowded,
+}
+
+/// Has a kernel store a word at each address, followed by a zero, and waits for that.
+///
+/// # Safety
+/// The context must be current, and its kernels must be free to write 16 aligned bytes at each address.
+pub unsafe fn store_word(
+    context: Context,
+    stream: Stream,
+    word: u64,
+    addresses: impl Iterator<Item = u64>,
+) -> Result<(), Error> {
+    let kernel = Kernels::of(context)?.probe;
+    for address in addresses {
+        let shape = Shape { blocks: 1, rows: 1, threads: WARP_THREADS, shared_bytes: 0 };
+        // SAFETY: the caller vouches for the address.
+        unsafe { kernel.launch(shape, stream, &[word, address]) }?;
+    }
+    Ok(stream.synchronize()?)
 }
 
 /// What a rank's kernels need on its GPU. It must outlive them.

@@ -1,0 +1,146 @@
+//! Decides how each pair of ranks is linked, and maps the links. P2P is used wherever it passes a test.
+
+use std::collections::BTreeMap;
+
+use allfold_control::Rendezvous;
+use allfold_cuda::{Context, Stream};
+use allfold_transports::p2p::Arena;
+use allfold_transports::{Layout, Route, probe, shm};
+use serde::{Deserialize, Serialize};
+
+use crate::Builder;
+use crate::agreement::Profile;
+use crate::error::{Result, ensure};
+use crate::estate::Holdings;
+
+/// How one rank can write to another's GPU memory. A pair has the lesser of its two directions.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+enum Reach {
+    /// P2P was tried, and failed for this reason.
+    Failed(String),
+    Unwanted,
+    /// Only eight bytes are sure to arrive together.
+    Words,
+    /// Within one GPU or over NVLink, 128 bytes are.
+    Lines,
+}
+
+pub struct Routing<'a, 'b> {
+    pub builder: &'a Builder,
+    pub profiles: &'a [Profile],
+    pub layout: &'a Layout,
+    /// The rank's context, which is current, and a stream in it.
+    pub gpu: Option<(Context, Stream)>,
+    pub meeting: &'a mut Rendezvous<'b>,
+    pub holdings: &'a mut Holdings,
+}
+
+impl Routing<'_, '_> {
+    /// Returns the route to each rank, and whether 128 bytes arrive whole between any two.
+    pub fn run(mut self) -> Result<(Vec<Route>, bool)> {
+        let Builder { rank, ranks, context, .. } = *self.builder;
+        let (direct, reach) = self.try_p2p()?;
+        let reaches = self.meeting.all_gather(reach)?;
+        let between = |a: usize, b: usize| (&reaches[a][b]).min(&reaches[b][a]);
+        let pairs = || (0..ranks).flat_map(|a| (a + 1..ranks).map(move |b| (a, b)));
+        let indirect: Vec<_> = pairs().filter(|&(a, b)| *between(a, b) < Reach::Words).collect();
+
+        for &(a, b) in &indirect {
+            let why =
+                if let Reach::Failed(why) = between(a, b) { format!(" ({why})") } else { String::new() };
+            ensure!(
+                self.profiles[a].settings.shared_memory && self.profiles[b].settings.shared_memory,
+                Usage,
+                "ranks {a} and {b} cannot use P2P{why}, and NCCL_SHM_DISABLE forbids shared memory"
+            );
+        }
+        if rank == 0 {
+            warn_of_failures(indirect.iter().map(|&(a, b)| ((a, b), between(a, b))));
+        }
+
+        let file =
+            (!indirect.is_empty()).then(|| self.meeting.share(|| shm::create(self.layout))).transpose()?;
+        let mut routes: Vec<_> = direct.into_iter().map(Option::unwrap_or_default).collect();
+        let shared = (0..ranks).filter(|&peer| peer != rank && *between(rank, peer) < Reach::Words);
+        for (peer, file) in shared.zip(file.iter().cycle()) {
+            let (route, views) = shm::connect(file, self.layout, (rank, peer), context)?;
+            self.holdings.views.extend(views);
+            routes[peer] = route;
+        }
+        let shared = self.holdings.views.len() / 2;
+        let direct = ranks - 1 - shared;
+        log::info!("rank {rank} of {ranks} reaches {direct} peers by P2P and {shared} by shared memory");
+        Ok((routes, pairs().all(|(a, b)| *between(a, b) == Reach::Lines)))
+    }
+
+    /// Maps each peer's arena and tests the link. Returns the routes that could be mapped, and what this
+    /// rank has learnt of each pair.
+    fn try_p2p(&mut self) -> Result<(Vec<Option<Route>>, Vec<Reach>)> {
+        let Self { builder: &Builder { rank, ranks, .. }, profiles, layout, gpu, .. } = *self;
+        let wants = |profile: &Profile| profile.gpu.is_some() && profile.settings.p2p;
+        let (mut routes, mut reach) = (vec![None; ranks], vec![Reach::Unwanted; ranks]);
+        if profiles.iter().filter(|profile| wants(profile)).count() < 2 {
+            return Ok((routes, reach));
+        }
+        let gpu = gpu.filter(|_| wants(&profiles[rank]));
+        self.holdings.arena = gpu.map(|(context, stream)| Arena::new(context, layout, stream)).transpose()?;
+        let offers = self.meeting.all_gather(self.holdings.arena.as_ref().map(|arena| arena.offer()))?;
+
+        for (peer, offer) in offers.iter().enumerate().filter(|&(peer, _)| peer != rank) {
+            let Some((arena, offer)) = self.holdings.arena.as_ref().zip(offer.as_ref()) else { continue };
+            let [own, other] =
+                [rank, peer].map(|rank| profiles[rank].gpu.map(|gpu| gpu.uuid).unwrap_or_default());
+            reach[peer] = match arena.reach(offer) {
+                Err(why) => Reach::Failed(why),
+                Ok(mapped) => {
+                    routes[peer] = Some(arena.route(layout, (rank, peer), &mapped));
+                    self.holdings.peers.push(mapped);
+                    if own == other || allfold_cuda::has_nvlink(own, other) {
+                        Reach::Lines
+                    } else {
+                        Reach::Words
+                    }
+                }
+            };
+        }
+
+        if let Some((context, stream)) = gpu {
+            let outboxes = routes.iter().flatten().map(|route| route.outbox);
+            // SAFETY: the holdings keep the peers' arenas mapped, and the word is for this.
+            unsafe { allfold_exec::gpu::store_word(context, stream, probe::WORD, outboxes) }?;
+        }
+        let written = self.meeting.all_gather(routes.iter().map(Option::is_some).collect::<Vec<_>>())?;
+        if let Some((_, stream)) = gpu {
+            let expected: Vec<_> =
+                (0..ranks).map(|peer| routes[peer].filter(|_| written[peer][rank])).collect();
+            // SAFETY: the holdings keep the arena.
+            let arrived = unsafe { probe::arrivals(&expected, stream) }?;
+            for peer in (0..ranks).filter(|&peer| expected[peer].is_some() && !arrived[peer]) {
+                reach[peer] = Reach::Failed(format!(
+                    "the driver offers it, but a test write did not arrive within {} ms: check PCIe ACS and the IOMMU",
+                    probe::DEADLINE.as_millis()
+                ));
+            }
+        }
+        Ok((routes, reach))
+    }
+}
+
+/// One warning for the communicator, with the pairs that each reason holds for.
+fn warn_of_failures<'a>(pairs: impl Iterator<Item = ((usize, usize), &'a Reach)>) {
+    const MOST_NAMED: usize = 12;
+    let mut reasons = BTreeMap::<_, Vec<_>>::new();
+    for ((a, b), reach) in pairs {
+        if let Reach::Failed(why) = reach {
+            reasons.entry(why).or_default().push(format!("{a}-{b}"));
+        }
+    }
+    let sentence = |(why, mut pairs): (_, Vec<_>)| {
+        let others = pairs.split_off(pairs.len().min(MOST_NAMED)).len();
+        let others = if others > 0 { format!(" and {others} more pairs") } else { String::new() };
+        format!("ranks {}{others} use shared memory in place of P2P: {why}", pairs.join(", "))
+    };
+    if !reasons.is_empty() {
+        log::warn!("{}", reasons.into_iter().map(sentence).collect::<Vec<_>>().join("; "));
+    }
+}

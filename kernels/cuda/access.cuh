@@ -1,0 +1,34 @@
+// Every access to memory that another rank or the host also uses, and to the caller's buffers.
+//
+// What a peer writes or reads is only ever touched at system scope: device scope would pass every test on
+// one GPU and fail on eight. The mark in an instruction lets a test find it in the compiled PTX.
+#pragma once
+
+#include "ptx.cuh"
+
+// Counters and the abort word.
+
+DEVICE u64 load_acquire(u64 address) {
+  u64 value;
+  LOAD_WORD("/* peer */ ld.acquire.sys.global.u64", address, value);
+  return value;
+}
+
+DEVICE void store_release(u64 address, u64 value) { STORE_WORD("/* peer */ st.release.sys.global.u64", address, value); }
+DEVICE void store_relaxed(u64 address, u64 value) { STORE_WORD("/* peer */ st.relaxed.sys.global.u64", address, value); }
+
+// Vectors. Each access takes its condition, so that a run of them has no branch and is in flight together.
+// In a slot, each 8-byte half is atomic.
+
+DEVICE void load_slot(bool wanted, u64 address, Vector& value) {
+  LOAD_IF("/* peer */ ld.relaxed.sys.global.v2.u64", wanted, address, value);
+}
+
+DEVICE void store_slot(bool wanted, u64 address, Vector value) {
+  STORE_IF("/* peer */ st.relaxed.sys.global.v2.u64", wanted, address, value);
+}
+
+// The caller's buffers are touched once, so they leave the cache first and the slots stay in it.
+
+DEVICE void load_buffer(bool wanted, u64 address, Vector& value) { LOAD_IF("ld.global.cs.v2.u64", wanted, address, value); }
+DEVICE void store_buffer(bool wanted, u64 address, Vector value) { STORE_IF("st.global.cs.v2.u64", wanted, address, value); }

@@ -1,0 +1,70 @@
+//! Checks the PTX from which all machine code is made. One GPU cannot tell device scope from system scope.
+
+use std::collections::BTreeSet;
+
+const PTX: &str = include_str!(concat!(env!("OUT_DIR"), "/kernels.ptx"));
+/// What cuda/access.cuh puts before an access to memory that crosses ranks.
+const MARK: &str = "/* peer */";
+
+/// The instructions, by their dotted names, each with whether it is marked.
+fn instructions(ptx: &str) -> BTreeSet<(&str, bool)> {
+    let lines = ptx.lines().flat_map(|line| line.split("//").next()).flat_map(|line| line.split(';'));
+    let is_name = |word: &&str| word.starts_with(|first: char| first.is_ascii_lowercase()) && *word != "peer";
+    lines.flat_map(|text| Some((text.split_whitespace().find(is_name)?, text.contains(MARK)))).collect()
+}
+
+fn faults(ptx: &str) -> Vec<String> {
+    let fault = |(name, marked): (&str, bool)| {
+        let has = |words: &[&str]| name.split('.').any(|part| words.contains(&part));
+        let synchronises =
+            has(&["relaxed", "acquire", "release", "acq_rel", "volatile", "fence", "membar", "atom"])
+                || name.starts_with("red.");
+        if has(&["nc", "ldu", "tex"]) {
+            Some(format!("{name} is a non-coherent load"))
+        } else if (marked || synchronises) && !has(&["sys"]) {
+            Some(format!("{name} is not system scope"))
+        } else {
+            None
+        }
+    };
+    instructions(ptx).into_iter().flat_map(fault).collect()
+}
+
+#[test]
+fn what_crosses_ranks_is_system_scope_and_no_load_is_non_coherent() {
+    assert_eq!(faults(PTX), [""; 0]);
+}
+
+#[test]
+fn every_kernel_has_the_accesses_that_its_protocols_need() {
+    let (acquire, release) = ("ld.acquire.sys.global.u64", "st.release.sys.global.u64");
+    let (load, store) = ("ld.relaxed.sys.global.v2.u64", "st.relaxed.sys.global.v2.u64");
+    let kernels: Vec<_> = PTX.split(".entry allfold_").skip(1).collect();
+    assert!(kernels.len() > 2, "the build has no kernels: run ci/setup");
+    for kernel in kernels {
+        let name = kernel.split('(').next().unwrap();
+        let needed: &[_] = match name {
+            "upload" => &[],
+            "probe" => &[store],
+            _ if name.starts_with("exchange_") => &[acquire, load, store],
+            _ => &[acquire, load, "st.relaxed.sys.global.u64", store, release],
+        };
+        let marked = instructions(kernel).into_iter().filter(|&(_, marked)| marked).map(|(name, _)| name);
+        assert_eq!(marked.collect::<BTreeSet<_>>(), needed.iter().copied().collect(), "in {name}");
+    }
+}
+
+#[test]
+fn the_check_finds_each_kind_of_fault() {
+    for line in [
+        "\tld.global.nc.v2.u64 {%rd1, %rd2}, [%rd3];",
+        "{ .reg .pred wanted; @wanted /* peer */ ld.global.cs.v2.u64 {%rd1, %rd2}, [%rd3]; }",
+        "\t/* peer */ st.release.gpu.global.u64 [%rd1], %rd2;",
+        "\t@%p1 st.volatile.global.u64 [%rd1], %rd2;",
+        "\tmembar.gl;",
+        "\tfence.acq_rel.gpu;",
+        "\tatom.global.add.u32 %r1, [%rd1], 1;",
+    ] {
+        assert_eq!(faults(line).len(), 1, "{line}");
+    }
+}

@@ -1,0 +1,188 @@
+//! Device memory, registered host memory, IPC and virtual memory management.
+
+use std::ffi::c_void;
+use std::os::fd::{AsRawFd, IntoRawFd};
+use std::sync::Arc;
+
+use super::context::NO_PEER_ACCESS;
+use crate::driver::{Call, Code, Handle};
+use crate::machine::{Link, machine};
+use crate::memory::{CAPACITY, Origin, Region, Storage};
+
+const INVALID_VALUE: Code = 1;
+const OUT_OF_MEMORY: Code = 2;
+const GRANULE: usize = 2 << 20;
+
+/// A `CUipcMemHandle`.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct IpcHandle {
+    process: u32,
+    descriptor: i32,
+    bytes: usize,
+    unused: [u64; 6],
+}
+
+/// The start of a `CUmemAllocationProp`, and a `CUmemAccessDesc`.
+type Properties = [i32; 4];
+type Access = [i32; 3];
+
+impl Call {
+    /// A region that the current context has mapped.
+    fn region(&mut self, origin: Origin, bytes: usize, place: Option<(usize, Storage)>) -> Region {
+        self.refuse_during_capture();
+        let (home, storage) = place.map(|(gpu, storage)| (gpu, Arc::new(storage))).unzip();
+        Region {
+            origin,
+            bytes,
+            storage,
+            home,
+            open_to: 1 << self.current(),
+            shared: origin != Origin::Allocated,
+        }
+    }
+
+    fn release(&mut self, address: u64, origin: Origin) {
+        let gpu = self.memory.region(address, origin).open_to.ilog2() as usize;
+        self.demand_current(gpu, "memory");
+        self.drain();
+        self.memory.remove(address, origin);
+    }
+
+    fn whole_reservation(&mut self, address: u64, bytes: usize) -> &mut Region {
+        let region = self.memory.region(address, Origin::Reserved);
+        demand!(region.bytes == bytes, "only calls on a whole reservation are emulated");
+        region
+    }
+}
+
+fn room_for(bytes: usize) -> Result<usize, Code> {
+    match bytes {
+        0 => Err(INVALID_VALUE),
+        1..=CAPACITY => Ok(bytes),
+        _ => Err(OUT_OF_MEMORY),
+    }
+}
+
+calls! {
+    fn cuMemAlloc_v2(call, address: &mut u64, bytes: usize) {
+        let place = (call.current(), Storage::private(room_for(bytes)?));
+        let region = call.region(Origin::Allocated, bytes, Some(place));
+        *address = call.memory.add(region);
+    }
+
+    fn cuMemFree_v2(call, address: u64) {
+        call.release(address, Origin::Allocated);
+    }
+
+    fn cuMemHostRegister_v2(call, start: *mut u8, bytes: usize, _flags: u32) {
+        const ALREADY_REGISTERED: Code = 712;
+        let region = call.region(Origin::Registered, bytes, None);
+        call.memory.register(start as u64, region).then_some(()).ok_or(ALREADY_REGISTERED)?;
+    }
+
+    fn cuMemHostUnregister(call, start: *mut u8) {
+        call.release(start as u64, Origin::Registered);
+    }
+
+    fn cuMemHostGetDevicePointer_v2(call, address: &mut u64, host: *mut u8, _flags: u32) {
+        let gpu = call.current();
+        *address = call.memory.resolve(host as u64, 1, Some(gpu)).pointer as u64;
+    }
+
+    fn cuPointerGetAttributes(call, count: u32, attribute: &u32, result: &&std::cell::Cell<u32>, address: u64) {
+        const MEMORY_TYPE: u32 = 2;
+        demand!((count, *attribute) == (1, MEMORY_TYPE), "only the type of memory is emulated");
+        result.set(call.memory.find(address).map_or(0, |(region, _)| 1 + u32::from(region.home.is_some())));
+    }
+
+    fn cuIpcGetMemHandle(call, handle: &mut IpcHandle, address: u64) {
+        let gpu = call.memory.region(address, Origin::Allocated).home.expect("device memory");
+        call.demand_current(gpu, "memory");
+        let region = call.memory.region(address, Origin::Allocated);
+        let storage = region.storage.as_mut().expect("device memory");
+        if let Storage::Private(_) = **storage {
+            (*storage, region.shared) = (storage.in_file(gpu).into(), true);
+        }
+        let Storage::File(file, _) = &**storage else { unreachable!("it was just put in a file") };
+        let (process, descriptor) = (std::process::id(), file.as_raw_fd());
+        *handle = IpcHandle { process, descriptor, bytes: region.bytes, unused: [0; 6] };
+    }
+
+    fn cuIpcOpenMemHandle_v2(call, address: &mut u64, handle: IpcHandle, flags: u32) {
+        const LAZY_ENABLE_PEER_ACCESS: u32 = 1;
+        const INVALID_CONTEXT: Code = 201;
+        const NOT_PERMITTED: Code = 800;
+        demand!(flags == LAZY_ENABLE_PEER_ACCESS, "cuIpcOpenMemHandle needs its one flag");
+        (handle.process != std::process::id()).then_some(()).ok_or(INVALID_CONTEXT)?;
+        machine().ipc.then_some(()).ok_or(NOT_PERMITTED)?;
+        let (home, storage) = Storage::import(handle.process, handle.descriptor).ok_or(INVALID_VALUE)?;
+        (machine().link(call.current(), home) != Link::None).then_some(()).ok_or(NO_PEER_ACCESS)?;
+        let region = call.region(Origin::Imported, handle.bytes, Some((home, storage)));
+        *address = call.memory.add(region);
+    }
+
+    fn cuIpcCloseMemHandle(call, address: u64) {
+        call.release(address, Origin::Imported);
+    }
+
+    fn cuMemGetAllocationGranularity(_, granule: &mut usize, _properties: &Properties, _option: u32) {
+        *granule = GRANULE;
+    }
+
+    fn cuMemCreate(call, handle: &mut Handle, bytes: usize, properties: &Properties, _flags: u64) {
+        call.refuse_during_capture();
+        let (gpu, storage) = (call.gpu(properties[3]), Storage::private(room_for(bytes)?));
+        demand!(bytes.is_multiple_of(GRANULE), "cuMemCreate: {bytes} is not a multiple of the granularity");
+        let shareable = properties[1] != 0;
+        *handle = call.physical.add((gpu, Arc::new(if shareable { storage.in_file(gpu) } else { storage })));
+    }
+
+    fn cuMemRelease(call, handle: Handle) {
+        call.physical.take(handle);
+    }
+
+    fn cuMemExportToShareableHandle(call, descriptor: &mut i32, handle: Handle, _kind: u32, _flags: u64) {
+        let Storage::File(file, _) = &*call.physical.at(handle).1 else { return Err(INVALID_VALUE) };
+        *descriptor = file.try_clone().expect("a free descriptor").into_raw_fd();
+    }
+
+    fn cuMemImportFromShareableHandle(call, handle: &mut Handle, descriptor: *mut c_void, _kind: u32) {
+        let (gpu, storage) = Storage::import(std::process::id(), descriptor as i32).ok_or(INVALID_VALUE)?;
+        *handle = call.physical.add((gpu, storage.into()));
+    }
+
+    fn cuMemAddressReserve(call, address: &mut u64, bytes: usize, _alignment: usize, _hint: u64, _flags: u64) {
+        let region = call.region(Origin::Reserved, room_for(bytes)?, None);
+        *address = call.memory.add(Region { open_to: 0, ..region });
+    }
+
+    fn cuMemAddressFree(call, address: u64, bytes: usize) {
+        demand!(call.whole_reservation(address, bytes).storage.is_none(), "cuMemAddressFree: it is still mapped");
+        call.memory.remove(address, Origin::Reserved);
+    }
+
+    fn cuMemMap(call, address: u64, bytes: usize, _offset: usize, handle: Handle, _flags: u64) {
+        let (gpu, storage) = call.physical.at(handle).clone();
+        let region = call.whole_reservation(address, bytes);
+        demand!(region.storage.replace(storage).is_none(), "cuMemMap: the range is mapped already");
+        region.home = Some(gpu);
+    }
+
+    fn cuMemUnmap(call, address: u64, bytes: usize) {
+        call.drain();
+        let region = call.whole_reservation(address, bytes);
+        region.storage.take().ok_or(INVALID_VALUE)?;
+        region.open_to = 0;
+    }
+
+    fn cuMemSetAccess(call, address: u64, bytes: usize, accesses: *const Access, count: usize) {
+        // SAFETY: the caller gives that many.
+        for &[_, device, _] in unsafe { std::slice::from_raw_parts(accesses, count) } {
+            let (gpu, region) = (call.gpu(device), call.whole_reservation(address, bytes));
+            let home = region.home.ok_or(INVALID_VALUE)?;
+            (machine().link(gpu, home) != Link::None).then_some(()).ok_or(NO_PEER_ACCESS)?;
+            region.open_to |= 1 << gpu;
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! Loading and launching kernels. The image is not read: kernels are found by name among the host's twins.
+
+use std::ffi::{CStr, c_char, c_void};
+use std::sync::Arc;
+
+use crate::driver::Handle;
+use crate::gpu::block::{Grid, WARP};
+use crate::gpu::thread::{Kernel, Vector};
+use crate::queue::Work;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Function {
+    gpu: usize,
+    kernel: Kernel,
+}
+
+calls! {
+    fn cuModuleLoadData(call, module: &mut Handle, _image: *const u8) {
+        call.drain();
+        let gpu = call.current();
+        *module = call.modules.add(gpu);
+    }
+
+    fn cuModuleGetFunction(call, function: &mut Handle, module: Handle, name: *const c_char) {
+        const NOT_FOUND: u32 = 500;
+        let gpu = *call.modules.at(module);
+        call.demand_current(gpu, "module");
+        // Under lazy loading, this is what loads.
+        call.drain();
+        // SAFETY: the caller gives a string.
+        let kernel = Kernel::find(&unsafe { CStr::from_ptr(name) }.to_string_lossy()).ok_or(NOT_FOUND)?;
+        *function = call.functions.add(Function { gpu, kernel });
+    }
+
+    fn cuLaunchKernel(
+        call, function: Handle, blocks: u32, rows: u32, layers: u32, threads: u32, block_rows: u32,
+        block_layers: u32, shared_bytes: u32, stream: Handle, arguments: &*const u8, _extra: *const c_void
+    ) {
+        let Function { gpu, kernel } = *call.functions.at(function);
+        call.demand_current(gpu, "kernel");
+        let [blocks, rows, threads, shared_bytes] = [blocks, rows, threads, shared_bytes].map(|it| it as usize);
+        demand!(
+            blocks * rows > 0 && (1..=512).contains(&threads) && shared_bytes <= 48 << 10,
+            "{blocks} by {rows} blocks of {threads} threads and {shared_bytes} bytes cannot be launched"
+        );
+        demand!(
+            [layers, block_rows, block_layers] == [1; 3] && threads.is_multiple_of(WARP),
+            "only flat blocks of whole warps are emulated"
+        );
+        let mut argument = vec![Vector::default(); kernel.argument_bytes.div_ceil(16)];
+        // SAFETY: the caller gives the kernel's argument.
+        unsafe { arguments.copy_to(argument.as_mut_ptr().cast(), kernel.argument_bytes) };
+        call.enqueue(stream, Work::Kernel(Arc::new(Grid { kernel, argument, blocks, rows, threads, shared_bytes })));
+    }
+}

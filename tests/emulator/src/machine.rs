@@ -1,0 +1,76 @@
+//! The machine that is emulated. All processes of a test get it in one variable.
+
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+/// How one GPU's stores reach another's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Link {
+    /// The driver offers no peer access.
+    None,
+    /// The driver offers it, but the stores vanish, as behind some PCIe switches.
+    Lost,
+    /// Eight bytes arrive together.
+    Pcie,
+    /// A warp's store to a line of 128 bytes arrives whole.
+    NvLink,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Machine {
+    /// By writer, then by owner.
+    links: Vec<Vec<Link>>,
+    /// Of each GPU. One holds 512 threads.
+    pub multiprocessors: usize,
+    /// Whether IPC handles can be opened.
+    pub ipc: bool,
+    pub seed: u64,
+    /// A wait during which no kernel gets any further for this long is taken to be endless.
+    pub patience: Duration,
+}
+
+impl Machine {
+    const VARIABLE: &str = "ALLFOLD_EMULATED_MACHINE";
+
+    pub fn new(gpus: usize, link: impl Fn(usize, usize) -> Link) -> Self {
+        assert!((1..=16).contains(&gpus), "a machine has 1 to 16 GPUs");
+        let row = |a| (0..gpus).map(|b| if a == b { Link::NvLink } else { link(a, b) }).collect();
+        let links = (0..gpus).map(row).collect();
+        Self { links, multiprocessors: 4, ipc: true, seed: 0, patience: Duration::from_secs(20) }
+    }
+
+    pub fn gpus(&self) -> usize {
+        self.links.len()
+    }
+
+    pub fn link(&self, writer: usize, owner: usize) -> Link {
+        self.links[writer][owner]
+    }
+
+    /// The name and value of the variable that makes a process see this machine.
+    pub fn variable(&self) -> (&'static str, String) {
+        (Self::VARIABLE, serde_json::to_string(self).expect("plain data"))
+    }
+
+    /// The machine that this process sees, if it is an emulated one.
+    pub fn of_process() -> Option<&'static Self> {
+        static MACHINE: LazyLock<Option<Machine>> = LazyLock::new(|| {
+            let text = std::env::var(Machine::VARIABLE).ok()?;
+            Some(serde_json::from_str(&text).expect("the variable comes from `variable`"))
+        });
+        MACHINE.as_ref()
+    }
+}
+
+pub fn machine() -> &'static Machine {
+    Machine::of_process().unwrap_or_else(|| fault!("{} is not set", Machine::VARIABLE))
+}
+
+/// The last byte is the GPU's place in the machine.
+pub fn uuid(gpu: usize) -> [u8; 16] {
+    let mut uuid = *b"allfold emulated";
+    uuid[15] = gpu as u8;
+    uuid
+}

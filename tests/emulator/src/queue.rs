@@ -1,0 +1,94 @@
+//! Work that streams and graphs have submitted, and what each piece waits for.
+
+use std::any::Any;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use crate::gpu::block::Grid;
+
+/// Numbers submitted work. Zero is work that finished long ago.
+pub type Ticket = u64;
+
+#[derive(Clone)]
+pub enum Work {
+    Nothing,
+    Kernel(Arc<Grid>),
+    Copy {
+        to: u64,
+        from: u64,
+        bytes: usize,
+    },
+    Fill {
+        to: u64,
+        byte: u8,
+        bytes: usize,
+    },
+    Write {
+        to: u64,
+        data: Arc<[u8]>,
+    },
+    /// Until a word of `bytes` is at least `value`, counting cyclically.
+    Wait {
+        at: u64,
+        value: u64,
+        bytes: usize,
+    },
+    /// Nothing, but it keeps a value until then.
+    Keep(#[expect(dead_code)] Arc<dyn Any + Send + Sync>),
+}
+
+struct Entry {
+    gpu: usize,
+    work: Work,
+    blockers: usize,
+    followers: Vec<Ticket>,
+}
+
+#[derive(Default)]
+pub struct Queue {
+    unfinished: BTreeMap<Ticket, Entry>,
+    ready: Vec<Ticket>,
+    last: Ticket,
+}
+
+impl Queue {
+    pub fn submit(&mut self, gpu: usize, work: Work, after: impl IntoIterator<Item = Ticket>) -> Ticket {
+        self.last += 1;
+        let mut blockers = 0;
+        for earlier in after {
+            if let Some(entry) = self.unfinished.get_mut(&earlier) {
+                entry.followers.push(self.last);
+                blockers += 1;
+            }
+        }
+        self.ready.extend((blockers == 0).then_some(self.last));
+        self.unfinished.insert(self.last, Entry { gpu, work, blockers, followers: Vec::new() });
+        self.last
+    }
+
+    /// The work that may now start, with its GPU. Each piece is given once.
+    pub fn take_ready(&mut self) -> Vec<(Ticket, usize, Work)> {
+        let entry = |ticket| (ticket, self.unfinished[&ticket].gpu, self.unfinished[&ticket].work.clone());
+        self.ready.drain(..).map(entry).collect()
+    }
+
+    pub fn finish(&mut self, ticket: Ticket) {
+        for follower in self.unfinished.remove(&ticket).expect("work finishes once").followers {
+            let entry = self.unfinished.get_mut(&follower).expect("a follower has not started");
+            entry.blockers -= 1;
+            self.ready.extend((entry.blockers == 0).then_some(follower));
+        }
+    }
+
+    pub fn is_finished(&self, ticket: Ticket) -> bool {
+        !self.unfinished.contains_key(&ticket)
+    }
+
+    pub fn is_idle(&self, gpu: usize) -> bool {
+        self.unfinished.values().all(|entry| entry.gpu != gpu)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.unfinished.is_empty()
+    }
+}

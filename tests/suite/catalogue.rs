@@ -1,0 +1,159 @@
+//! Which tests run where, and how their ranks are started.
+
+use anyhow::Result;
+use emulator::{Link, Machine};
+
+use crate::scenario::{On, Scenario, Start, Variable, one_thread, processes, threads};
+use crate::world::World;
+use crate::{bad_input, groups, life_cycle, links, mix, order, properties};
+
+const SHARED_MEMORY: Variable = ("NCCL_P2P_DISABLE", "1");
+const ONE_GPU: Variable = ("CUDA_VISIBLE_DEVICES", "0");
+const PROTOCOLS: [Variable; 3] = [("NCCL_PROTO", "LL"), ("NCCL_PROTO", "LL128"), ("NCCL_PROTO", "Simple")];
+
+const fn two_processes_of(ranks_per_thread: usize) -> Start {
+    Start { ranks_per_thread, ..processes(2) }
+}
+
+const fn apart(count: usize) -> Start {
+    Start { apart: true, ..processes(count) }
+}
+
+struct Catalogue {
+    on: On,
+    scenarios: Vec<Scenario>,
+}
+
+pub fn all() -> Vec<Scenario> {
+    let mut all = Catalogue { on: On::Host, scenarios: Vec::new() };
+    all.for_any_rank();
+    all.add("counts_beyond_32_bits", processes(2), properties::counts_beyond_32_bits);
+
+    all.on = On::Gpu;
+    all.for_any_rank();
+    all.for_gpus();
+    all.add("counts_beyond_32_bits", processes(2), properties::counts_beyond_32_bits);
+
+    let mut nvswitch = Machine::new(8, |_, _| Link::NvLink);
+    all.on = On::Emulated("nvswitch", nvswitch.clone());
+    all.for_any_rank();
+    all.for_gpus();
+    all.for_machine(8);
+    nvswitch.ipc = false;
+    all.on = On::Emulated("nvswitch_without_ipc", nvswitch);
+    all.add("links", apart(8), links::are_as_the_machine_allows);
+    all.add("links", two_processes_of(4), links::are_as_the_machine_allows);
+    all.add("every_call", apart(8), properties::every_call);
+
+    // Two fully connected fours, and a link between the GPUs in the same place of each.
+    let cube_mesh = |a: usize, b: usize| if a / 4 == b / 4 || a ^ b == 4 { Link::NvLink } else { Link::None };
+    for (name, machine) in [
+        ("cube_mesh", Machine::new(8, cube_mesh)),
+        ("pcie", Machine::new(4, |_, _| Link::Pcie)),
+        ("no_p2p", Machine::new(4, |_, _| Link::None)),
+        ("lost_writes", Machine::new(2, |_, _| Link::Lost)),
+    ] {
+        let gpus = machine.gpus();
+        all.on = On::Emulated(name, machine);
+        all.for_machine(gpus);
+    }
+    let one_way = |a, b| if (a, b) == (2, 1) { Link::Lost } else { Link::NvLink };
+    all.on = On::Emulated("one_way_lost", Machine::new(3, one_way));
+    all.add("links", processes(3), links::are_as_the_machine_allows);
+    all.on = On::Emulated("sixteen", Machine::new(16, |_, _| Link::NvLink));
+    all.add("mix", one_thread(16), mix::run);
+
+    all.scenarios.sort_by_cached_key(Scenario::name);
+    all.scenarios.dedup_by_key(|scenario| scenario.name());
+    all.scenarios
+}
+
+impl Catalogue {
+    fn add(
+        &mut self,
+        title: &'static str,
+        start: Start,
+        test: fn(&mut World) -> Result<()>,
+    ) -> &mut Scenario {
+        let (on, gpus) = (self.on.clone(), usize::from(!matches!(self.on, On::Host)));
+        self.scenarios.push(Scenario {
+            on,
+            title,
+            start,
+            variables: Vec::new(),
+            gpus,
+            with_host_ranks: false,
+            test,
+        });
+        self.scenarios.last_mut().expect("it was just added")
+    }
+
+    fn for_any_rank(&mut self) {
+        let two_by_two = two_processes_of(2);
+        let mut add =
+            |title, starts: &[Start], test| starts.iter().for_each(|&it| _ = self.add(title, it, test));
+        let starts = [one_thread(1), processes(2), processes(5), threads(8), one_thread(8), two_by_two];
+        add("every_call", &starts, properties::every_call);
+        add("every_algorithm", &[processes(4), processes(7)], properties::every_algorithm);
+        add("mix", &[processes(4)], mix::run);
+        add("groups_span_communicators", &[processes(3), two_by_two], groups::span_communicators_and_streams);
+        add("transfers_match_in_order", &[processes(3), one_thread(4)], groups::transfers_match_in_order);
+        add("overlapping_transfers_complete", &[processes(3)], groups::overlapping_transfers_complete);
+        add("split", &[processes(5), two_by_two], life_cycle::split);
+        add("every_config_layout", &[processes(2)], life_cycle::every_config_layout);
+        add("nonblocking", &[one_thread(3)], life_cycle::nonblocking);
+        add("abort_during_init", &[one_thread(1)], life_cycle::abort_during_init);
+        add("abort_ends_a_wait", &[processes(2)], life_cycle::abort_ends_a_wait);
+        add("init_conflicts", &[processes(2)], life_cycle::conflicts_are_named);
+        add("allocated_memory", &[processes(2)], life_cycle::allocated_memory);
+        add("transport", &[processes(2), two_processes_of(4)], links::are_as_asked_and_leave_nothing);
+        add("bad_calls", &[processes(2)], bad_input::calls);
+        add("bad_handles_and_groups", &[one_thread(1)], bad_input::handles_and_groups);
+    }
+
+    fn for_gpus(&mut self) {
+        for protocol in PROTOCOLS {
+            for variables in [&[protocol][..], &[protocol, SHARED_MEMORY]] {
+                self.add("every_algorithm", processes(3), properties::every_algorithm).with(variables);
+                // One grid holds all ranks, so this also runs under tools that take kernels one at a time.
+                if matches!(self.on, On::Gpu) {
+                    self.add("one_grid", one_thread(3), properties::every_algorithm)
+                        .with(&[ONE_GPU])
+                        .with(variables);
+                }
+            }
+        }
+        self.add("every_call", one_thread(3), properties::every_call).with(&[ONE_GPU]);
+        self.add("every_call", apart(4), properties::every_call);
+        self.add("every_call", processes(8), properties::every_call).with(&[("NCCL_MAX_CTAS", "16")]);
+        self.add("every_call", processes(3), properties::every_call).with(&[("NCCL_MAX_CTAS", "1")]);
+        self.add("every_call", processes(3), properties::every_call).with(&[("NCCL_BUFFSIZE", "1")]);
+        self.add("transfers_match_in_order", processes(10), groups::transfers_match_in_order)
+            .with(&[("NCCL_MAX_CTAS", "1")]);
+        self.add("transport", processes(2), links::are_as_asked_and_leave_nothing).with(&[SHARED_MEMORY]);
+        self.add("beside_host_ranks", processes(3), properties::every_call).with_host_ranks = true;
+        self.add("two_graphs_on_two_streams", processes(3), order::two_graphs_on_two_streams);
+        self.add("graph_beside_eager_calls", processes(3), order::graph_beside_eager_calls);
+        self.add("destroyed_previous_stream", processes(3), order::destroyed_previous_stream);
+        self.add("graph_of_groups", processes(3), order::graph_of_groups);
+        self.add("graph_of_groups", one_thread(4), order::graph_of_groups).with(&[ONE_GPU]);
+        self.add("current_device_is_kept", processes(2), order::current_device_is_kept);
+        self.add("stream_of_another_device", one_thread(2), bad_input::stream_of_another_device).gpus = 2;
+    }
+
+    /// A rank on each GPU of an emulated machine, started in every way.
+    fn for_machine(&mut self, gpus: usize) {
+        for start in
+            [one_thread(gpus), threads(gpus), processes(gpus), two_processes_of(gpus / 2), apart(gpus)]
+        {
+            self.add("links", start, links::are_as_the_machine_allows);
+            self.add("mix", start, mix::run);
+        }
+        self.add("every_algorithm", one_thread(gpus), properties::every_algorithm);
+        self.add(
+            "groups_span_communicators",
+            two_processes_of(gpus / 2),
+            groups::span_communicators_and_streams,
+        );
+    }
+}
