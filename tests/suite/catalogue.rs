@@ -149,7 +149,7 @@ impl Catalogue {
             self.add("links", start, links::are_as_the_machine_allows);
             self.add("mix", start, mix::run);
         }
-        self.add("every_algorithm", one_thread(gpus), properties::every_algorithm);
+        self.add("every_call", one_thread(gpus), properties::every_call);
         self.add(
             "groups_span_communicators",
             two_processes_of(gpus / 2),

@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::time::Duration;
 
 use allfold_harness::ranks::{self, Worker};
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use emulator::Machine;
 use libtest_mimic::Trial;
 
@@ -104,17 +104,22 @@ impl Scenario {
             On::Emulated(_, machine) => (machine.gpus(), emulation(machine.clone())?),
         };
         ensure!(gpus >= self.gpus, "the trial needs {} GPUs, and there are {gpus}", self.gpus);
-        ranks::launch(self.start.processes, self.start.threads, TIME_LIMIT, |process, command| {
-            if !emulation.is_empty() {
-                command.env_remove("CUDA_VISIBLE_DEVICES").envs(emulation.clone());
-            }
-            command.arg(self.name()).envs(self.variables.iter().copied());
-            if gpus == 0 || (self.with_host_ranks && process % 2 == 1) {
-                command.env("CUDA_VISIBLE_DEVICES", "");
-            } else if self.start.apart {
-                command.env("CUDA_VISIBLE_DEVICES", (process % gpus).to_string());
-            }
-        })
+        // Many scenarios provoke messages, so these are shown only with a failure.
+        let messages = tempfile::NamedTempFile::new()?;
+        let outcome =
+            ranks::launch(self.start.processes, self.start.threads, TIME_LIMIT, |process, command| {
+                if !emulation.is_empty() {
+                    command.env_remove("CUDA_VISIBLE_DEVICES").envs(emulation.clone());
+                }
+                command.stderr(messages.as_file().try_clone().expect("a free descriptor"));
+                command.arg(self.name()).envs(self.variables.iter().copied());
+                if gpus == 0 || (self.with_host_ranks && process % 2 == 1) {
+                    command.env("CUDA_VISIBLE_DEVICES", "");
+                } else if self.start.apart {
+                    command.env("CUDA_VISIBLE_DEVICES", (process % gpus).to_string());
+                }
+            });
+        outcome.or_else(|error| bail!("{error}\n{}", std::fs::read_to_string(&messages)?))
     }
 }
 
