@@ -23,7 +23,6 @@ pub fn are_as_the_machine_allows(world: &mut World) -> Result<()> {
     }
     world.worker.barrier()?;
     let team = world.connect()?;
-    world.check_all_reduce(&team)?;
     let text = std::fs::read_to_string(&log)?;
     world.worker.barrier()?;
     leads_process.then(|| std::fs::remove_file(&log)).transpose()?;
@@ -52,6 +51,7 @@ pub fn are_as_the_machine_allows(world: &mut World) -> Result<()> {
     for (warning, words) in warnings.iter().zip(expected) {
         assert!(words.iter().all(|words| warning.contains(words)), "expected {words:?} in {warning:?}");
     }
+    world.check_all_reduce(&team)?;
     team.destroy()
 }
 

@@ -38,7 +38,7 @@ fn main() -> Result<()> {
             let document = measure(ranks, gpus, graph_launches, against.as_deref())?;
             if line == 0 && graph_launches == 0 {
                 let other = document["against"].as_str().map(|it| format!(" / version {it} (ratio)"));
-                let device = &document["device"];
+                let device = document["device"].as_str().unwrap_or_default();
                 println!("float32 all-reduce on {device}, µs: allfold{}\n", other.unwrap_or_default());
                 println!("| Ranks | Mode | {} |\n|{}", SIZES.join(" | "), "---|".repeat(2 + SIZES.len()));
             }
