@@ -1,9 +1,12 @@
 //! Every operation, type and operator against the reference, with seeded sizes, roots and alignments.
 
+use std::time::Duration;
+
 use allfold::{Collective, DataType};
 use allfold_harness::{Case, Operation, Operator};
 use anyhow::Result;
 
+use crate::staged::Staged;
 use crate::world::{LIBRARY, World};
 
 /// Calls that are enqueued before any is waited for.
@@ -53,6 +56,23 @@ fn part_bytes(random: &mut fastrand::Rng, most: usize, parts: usize) -> usize {
         1..12 => (edge << random.u32(..(most / 48_000).ilog2())) + random.usize(..17) - 8,
         _ => random.usize(..most / 24) >> random.u8(..20),
     }
+}
+
+/// Counts start just below the wrap of LL's flags. Each message is the longest so far and its sender is late,
+/// so the receiver polls words that no message has written.
+pub fn ll_flags_wrap(world: &mut World) -> Result<()> {
+    let team = world.connect()?;
+    for operation in [Operation::Collective(Collective::Broadcast(0)), Operation::Shift(1)] {
+        for message in 1..=24 {
+            let staged = [Staged::new(&team, team.case(operation, 4 * message))?];
+            let delay = Duration::from_millis(if world.own.start == 0 { 20 } else { 0 });
+            world.run(&staged, || {
+                std::thread::sleep(delay);
+                staged[0].enqueue()
+            })?;
+        }
+    }
+    team.destroy()
 }
 
 /// Rank 1 gives zeros and a few marks. On the host its pages stay untouched, and cost nothing.
