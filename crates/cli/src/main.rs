@@ -1,6 +1,7 @@
 //! The `allfold` command.
 
 mod bench;
+mod topo;
 
 use clap::Parser;
 
@@ -10,11 +11,14 @@ use clap::Parser;
 enum Command {
     /// Time a collective over a range of sizes, and check its results
     Bench(bench::Options),
+    /// Describe a machine: its devices, the paths between its GPUs, their nearest NICs, and rings
+    Topo(topo::Options),
 }
 
 fn main() -> std::process::ExitCode {
     let outcome = match Command::parse() {
         Command::Bench(options) => bench::run(&options),
+        Command::Topo(options) => topo::run(&options),
     };
     outcome.map_or_else(
         |error| {

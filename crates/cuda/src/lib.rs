@@ -8,7 +8,7 @@ mod driver;
 mod graph;
 mod memory;
 mod module;
-mod nvlink;
+mod nvml;
 mod stream;
 
 pub use context::{Context, Device, Entered};
@@ -16,5 +16,5 @@ pub use driver::{Error, Result, driver_version, version_text};
 pub use graph::{Capture, Graph, Node, relax_capture_mode};
 pub use memory::{DeviceMemory, ImportedMemory, IpcHandle, PinnedRange, ShareableMemory, is_known_to_cuda};
 pub use module::{Function, Module, Shape};
-pub use nvlink::has_nvlink;
+pub use nvml::{GpuFacts, gpu_facts, has_nvlink};
 pub use stream::{Event, OwnedStream, Stream};

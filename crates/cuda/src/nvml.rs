@@ -1,16 +1,45 @@
-//! The one fact about GPUs that the driver does not give.
+//! The facts about GPUs that the driver does not give.
 
 use std::sync::LazyLock;
 
 use nvml_wrapper::Nvml;
 use nvml_wrapper::enum_wrappers::device::{P2pCapabilitiesIndex, P2pStatus};
+use nvml_wrapper::error::NvmlError;
 use uuid::Uuid;
+
+static NVML: LazyLock<Option<Nvml>> = LazyLock::new(|| Nvml::init().ok());
 
 /// Whether NVML says that P2P between two GPUs goes over NVLink. They need not be visible to CUDA.
 pub fn has_nvlink(a: [u8; 16], b: [u8; 16]) -> bool {
-    static NVML: LazyLock<Option<Nvml>> = LazyLock::new(|| Nvml::init().ok());
     let Some(nvml) = &*NVML else { return false };
     let device = |uuid| nvml.device_by_uuid(format!("GPU-{}", Uuid::from_bytes(uuid)));
     let status = device(a).and_then(|a| a.p2p_status(&device(b)?, P2pCapabilitiesIndex::NvLink));
     matches!(status, Ok(P2pStatus::Ok))
+}
+
+pub struct GpuFacts {
+    pub bus_id: String,
+    /// The compute capability as in "sm_90".
+    pub architecture: u32,
+    /// For each active NVLink, the bus id of its far end, if NVML tells.
+    pub nvlinks: Vec<Option<String>>,
+}
+
+/// Every GPU of the machine that this process may use, whether CUDA sees it or not. Empty with no NVML.
+pub fn gpu_facts() -> Result<Vec<GpuFacts>, NvmlError> {
+    const MOST_LINKS: u32 = 36;
+    let Some(nvml) = &*NVML else { return Ok(Vec::new()) };
+    let facts = |index| {
+        let device = nvml.device_by_index(index)?;
+        let capability = device.cuda_compute_capability()?;
+        let links = (0..MOST_LINKS).map(|link| device.link_wrapper_for(link));
+        let active = links.filter(|link| link.is_active().unwrap_or(false));
+        Ok(GpuFacts {
+            bus_id: device.pci_info()?.bus_id,
+            architecture: (capability.major * 10 + capability.minor) as u32,
+            nvlinks: active.map(|link| link.remote_pci_info().ok().map(|info| info.bus_id)).collect(),
+        })
+    };
+    let all = (0..nvml.device_count()?).map(facts);
+    all.filter(|facts| !matches!(facts, Err(NvmlError::NoPermission))).collect()
 }

@@ -1,0 +1,19 @@
+//! One machine's CPUs, PCIe switches, GPUs, NVLinks and NICs, and the paths and rings among them.
+//!
+//! Speeds are nominal, in GB/s and for one direction.
+
+#![forbid(unsafe_code)]
+
+mod detect;
+mod hwloc_xml;
+mod machine;
+mod nccl_xml;
+mod paths;
+mod rings;
+mod xml;
+
+pub use detect::DetectedGpu;
+pub use machine::{BusId, Kind, Machine, Node, NvLink, Peer};
+pub use paths::{Distance, Path, Uplink};
+pub use rings::Ring;
+pub use xml::{Error, Fault};

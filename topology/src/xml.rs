@@ -1,0 +1,164 @@
+//! Reads a topology file into elements that know their place, and hands it to the reader of its format.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use quick_xml::events::{BytesStart, Event};
+
+use crate::machine::MOST_GPUS;
+use crate::{Machine, hwloc_xml, nccl_xml};
+
+const MOST_BYTES: usize = 8 << 20;
+const MOST_DEPTH: usize = 64;
+/// CPUs, switches, slots and devices. Readers look through them for each new one.
+const MOST_NODES: usize = 4096;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot read {0}: {1}")]
+    Unreadable(PathBuf, std::io::Error),
+    #[error("{0}: the file has over {mib} MiB, which is too much for a topology", mib = MOST_BYTES >> 20)]
+    TooLarge(PathBuf),
+    #[error("{0}:{1}")]
+    Damaged(PathBuf, Fault),
+}
+
+/// What is wrong with a text, and where.
+#[derive(Debug, thiserror::Error)]
+#[error("{line}:{column}: {text}")]
+pub struct Fault {
+    line: usize,
+    column: usize,
+    text: String,
+}
+
+/// The byte at which a text is wrong, and how.
+pub(crate) type Result<T> = std::result::Result<T, (usize, String)>;
+
+#[derive(Default)]
+pub(crate) struct Element {
+    pub name: String,
+    pub text: String,
+    pub children: Vec<Element>,
+    attributes: Vec<(String, String)>,
+    offset: usize,
+}
+
+impl Machine {
+    /// Reads NCCL's XML or hwloc's.
+    pub fn load(path: &Path) -> std::result::Result<Self, Error> {
+        let mut bytes = Vec::new();
+        let read =
+            std::fs::File::open(path).and_then(|it| it.take(MOST_BYTES as u64 + 1).read_to_end(&mut bytes));
+        if read.map_err(|error| Error::Unreadable(path.into(), error))? > MOST_BYTES {
+            return Err(Error::TooLarge(path.into()));
+        }
+        Self::parse(&String::from_utf8_lossy(&bytes)).map_err(|fault| Error::Damaged(path.into(), fault))
+    }
+
+    pub fn parse(text: &str) -> std::result::Result<Self, Fault> {
+        let text = text.trim_start_matches('\u{feff}');
+        let read = root(text).and_then(|root| match root.name.as_str() {
+            "system" => nccl_xml::read(&root),
+            "topology" => hwloc_xml::read(&root),
+            _ => Err(root.fault("is neither NCCL's <system> nor hwloc's <topology>")),
+        });
+        read.map_err(|(offset, fault)| {
+            let before = &text.as_bytes()[..offset.min(text.len())];
+            let mut lines = before.split(|&byte| byte == b'\n');
+            Fault {
+                line: lines.clone().count(),
+                column: lines.next_back().map_or(0, <[u8]>::len) + 1,
+                text: fault,
+            }
+        })
+    }
+}
+
+fn root(text: &str) -> Result<Element> {
+    if let Some(offset) = text.find('\0') {
+        return Err((offset, "the file is not UTF-8 text: save it as that".into()));
+    }
+    let (mut reader, mut open) = (quick_xml::Reader::from_str(text), vec![Element::default()]);
+    reader.config_mut().expand_empty_elements = true;
+    loop {
+        let offset = reader.buffer_position() as usize;
+        let event =
+            reader.read_event().map_err(|error| (reader.error_position() as usize, error.to_string()))?;
+        let depth = open.len() - 1;
+        match event {
+            Event::Start(_) if depth == MOST_DEPTH => {
+                return Err((offset, format!("nesting is over {depth} deep")));
+            }
+            Event::Start(_) if depth == 0 && !open[0].children.is_empty() => {
+                return Err((offset, "a second topology starts here".into()));
+            }
+            Event::Start(start) => open.push(Element::new(&start, offset)?),
+            Event::End(_) => {
+                let closed = open.pop().expect("the reader has matched the tags");
+                open[depth - 1].children.push(closed);
+            }
+            Event::Text(text) => open[depth].text.push_str(&String::from_utf8_lossy(&text)),
+            Event::Eof if depth > 0 => {
+                return Err(open[depth].fault("is never closed: the file may be cut short"));
+            }
+            Event::Eof => return open[0].children.pop().ok_or((0, "the file holds no XML".into())),
+            _ => {}
+        }
+    }
+}
+
+impl Element {
+    fn new(start: &BytesStart, offset: usize) -> Result<Self> {
+        const MOST_ATTRIBUTES: usize = 64;
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+        let mut element =
+            Self { name: text(start.name().as_ref()).to_lowercase(), offset, ..Self::default() };
+        for attribute in start.attributes() {
+            let attribute = attribute.map_err(|error| element.fault(format!("is damaged: {error}")))?;
+            let value =
+                attribute.unescape_value().map_err(|error| element.fault(format!("is damaged: {error}")))?;
+            element.attributes.push((text(attribute.key.as_ref()), value.trim().into()));
+            if element.attributes.len() > MOST_ATTRIBUTES {
+                return Err(element.fault(format!("has over {MOST_ATTRIBUTES} attributes")));
+            }
+        }
+        Ok(element)
+    }
+
+    pub fn fault(&self, text: impl std::fmt::Display) -> (usize, String) {
+        (self.offset, format!("<{}> {text}", self.name.escape_debug()))
+    }
+
+    pub fn named(&self, name: &'static str) -> impl Iterator<Item = &Self> {
+        self.children.iter().filter(move |child| child.name == name)
+    }
+
+    /// Empty if the attribute is missing.
+    pub fn get(&self, name: &str) -> &str {
+        self.attributes.iter().find(|(key, _)| key.eq_ignore_ascii_case(name)).map_or("", |(_, value)| value)
+    }
+
+    /// `kind` says in words what the value must be.
+    pub fn optional<T: FromStr>(&self, name: &str, kind: &str) -> Result<Option<T>> {
+        let text = self.get(name);
+        let value = (!text.is_empty()).then(|| text.parse()).transpose();
+        value.map_err(|_| self.fault(format!("has {name}={text:?}, which is not {kind}")))
+    }
+
+    pub fn required<T: FromStr>(&self, name: &str, kind: &str) -> Result<T> {
+        self.optional(name, kind)?.ok_or_else(|| self.fault(format!("lacks {name}")))
+    }
+
+    /// Called before an element adds to a machine.
+    pub fn check_room(&self, machine: &Machine, gpus: usize) -> Result<()> {
+        match (machine.nodes.len(), gpus) {
+            (MOST_NODES.., _) => Err(self.fault(format!("is past the limit of {MOST_NODES} devices"))),
+            (_, gpus) if gpus > MOST_GPUS => {
+                Err(self.fault(format!("is past the limit of {MOST_GPUS} GPUs")))
+            }
+            _ => Ok(()),
+        }
+    }
+}
