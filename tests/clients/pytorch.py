@@ -1,6 +1,6 @@
 """Trains a small model with DDP and FSDP on unmodified PyTorch, and compares with one process.
 
-    python3 tests/clients/pytorch.py LIBRARY PROCESSES...
+python3 tests/clients/pytorch.py LIBRARY PROCESSES...
 """
 
 import os
