@@ -131,7 +131,11 @@ impl Catalogue {
         self.add("transfers_match_in_order", processes(10), groups::transfers_match_in_order)
             .with(&[("NCCL_MAX_CTAS", "1")]);
         self.add("transport", processes(2), links::are_as_asked_and_leave_nothing).with(&[SHARED_MEMORY]);
-        self.add("ll_flags_wrap", processes(2), properties::ll_flags_wrap).with(&PROTOCOLS[..1]);
+        self.add("ll_flags_wrap", processes(2), properties::ll_flags_wrap).with(&[
+            PROTOCOLS[0],
+            ("NCCL_MAX_CTAS", "1"),
+            ("NCCL_BUFFSIZE", "1048576"),
+        ]);
         self.add("beside_host_ranks", processes(3), properties::every_call).with_host_ranks = true;
         self.add("two_graphs_on_two_streams", processes(3), order::two_graphs_on_two_streams);
         self.add("graph_beside_eager_calls", processes(3), order::graph_beside_eager_calls);
