@@ -9,7 +9,7 @@ use allfold_harness::{Case, Operation, Operator, Site};
 use anyhow::Result;
 
 use crate::staged::Staged;
-use crate::world::{LIBRARY, Member, Team, World, seed};
+use crate::world::{LIBRARY, Member, Team, World, capture, launch, seed};
 
 /// The batches that are staged together, and how often they run, each time in another order.
 const BATCHES: usize = 8;
@@ -48,7 +48,7 @@ pub fn run(world: &mut World) -> Result<()> {
             let way = match way {
                 0 => Way::InTurn,
                 1 => Way::Grouped,
-                _ => Way::Replayed(capture(&graph_team.members, &enqueue)?),
+                _ => Way::Replayed(capture_all(&graph_team.members, &enqueue)?),
             };
             batches.push((first..staged.len(), way));
         }
@@ -89,12 +89,12 @@ fn any_case(world: &mut World, team: &Team) -> Case {
 }
 
 /// Captures the streams of all members at once, each into a graph of its own.
-fn capture(members: &[Member], enqueue: &dyn Fn() -> Result<()>) -> Result<Vec<(Graph, Rc<Site>)>> {
+fn capture_all(members: &[Member], enqueue: &dyn Fn() -> Result<()>) -> Result<Vec<(Graph, Rc<Site>)>> {
     let Some((Member { site, .. }, others)) = members.split_first() else {
         return enqueue().map(|()| Vec::new());
     };
-    let ((context, stream), mut graphs) = (site.gpu().expect("graphs are for GPUs"), Vec::new());
-    let graph = Graph::capture(context, stream, || capture(others, enqueue).map(|others| graphs = others))?;
+    let mut graphs = Vec::new();
+    let graph = capture(site, || capture_all(others, enqueue).map(|others| graphs = others))?;
     graphs.push((graph, site.clone()));
     Ok(graphs)
 }
@@ -104,9 +104,6 @@ fn start(staged: &[Staged], way: &Way) -> Result<()> {
     match way {
         Way::InTurn => enqueue(),
         Way::Grouped => LIBRARY.group(enqueue),
-        Way::Replayed(graphs) => graphs.iter().try_for_each(|(graph, site)| {
-            // SAFETY: the staged buffers are verified, which waits for the stream, before they are freed.
-            Ok(unsafe { graph.launch(site.gpu().expect("graphs are for GPUs").1) }?)
-        }),
+        Way::Replayed(graphs) => graphs.iter().try_for_each(|(graph, site)| launch(graph, site)),
     }
 }

@@ -4,12 +4,12 @@
 //! orders them, and each call's stream is held up for longer than the next one's.
 
 use allfold::Collective;
-use allfold_cuda::{Device, Graph};
+use allfold_cuda::Device;
 use allfold_harness::{Buffer, Operation, Site};
 use anyhow::{Context, Result};
 
 use crate::staged::Staged;
-use crate::world::{LIBRARY, Member, Team, World};
+use crate::world::{LIBRARY, Member, Team, World, capture, launch};
 use crate::{ok, raw};
 
 const COUNT: usize = 1000;
@@ -27,16 +27,6 @@ struct Chain {
     ballast: (Buffer, usize),
     /// What every element must be after the steps so far. It stays odd among three ranks.
     expected: u32,
-}
-
-fn capture(site: &Site, enqueue: impl FnOnce() -> Result<()>) -> Result<Graph> {
-    let (context, stream) = site.gpu().context("a GPU")?;
-    Graph::capture(context, stream, enqueue)
-}
-
-fn launch(graph: &Graph, site: &Site) -> Result<()> {
-    // SAFETY: the tests wait for their streams before they free anything.
-    Ok(unsafe { graph.launch(site.gpu().context("a GPU")?.1) }?)
 }
 
 impl Chain {

@@ -5,9 +5,10 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use allfold::{Collective, DataType};
+use allfold_cuda::Graph;
 use allfold_harness::ranks::Worker;
 use allfold_harness::{Case, Endpoint, Library, Operation, Operator, Site};
-use anyhow::Result;
+use anyhow::{Context, Result};
 use nccl::{Comm, Id};
 
 use crate::staged::Staged;
@@ -50,6 +51,17 @@ pub fn assert_fails(result: c_int, code: c_int, words: &str) {
     let message = LIBRARY.last_error();
     assert_eq!(result, code, "expected {words:?}; the last error is {message:?}");
     assert!(message.contains(words), "expected {words:?} in {message:?}");
+}
+
+/// Captures what `enqueue` puts on the site's stream.
+pub fn capture(site: &Site, enqueue: impl FnOnce() -> Result<()>) -> Result<Graph> {
+    let (context, stream) = site.gpu().context("a GPU")?;
+    Graph::capture(context, stream, enqueue)
+}
+
+pub fn launch(graph: &Graph, site: &Site) -> Result<()> {
+    // SAFETY: the tests wait for their streams before they free anything.
+    Ok(unsafe { graph.launch(site.gpu().context("a GPU")?.1) }?)
 }
 
 pub struct World {
