@@ -55,9 +55,6 @@ pub fn connect(builder: &Builder, meeting: &mut Rendezvous) -> Result<Rank> {
             }))
         }
     };
-    // Nobody sends before every rank is ready.
-    meeting.all_gather(())?;
-
     let unasked_sharing = agreement.sharers > 1 && settings.sharing.is_none();
     let tuning = Tuning::new(agreement, agreement.host_ranks == 0 && whole_lines, settings);
     if rank == 0 {
@@ -66,6 +63,9 @@ pub fn connect(builder: &Builder, meeting: &mut Rendezvous) -> Result<Rank> {
             warn_of_sharing(agreement.sharers);
         }
     }
+    // No rank's init ends before all are ready, and all that init has to say is in the log.
+    meeting.all_gather(())?;
+
     Ok(Rank {
         id,
         rank,
