@@ -43,6 +43,8 @@ impl Gpu {
 #[derive(Clone, Copy, Debug)]
 pub struct Agreement {
     pub ranks: usize,
+    pub hosts: usize,
+    /// The ranks with no GPU.
     pub host_ranks: usize,
     /// The most ranks on one GPU.
     pub sharers: usize,
@@ -57,7 +59,7 @@ impl Agreement {
         let first = &profiles[0];
         let link_bytes = profiles.iter().flat_map(|it| it.settings.link_bytes).fold(usize::MAX, usize::min);
         let mut agreement =
-            Self { ranks: profiles.len(), host_ranks: 0, sharers: 0, ctas: usize::MAX, link_bytes };
+            Self { ranks: profiles.len(), hosts: 1, host_ranks: 0, sharers: 0, ctas: usize::MAX, link_bytes };
         for (rank, Profile { version, gpu, settings }) in profiles.iter().enumerate() {
             let expected = &first.version;
             ensure!(
@@ -67,6 +69,12 @@ impl Agreement {
             );
             same("NCCL_ALGO", rank, &settings.algorithms, &first.settings.algorithms)?;
             same("NCCL_PROTO", rank, &settings.protocols, &first.settings.protocols)?;
+            let (theirs, expected) = (u8::from(settings.reproducible), u8::from(first.settings.reproducible));
+            ensure!(
+                theirs == expected,
+                Usage,
+                "ALLFOLD_REPRODUCIBLE is {theirs} on rank {rank}, but {expected} on rank 0"
+            );
             let Some(Gpu { multiprocessors, .. }) = *gpu else {
                 agreement.host_ranks += 1;
                 continue;

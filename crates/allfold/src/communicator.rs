@@ -6,14 +6,9 @@ use std::sync::{Arc, Mutex};
 use allfold_control::UniqueId;
 use allfold_cuda::{Context, relax_capture_mode};
 use allfold_exec::gpu::Events;
-use allfold_exec::{Partition, Task};
-use allfold_kernels::Protocol;
-use allfold_plan::Collective;
-use allfold_transports::{AbortWord, Layout, Traffic};
+use allfold_transports::AbortWord;
 
-use crate::call::{Operation, Work};
 use crate::error::Result;
-use crate::programs::Programs;
 use crate::schedule::{self, Engine};
 use crate::tuning::Tuning;
 use crate::{AbortHandle, Call, Location, Split};
@@ -33,9 +28,7 @@ pub(crate) struct Rank {
     pub max_ctas: Option<usize>,
     /// The most blocks in one kernel.
     pub ctas: usize,
-    pub layout: Layout,
     pub tuning: Tuning,
-    pub programs: Programs,
     pub abort: AbortWord,
     pub splits: AtomicU64,
     pub events: Option<Arc<Events>>,
@@ -93,32 +86,5 @@ impl Communicator {
 impl Rank {
     pub fn check_not_aborted(&self) -> Result<()> {
         if self.abort.is_raised() { Err(allfold_control::Error::Aborted.into()) } else { Ok(()) }
-    }
-
-    /// Selects a program and links for the work.
-    pub fn bind(&self, work: &Work) -> Task<'_> {
-        let Work { input, output, bytes, arithmetic, .. } = *work;
-        let (program, collective) = match work.operation {
-            Operation::Transfer(peer, direction) => (self.programs.transfer(peer, direction), None),
-            Operation::Collective(collective) => {
-                let mut algorithms = self.tuning.algorithms(collective, bytes);
-                let program =
-                    algorithms.find_map(|algorithm| self.programs.collective(collective, algorithm));
-                (program.expect("one-shot always applies"), Some(collective))
-            }
-        };
-        let parts = collective.map_or(1, |collective: Collective| collective.parts(self.ranks));
-        let peers = if collective.is_some() { (self.ranks - 1).max(1) } else { 1 };
-        let pushed = (parts * bytes).div_ceil(program.chunks()).saturating_mul(peers);
-        let exchanges = self.tuning.has_exchanges() && program.runs_as_exchange(arithmetic);
-        let protocol = self.tuning.protocol(collective, pushed, exchanges);
-        let traffic = match collective {
-            None => Traffic::PointToPoint,
-            Some(_) if exchanges && protocol != Protocol::Simple => Traffic::Exchange,
-            Some(_) => Traffic::Collective,
-        };
-        let channel = self.layout.channel(traffic, protocol);
-        let partition = Partition::new(bytes, parts, program.chunks(), channel);
-        Task { program, channel, partition, input, output, arithmetic }
     }
 }

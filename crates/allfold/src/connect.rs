@@ -12,19 +12,21 @@ use crate::agreement::{Agreement, Gpu, Profile};
 use crate::communicator::Rank;
 use crate::error::Result;
 use crate::estate::Estate;
-use crate::programs::Programs;
+use crate::links;
 use crate::routing::Routing;
 use crate::schedule::{Engine, GpuEngine};
 use crate::settings::Settings;
-use crate::tuning::{self, Tuning};
+use crate::survey::Survey;
+use crate::tuning::{Findings, Tuning};
 
 pub fn connect(builder: &Builder, meeting: &mut Rendezvous) -> Result<Rank> {
     let Builder { id, rank, ranks, context, max_ctas, ref abort } = *builder;
     let mut settings = Settings::from_environment()?;
     settings.max_ctas = settings.max_ctas.or(max_ctas);
+    let survey = Survey::take(context)?;
     let profiles = meeting.all_gather(Profile::new(context.map(Gpu::of).transpose()?, settings.clone()))?;
     let agreement = Agreement::reach(&profiles)?;
-    let layout = tuning::layout(&agreement);
+    let layout = links::layout(&agreement);
 
     let estate = Estate::of(id);
     // Whatever is allocated goes to the estate, even if init fails.
@@ -32,7 +34,7 @@ pub fn connect(builder: &Builder, meeting: &mut Rendezvous) -> Result<Rank> {
     let _entered = context.map(|context| context.enter()).transpose()?;
     let gpu = context.map(|context| OwnedStream::new(context).map(|stream| (context, stream))).transpose()?;
     let gpu = gpu.as_ref().map(|(context, stream)| (*context, **stream));
-    let (routes, whole_lines) =
+    let (routes, fabric) =
         Routing { builder, profiles: &profiles, layout: &layout, gpu, meeting, holdings: &mut holdings }
             .run()?;
     let ports = layout.ports(&routes);
@@ -56,7 +58,10 @@ pub fn connect(builder: &Builder, meeting: &mut Rendezvous) -> Result<Rank> {
         }
     };
     let unasked_sharing = agreement.sharers > 1 && settings.sharing.is_none();
-    let tuning = Tuning::new(agreement, agreement.host_ranks == 0 && whole_lines, settings);
+    let tuning = Tuning::agree(
+        Findings { rank, survey: &survey, profiles: &profiles, agreement, layout, fabric },
+        meeting,
+    )?;
     if rank == 0 {
         tuning.warn_of_unmet_choice();
         if unasked_sharing {
@@ -73,9 +78,7 @@ pub fn connect(builder: &Builder, meeting: &mut Rendezvous) -> Result<Rank> {
         context,
         max_ctas,
         ctas: agreement.ctas,
-        layout,
         tuning,
-        programs: Programs::new(ranks, rank),
         abort: abort.clone(),
         splits: 0.into(),
         events: holdings.events.as_ref().map(Arc::clone),

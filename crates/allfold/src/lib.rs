@@ -33,11 +33,13 @@ mod communicator;
 mod connect;
 mod error;
 mod estate;
+mod links;
 mod memory;
 mod programs;
 mod routing;
 mod schedule;
 mod settings;
+mod survey;
 mod tuning;
 
 pub use allfold_control::UniqueId;

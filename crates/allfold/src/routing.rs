@@ -25,6 +25,26 @@ enum Reach {
     Lines,
 }
 
+/// How the ranks are linked. It is the same on every rank.
+pub struct Fabric {
+    /// For each rank, the number of its host. Hosts are numbered in the order of their first ranks.
+    pub hosts: Vec<usize>,
+    /// For each pair of ranks, whether they write to each other's GPU memory.
+    pub p2p: Vec<Vec<bool>>,
+    /// Whether a warp's store of 128 bytes arrives whole between any two ranks.
+    pub whole_lines: bool,
+    /// What joins the hosts, if there are several.
+    pub network: Option<Network>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Network {
+    /// RDMA, as opposed to TCP.
+    pub rdma: bool,
+    /// The least that a host's NICs in use carry together, in GB/s each way, if their speeds are known.
+    pub speed: Option<f64>,
+}
+
 pub struct Routing<'a, 'b> {
     pub builder: &'a Builder,
     pub profiles: &'a [Profile],
@@ -36,8 +56,8 @@ pub struct Routing<'a, 'b> {
 }
 
 impl Routing<'_, '_> {
-    /// Returns the route to each rank, and whether 128 bytes arrive whole between any two.
-    pub fn run(mut self) -> Result<(Vec<Route>, bool)> {
+    /// Returns the route to each rank.
+    pub fn run(mut self) -> Result<(Vec<Route>, Fabric)> {
         let Builder { rank, ranks, context, .. } = *self.builder;
         let (direct, reach) = self.try_p2p()?;
         let reaches = self.meeting.all_gather(reach)?;
@@ -70,7 +90,9 @@ impl Routing<'_, '_> {
         let shared = self.holdings.views.len() / 2;
         let direct = ranks - 1 - shared;
         log::info!("rank {rank} of {ranks} reaches {direct} peers by P2P and {shared} by shared memory");
-        Ok((routes, pairs().all(|(a, b)| *between(a, b) == Reach::Lines)))
+        let p2p = (0..ranks).map(|a| (0..ranks).map(|b| *between(a, b) >= Reach::Words).collect()).collect();
+        let whole_lines = pairs().all(|(a, b)| *between(a, b) == Reach::Lines);
+        Ok((routes, Fabric { hosts: vec![0; ranks], p2p, whole_lines, network: None }))
     }
 
     /// Maps each peer's arena and tests the link. Returns the routes that could be mapped, and what this

@@ -17,6 +17,8 @@ pub struct Settings {
     /// Whether ranks may share a GPU, if the user said.
     pub sharing: Option<bool>,
     pub orders_graphs: bool,
+    /// Whether every fold must be in rank order.
+    pub reproducible: bool,
 }
 
 impl Settings {
@@ -43,6 +45,7 @@ impl Settings {
             shared_memory: flag("NCCL_SHM_DISABLE")? != Some(true),
             sharing: flag("NCCL_MULTI_RANK_GPU_ENABLE")?,
             orders_graphs: flag("NCCL_GRAPH_MIXING_SUPPORT")? != Some(false),
+            reproducible: flag("ALLFOLD_REPRODUCIBLE")? == Some(true),
         })
     }
 }
@@ -121,16 +124,14 @@ pub(crate) mod tests {
 
     #[test]
     fn lists_are_read_as_people_type_them() {
-        for text in [
-            "Ring,Tree",
-            " ring , TREE,\r\n",
-            "tree,nvls,ring",
-            "^OneShot, twoshot",
-            "AllReduce : Ring,Tree;",
-        ] {
+        for text in ["Ring,Tree", " ring , TREE,\r\n", "tree,nvls,ring", "AllReduce : Ring,Tree;"] {
             assert_eq!(allowed(text, Collective::AllReduce), ["Ring", "Tree"], "{text:?}");
         }
-        assert_eq!(allowed("", Collective::AllGather).len(), 4);
+        assert_eq!(
+            allowed("^OneShot, twoshot", Collective::AllReduce),
+            allowed("", Collective::AllReduce)[2..]
+        );
+        assert_eq!(allowed("", Collective::AllGather).len(), Algorithm::ALL.len());
         assert_eq!(allowed("ring;allreduce:tree", Collective::AllReduce), ["Tree"]);
         assert_eq!(allowed("ring;allreduce:tree", Collective::Broadcast(3)), ["Ring"]);
     }

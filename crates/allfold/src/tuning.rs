@@ -1,96 +1,96 @@
-//! The size of the links, and the algorithm and protocol for each call.
+//! The algorithm and protocol for each call.
 
-use allfold_exec::gpu::TEAMS_PER_BLOCK;
-use allfold_kernels::{EXCHANGE_RANKS, Protocol, UNIT_BYTES, exchange_units};
+use allfold_control::Rendezvous;
+use allfold_exec::{Partition, Task};
+use allfold_kernels::Protocol;
 use allfold_plan::{Algorithm, Collective};
-use allfold_transports::{Layout, Queues, Traffic};
+use allfold_transports::{Layout, Traffic};
 
-use crate::agreement::Agreement;
-use crate::settings::{Choices, Settings};
+use crate::agreement::{Agreement, Profile};
+use crate::call::{Operation, Work};
+use crate::error::Result;
+use crate::programs::Programs;
+use crate::routing::Fabric;
+use crate::settings::Choices;
+use crate::survey::Survey;
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
-/// The slots that all ranks on a GPU use for a large call. This much stays in its second-level cache.
-const CACHED_BYTES: usize = 32 * MIB;
-
-/// The links of a communicator.
-pub fn layout(agreement: &Agreement) -> Layout {
-    let Agreement { ranks, host_ranks, sharers, ctas, link_bytes } = *agreement;
-    let peers = (ranks - 1).max(1);
-    Layout::new(ranks, |traffic, protocol| {
-        // The CPU executor speaks Simple only.
-        if host_ranks > 0 && protocol != Protocol::Simple {
-            return Queues::default();
-        }
-        let queues = |lanes: usize, slots: usize, bytes: usize| {
-            let units = (bytes.min(link_bytes) / (lanes * slots * UNIT_BYTES)).clamp(1, 256);
-            // Warps take four units at a time.
-            Queues { lanes, slots, slot_bytes: if units > 4 { units / 4 * 4 } else { units } * UNIT_BYTES }
-        };
-        if host_ranks == ranks {
-            return queues(1, 4, 256 * KIB);
-        }
-        let in_cache = |rank_bytes: usize| rank_bytes.min(CACHED_BYTES / sharers);
-        let (slots, rank_bytes) = match (traffic, protocol) {
-            (Traffic::Exchange, _) => return exchange_queues(agreement, protocol),
-            (Traffic::Collective, Protocol::Ll) => (8, 4 * MIB),
-            (Traffic::Collective, Protocol::Ll128) => (2, in_cache(8 * MIB)),
-            (Traffic::PointToPoint, Protocol::Ll) => (4, MIB),
-            (Traffic::PointToPoint, Protocol::Ll128) => (2, 4 * MIB),
-            (_, Protocol::Simple) => (2, in_cache(16 * MIB)),
-        };
-        let lanes = match traffic {
-            // A send to every peer, a receive from every peer and a local copy fit in one launch.
-            Traffic::PointToPoint => (ctas * TEAMS_PER_BLOCK / (2 * peers + 1)).clamp(1, ctas),
-            _ => ctas,
-        };
-        queues(lanes, slots, rank_bytes / peers)
-    })
-}
-
-fn has_exchanges(agreement: &Agreement) -> bool {
-    agreement.host_ranks == 0 && (2..=EXCHANGE_RANKS).contains(&agreement.ranks)
-}
-
-/// Every warp is a lane. LL serves small calls, so it needs fewer.
-fn exchange_queues(agreement: &Agreement, protocol: Protocol) -> Queues {
-    if !has_exchanges(agreement) || protocol == Protocol::Simple {
-        return Queues::default();
-    }
-    let Agreement { ranks, sharers, ctas, .. } = *agreement;
-    let (slots, slot_bytes) = (2, exchange_units(protocol, ranks) * UNIT_BYTES);
-    // Polled slots leave the cache sooner than those that are read once.
-    let in_cache = CACHED_BYTES / 2 / (sharers * (ranks - 1) * slots * slot_bytes);
-    let lanes = (ctas * TEAMS_PER_BLOCK).min(if protocol == Protocol::Ll { 256 } else { in_cache });
-    Queues { lanes, slots, slot_bytes }
-}
 
 /// Picks for each call. It gives the same answer on every rank.
 pub struct Tuning {
     agreement: Agreement,
+    layout: Layout,
+    programs: Programs,
     whole_lines: bool,
     algorithms: Choices,
     protocols: Choices,
 }
 
+/// What init has found out. All but `rank` and `survey` is the same on every rank.
+pub struct Findings<'a> {
+    pub rank: usize,
+    pub survey: &'a Survey,
+    pub profiles: &'a [Profile],
+    pub agreement: Agreement,
+    pub layout: Layout,
+    pub fabric: Fabric,
+}
+
 impl Tuning {
-    /// `whole_lines` says that a warp's store of 128 bytes arrives whole on every link.
-    pub fn new(agreement: Agreement, whole_lines: bool, settings: Settings) -> Self {
-        Self { agreement, whole_lines, algorithms: settings.algorithms, protocols: settings.protocols }
+    pub fn agree(findings: Findings, _meeting: &mut Rendezvous) -> Result<Self> {
+        let Findings { rank, profiles, agreement, layout, fabric, .. } = findings;
+        let settings = profiles[0].settings.clone();
+        Ok(Self {
+            agreement,
+            layout,
+            programs: Programs::new(agreement.ranks, rank),
+            whole_lines: fabric.whole_lines,
+            algorithms: settings.algorithms,
+            protocols: settings.protocols,
+        })
+    }
+
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// Selects a program and links for the work.
+    pub fn bind(&self, work: &Work) -> Task<'_> {
+        let Work { input, output, bytes, arithmetic, .. } = *work;
+        let (program, collective) = match work.operation {
+            Operation::Transfer(peer, direction) => (self.programs.transfer(peer, direction), None),
+            Operation::Collective(collective) => {
+                let mut algorithms = self.algorithms(collective, bytes);
+                let program =
+                    algorithms.find_map(|algorithm| self.programs.collective(collective, algorithm));
+                (program.expect("one-shot always applies"), Some(collective))
+            }
+        };
+        let parts = collective.map_or(1, |collective: Collective| collective.parts(self.agreement.ranks));
+        let peers = if collective.is_some() { (self.agreement.ranks - 1).max(1) } else { 1 };
+        let pushed = (parts * bytes).div_ceil(program.chunks()).saturating_mul(peers);
+        let exchanges = self.has_exchanges() && program.runs_as_exchange(arithmetic);
+        let protocol = self.protocol(collective, pushed, exchanges);
+        let traffic = match collective {
+            None => Traffic::PointToPoint,
+            Some(_) if exchanges && protocol != Protocol::Simple => Traffic::Exchange,
+            Some(_) => Traffic::Collective,
+        };
+        let channel = self.layout.channel(traffic, protocol);
+        let partition = Partition::new(bytes, parts, program.chunks(), channel);
+        Task { program, channel, partition, input, output, arithmetic }
     }
 
     /// Whether the links can carry a protocol.
-    pub fn can_use(&self, protocol: Protocol) -> bool {
-        match protocol {
-            Protocol::Ll => self.agreement.host_ranks == 0,
-            Protocol::Ll128 => self.whole_lines,
-            Protocol::Simple => true,
-        }
+    fn can_use(&self, protocol: Protocol) -> bool {
+        self.layout.channel(Traffic::Collective, protocol).queues.lanes > 0
+            && (protocol != Protocol::Ll128 || self.whole_lines)
     }
 
     /// Whether the communicator has links for exchanges.
-    pub fn has_exchanges(&self) -> bool {
-        has_exchanges(&self.agreement)
+    fn has_exchanges(&self) -> bool {
+        self.layout.lanes(Traffic::Exchange) > 0
     }
 
     /// The algorithms for a call, best first. One that applies is always among them.
@@ -136,7 +136,7 @@ impl Tuning {
         };
         if !Collective::all(0).map(Some).into_iter().chain([None]).all(met) {
             log::warn!(
-                "NCCL_PROTO={} cannot be met, so another protocol is used: LL needs every rank on a GPU, \
+                "NCCL_PROTO={} cannot be met, so another protocol is used: LL needs every rank on a GPU of one host, \
                  and LL128 needs P2P within one GPU or over NVLink",
                 self.protocols.text
             );

@@ -98,7 +98,7 @@ impl Crew<'_, '_> {
         let mut teams = 0;
         for member in self.members.iter_mut() {
             if let Some(work) = member.collectives().get(round) {
-                let task = member.rank.bind(work);
+                let task = member.rank.tuning.bind(work);
                 launch.add(&member.gpu().executor, &task, teams);
                 teams += task.partition.lanes();
             }

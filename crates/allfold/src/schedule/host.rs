@@ -20,7 +20,7 @@ pub(super) unsafe fn run(members: &mut [Member]) -> Result<()> {
         for works in member.queues() {
             queues.push(Queue {
                 member: index,
-                run: Run::new(member.rank.bind(&works[0])),
+                run: Run::new(member.rank.tuning.bind(&works[0])),
                 rest: &works[1..],
             });
         }
@@ -40,7 +40,7 @@ pub(super) unsafe fn run(members: &mut [Member]) -> Result<()> {
             if queue.run.is_done()
                 && let Some(work) = queue.rest.split_off_first()
             {
-                queue.run = Run::new(rank.bind(work));
+                queue.run = Run::new(rank.tuning.bind(work));
             }
         }
         queues.retain(|queue| !queue.run.is_done());

@@ -34,7 +34,7 @@ pub(super) fn batches<'a>(members: &[Member<'a>]) -> Vec<Vec<Transfer<'a>>> {
         for (place, work) in works.iter().enumerate() {
             transfers.push(Transfer {
                 member,
-                task: rank.bind(work),
+                task: rank.tuning.bind(work),
                 first_team: 0,
                 queue,
                 key: (place, distance),
@@ -44,7 +44,8 @@ pub(super) fn batches<'a>(members: &[Member<'a>]) -> Vec<Vec<Transfer<'a>>> {
     transfers.sort_by_key(|transfer| transfer.key);
 
     let rank = members[0].rank;
-    let most_queues = members.len() * rank.ctas * TEAMS_PER_BLOCK / rank.layout.lanes(Traffic::PointToPoint);
+    let most_queues =
+        members.len() * rank.ctas * TEAMS_PER_BLOCK / rank.tuning.layout().lanes(Traffic::PointToPoint);
     let (mut batches, mut queues) = (Vec::<Vec<Transfer>>::new(), Vec::new());
     for together in transfers.chunk_by(|a, b| a.key == b.key) {
         let new_queues =
