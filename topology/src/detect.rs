@@ -13,19 +13,19 @@ pub struct DetectedGpu {
     pub nvlinks: Vec<Option<BusId>>,
 }
 
-fn read(folder: &Path, name: &str) -> String {
+pub(crate) fn read(folder: &Path, name: &str) -> String {
     std::fs::read_to_string(folder.join(name)).unwrap_or_default().trim().into()
 }
 
 /// What a folder holds, by name.
-fn entries(folder: PathBuf) -> Vec<PathBuf> {
+pub(crate) fn entries(folder: PathBuf) -> Vec<PathBuf> {
     let mut paths: Vec<_> =
         folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()).collect();
     paths.sort();
     paths
 }
 
-fn bus_id_of(folder: &Path) -> Option<BusId> {
+pub(crate) fn bus_id_of(folder: &Path) -> Option<BusId> {
     folder.file_name()?.to_str()?.parse().ok()
 }
 
@@ -81,8 +81,7 @@ impl Machine {
         // A device's folder lies in that of the port above it, which lies in that of its switch.
         let real = folder.canonicalize().unwrap_or_default();
         let switch = real.ancestors().nth(2).and_then(|switch| self.place(switch));
-        let parent =
-            switch.unwrap_or_else(|| self.cpu(read(folder, "numa_node").parse().unwrap_or(0).max(0)));
+        let parent = switch.unwrap_or_else(|| self.cpu(read(folder, "numa_node").parse().unwrap_or(-1)));
         let speed =
             pcie_speed(&read(folder, "max_link_speed"), read(folder, "max_link_width").parse().unwrap_or(0));
         Some(self.add(Kind::Pci, parent, Some(bus_id), speed))

@@ -6,6 +6,7 @@
 
 mod detect;
 mod hwloc_xml;
+mod local;
 mod machine;
 mod nccl_xml;
 mod paths;
@@ -13,6 +14,7 @@ mod rings;
 mod xml;
 
 pub use detect::DetectedGpu;
+pub use local::Local;
 pub use machine::{BusId, Kind, Machine, Node, NvLink, Peer};
 pub use paths::{Distance, Path, Uplink};
 pub use rings::Ring;

@@ -28,19 +28,14 @@ impl fmt::Display for BusId {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Kind {
-    Cpu {
-        numa: i64,
-    },
+    /// `numa` is negative if the NUMA node is not known.
+    Cpu { numa: i64 },
     /// A switch, the card of a NIC, or a slot whose device is not known.
     Pci,
     /// `sm` is the compute capability, as in sm_90.
-    Gpu {
-        sm: Option<u32>,
-    },
+    Gpu { sm: Option<u32> },
     /// One port. Its speed is that of its network.
-    Nic {
-        name: String,
-    },
+    Nic { name: String },
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -121,6 +116,10 @@ impl Machine {
     /// A node, and then those above it.
     pub fn ancestry(&self, node: usize) -> impl Iterator<Item = usize> {
         std::iter::successors(Some(node), |&node| self.nodes[node].parent)
+    }
+
+    pub fn find_nic(&self, name: &str) -> Option<usize> {
+        self.nodes.iter().position(|node| matches!(&node.kind, Kind::Nic { name: own } if own == name))
     }
 
     pub(crate) fn find(&self, bus_id: BusId) -> Option<usize> {

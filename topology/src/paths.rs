@@ -102,7 +102,30 @@ impl Machine {
     /// For each of [`Self::gpus`]: the nearest NIC, then the fastest, then the one with the fewest GPUs so far.
     /// Equal machines give equal answers, so GPUs in the same place share a rail.
     pub fn uplinks(&self) -> Vec<Option<Uplink>> {
-        let (gpus, nics, mut users) = (self.gpus(), self.nics(), vec![0; self.nodes.len()]);
+        self.uplinks_among(&self.nics(), true)
+    }
+
+    /// For each of [`Self::gpus`], its share of these NICs, with no relay: first its uplink, and then those
+    /// that are as near and as fast, and are no GPU's uplink.
+    pub fn share_nics(&self, nics: &[usize]) -> Vec<Vec<Uplink>> {
+        let gpus = self.gpus();
+        let mut shares: Vec<_> = self.uplinks_among(nics, false).into_iter().map(Vec::from_iter).collect();
+        for &nic in nics {
+            let is_spare = shares.iter().flatten().all(|it| it.nic != nic);
+            let takers = gpus.iter().zip(&mut shares).filter(|(gpu, share)| {
+                is_spare
+                    && self.pci_path(**gpu, nic).distance == share[0].distance
+                    && self.nodes[nic].speed >= self.nodes[share[0].nic].speed
+            });
+            if let Some((_, share)) = takers.min_by_key(|(_, share)| share.len()) {
+                share.push(Uplink { nic, ..share[0] });
+            }
+        }
+        shares
+    }
+
+    fn uplinks_among(&self, nics: &[usize], relays: bool) -> Vec<Option<Uplink>> {
+        let (gpus, mut users) = (self.gpus(), vec![0; self.nodes.len()]);
         let mut choose = |options: Vec<Uplink>| {
             let slowness = |nic: usize| -(self.nodes[nic].speed.unwrap_or(0.0) * 1e3) as i64;
             let best = options.into_iter().min_by_key(|it| (it.distance, slowness(it.nic), users[it.nic]));
@@ -119,7 +142,7 @@ impl Machine {
         let near: Vec<_> = gpus.iter().map(near).collect();
 
         let far = |gpu: usize| {
-            let neighbours = gpus.iter().zip(&near).filter(|&(&other, _)| other != gpu);
+            let neighbours = gpus.iter().zip(&near).filter(|&(&other, _)| relays && other != gpu);
             let neighbours =
                 neighbours.filter(|&(&other, _)| self.path(gpu, other).distance <= Distance::NvSwitch);
             let relayed =

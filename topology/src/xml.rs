@@ -22,6 +22,8 @@ pub enum Error {
     TooLarge(PathBuf),
     #[error("{0}:{1}")]
     Damaged(PathBuf, Fault),
+    #[error("{0}: {1}")]
+    Variable(&'static str, Box<Error>),
 }
 
 /// What is wrong with a text, and where.

@@ -4,7 +4,7 @@ mod common;
 
 use std::path::Path;
 
-use allfold_topology::{DetectedGpu, Distance, Machine};
+use allfold_topology::{DetectedGpu, Distance, Local, Machine};
 use common::{check_rings, uplinks};
 
 const GEN4: &str = r#"link_speed="16.0 GT/s PCIe" link_width="16""#;
@@ -61,6 +61,21 @@ fn a_gpu_with_no_near_nic_relays_through_nvlink() {
     let machine =
         Machine::parse(&system(&[nic(0x30, "far"), near, gpu(2, fabric), gpu(3, "")].concat())).unwrap();
     assert_eq!(uplinks(&machine), ["near", "near by 0000:01:00.0", "far"]);
+}
+
+#[test]
+fn gpus_share_out_the_nics_that_are_equally_near() {
+    let slow = nic(0x25, "slow").replace("200000", "25000");
+    let pair = [gpu(1, ""), gpu(2, ""), nic(0x21, "a"), nic(0x22, "b"), nic(0x23, "c"), nic(0x24, "d"), slow];
+    let machine = Machine::parse(&system(&[switch(0x20, &pair), nic(0x30, "far")].concat())).unwrap();
+    let nics = |names: &[&str]| names.iter().map(|name| machine.find_nic(name).unwrap()).collect::<Vec<_>>();
+    let shares = |among: &[&str]| -> Vec<Vec<_>> {
+        machine.share_nics(&nics(among)).iter().map(|share| share.iter().map(|it| it.nic).collect()).collect()
+    };
+    assert_eq!(shares(&["far", "slow", "a", "b", "c", "d"]), [nics(&["a", "c"]), nics(&["b", "d"])]);
+    assert_eq!(shares(&["far", "d"]), [nics(&["d"]), nics(&["d"])]);
+    assert_eq!(shares(&["far"]), [nics(&["far"]), nics(&["far"])]);
+    assert_eq!(shares(&[]), [[], []]);
 }
 
 #[test]
@@ -173,4 +188,15 @@ fn a_machine_is_detected_from_sysfs() {
     );
     assert_eq!(uplinks(&machine), ["mlx5_0", "mlx5_0", "mlx5_0 by 0000:02:00.0"]);
     assert_eq!(machine.nics().iter().map(|&nic| machine.nodes[nic].speed).collect::<Vec<_>>(), [Some(100.0)]);
+
+    let local = Local::new(root.path(), machine.clone());
+    let cpus = |node| local.cpus_near(node);
+    write(&root.path().join("devices/system/node/node0/cpulist"), "0-2,8\n");
+    assert_eq!(cpus(gpus[0]), None, "one node");
+    write(&root.path().join("devices/system/node/node1/cpulist"), "4-5\n");
+    assert_eq!([cpus(gpus[0]), cpus(gpus[2])], [Some(vec![0, 1, 2, 8]), Some(vec![4, 5])]);
+    assert_eq!(
+        ["mlx5_0", "ib0", "lo"].map(|name| local.nic(name).and_then(cpus)),
+        [cpus(gpus[0]), cpus(gpus[0]), None]
+    );
 }

@@ -19,6 +19,8 @@ pub fn has_nvlink(a: [u8; 16], b: [u8; 16]) -> bool {
 
 pub struct GpuFacts {
     pub bus_id: String,
+    /// As the driver gives it, if NVML tells.
+    pub uuid: Option<[u8; 16]>,
     /// The compute capability as in "sm_90".
     pub architecture: u32,
     /// For each active NVLink, the bus id of its far end, if NVML tells.
@@ -36,6 +38,10 @@ pub fn gpu_facts() -> Result<Vec<GpuFacts>, NvmlError> {
         let active = links.filter(|link| link.is_active().unwrap_or(false));
         Ok(GpuFacts {
             bus_id: device.pci_info()?.bus_id,
+            uuid: device
+                .uuid()
+                .ok()
+                .and_then(|it| Some(Uuid::parse_str(it.strip_prefix("GPU-")?).ok()?.into_bytes())),
             architecture: (capability.major * 10 + capability.minor) as u32,
             nvlinks: active.map(|link| link.remote_pci_info().ok().map(|info| info.bus_id)).collect(),
         })

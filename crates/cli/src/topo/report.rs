@@ -104,6 +104,7 @@ fn describe_below(machine: &Machine, parent: Option<usize>, lines: &mut Vec<Stri
     for (at, node) in machine.nodes.iter().enumerate().filter(|(_, node)| node.parent == parent) {
         let mut line = "  ".repeat(machine.ancestry(at).count() - 1);
         line += &match node.kind {
+            Kind::Cpu { numa: ..0 } => "CPU".into(),
             Kind::Cpu { numa } => format!("CPU of NUMA node {numa}"),
             Kind::Pci => format!("PCI {}", name(node)),
             Kind::Gpu { .. } => format!("GPU {} at {}", number(&machine.gpus(), at), name(node)),
