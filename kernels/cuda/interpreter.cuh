@@ -82,7 +82,7 @@ DEVICE bool run_tile(const Task& task, const Team& team, const u32* plan, u64 of
     if (team.sync_any(stopped) || team.sync_any(!run_steps<Element, Wire>(task, team, stage, offset))) return false;
     team.each(stage.operands(), [&](u32 index) {
       const Operand operand = stage.operand(index);
-      if (operand.is_link()) release_slot<Wire>(team.ports[operand.index()], ends[index].flag);
+      if (operand.is_link()) release_slot<Wire>(team.ports[operand.index()], ends[index].flag, task, offset);
     });
   }
   return true;

@@ -45,13 +45,16 @@ DEVICE bool acquire_slot(Port& port, const Task& task, End& end) {
   return true;
 }
 
-// Called after the team's barrier, which follows every access to the slot.
+// Called after the team's barrier, which follows every access to the slot. The tile starts at `offset`.
 template <class Wire>
-DEVICE void release_slot(const Port& port, u64 flag) {
+DEVICE void release_slot(const Port& port, u64 flag, const Task& task, u64 offset) {
   if (!port.sends) {
     // A credit needs no fence: every load from the slot has returned, since its value was used.
     store_relaxed(port.post, flag);
   } else if (!Wire::FLAGGED) {
+    // No chunk is longer than the first.
+    const u64 left = task.stride - offset, length = port.post + sizeof(u64) * (1 + (u32(flag - 1) & (task.slots - 1)));
+    if (port.sends == SENDS_TO_PUMP) store_relaxed(length, left < task.tile ? left : task.tile);
     store_release(port.post, flag);
   }
 }

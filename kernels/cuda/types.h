@@ -20,6 +20,7 @@ constexpr u32 INLINE_WORDS = 252;
 constexpr u32 UPLOAD_WORDS = 1020;
 constexpr u32 EXCHANGE_RANKS = 8;
 constexpr u64 BROKEN = ~0ull;
+constexpr u64 SENDS_TO_PUMP = 2;
 
 enum class Protocol : u8 { Ll, Ll128, Simple };
 enum class Operator : u8 { Sum, Product, Min, Max };

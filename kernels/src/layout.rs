@@ -83,9 +83,13 @@ pub struct Port {
     pub poll: u64,
     /// Where this end publishes its count, in the peer's memory.
     pub post: u64,
-    /// 1 at the sending end.
+    /// 0 at the receiving end. At the sending end 1, or [`SENDS_TO_PUMP`].
     pub sends: u64,
 }
+
+/// A pump forwards the port's messages, and must know how much of a slot to take. So a word for each slot
+/// follows `post`, and gets the length of the tile before the count is published. It needs the Simple protocol.
+pub const SENDS_TO_PUMP: u64 = 2;
 
 /// A plan bound to buffers and ports.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]

@@ -3,13 +3,19 @@
 use anyhow::Result;
 use emulator::{Link, Machine};
 
-use crate::scenario::{On, Scenario, Start, Variable, one_thread, processes, threads};
+use crate::cluster::{PORTS, Wiring};
+use crate::scenario::{Network, On, REPRODUCIBLE, Scenario, Start, Variable, one_thread, processes, threads};
 use crate::world::World;
-use crate::{bad_input, groups, life_cycle, links, mix, order, properties};
+use crate::{bad_input, groups, life_cycle, links, mix, network, order, properties};
 
 const SHARED_MEMORY: Variable = ("NCCL_P2P_DISABLE", "1");
 const ONE_GPU: Variable = ("CUDA_VISIBLE_DEVICES", "0");
 const PROTOCOLS: [Variable; 3] = [("NCCL_PROTO", "LL"), ("NCCL_PROTO", "LL128"), ("NCCL_PROTO", "Simple")];
+
+/// Three hosts of three, one and two ranks, in no order.
+const UNEQUAL: &[usize] = &[0, 1, 0, 2, 0, 2];
+const TWO_BY_TWO: &[usize] = &[0, 0, 1, 1];
+const A_HOST_EACH: &[usize] = &[];
 
 const fn two_processes_of(ranks_per_thread: usize) -> Start {
     Start { ranks_per_thread, ..processes(2) }
@@ -28,6 +34,8 @@ pub fn all() -> Vec<Scenario> {
     let mut all = Catalogue { on: On::Host, scenarios: Vec::new() };
     all.for_any_rank();
     all.add("counts_beyond_32_bits", processes(2), properties::counts_beyond_32_bits);
+    all.for_networks();
+    all.for_soft_roce();
 
     all.on = On::Gpu;
     all.for_any_rank();
@@ -39,6 +47,7 @@ pub fn all() -> Vec<Scenario> {
     all.for_any_rank();
     all.for_gpus();
     all.for_machine(8);
+    all.for_gpus_on_soft_roce(&nvswitch);
     nvswitch.ipc = false;
     all.on = On::Emulated("nvswitch_without_ipc", nvswitch);
     all.add("links", apart(8), links::are_as_the_machine_allows);
@@ -83,6 +92,8 @@ impl Catalogue {
             variables: Vec::new(),
             gpus,
             with_host_ranks: false,
+            hosts: None,
+            words: Vec::new(),
             test,
         });
         self.scenarios.last_mut().expect("it was just added")
@@ -109,6 +120,92 @@ impl Catalogue {
         add("transport", &[processes(2), two_processes_of(4)], links::are_as_asked_and_leave_nothing);
         add("bad_calls", &[processes(2)], bad_input::calls);
         add("bad_handles_and_groups", &[one_thread(1)], bad_input::handles_and_groups);
+
+        let mut add = |title, start, hosts, test| {
+            _ = self.add(title, start, test).across(Network::Loopback, hosts).logs("by TCP on lo")
+        };
+        add("every_call", processes(4), TWO_BY_TWO, properties::every_call);
+        add("mix", two_by_two, A_HOST_EACH, mix::run);
+        add("split", processes(5), UNEQUAL, life_cycle::split);
+        add("transfers_match_in_order", processes(3), UNEQUAL, groups::transfers_match_in_order);
+        add("abort_ends_a_wait", processes(2), A_HOST_EACH, life_cycle::abort_ends_a_wait);
+        add("exit_loses_nothing", processes(3), A_HOST_EACH, network::exit_loses_nothing);
+        add(
+            "a_peer_that_has_left_is_named",
+            processes(2),
+            A_HOST_EACH,
+            network::a_peer_that_has_left_is_named,
+        );
+    }
+
+    fn for_networks(&mut self) {
+        use Network::{Loopback, Namespaces};
+        let (six, every) = (processes(6), network::every_collective);
+        self.add("every_call", six, properties::every_call).across(Namespaces(Wiring::TwoNics), UNEQUAL);
+        self.add("both_nics", six, network::both_nics_carry_data)
+            .across(Namespaces(Wiring::TwoNics), UNEQUAL);
+        self.add("every_collective", six, every)
+            .across(Namespaces(Wiring::Ipv6Only), UNEQUAL)
+            .with(&[REPRODUCIBLE]);
+        self.add("every_collective", six, every)
+            .across(Namespaces(Wiring::Decoys), UNEQUAL)
+            .logs("TCP on bridge0, tunnel0, eth0");
+        self.add("every_collective", six, every)
+            .across(Namespaces(Wiring::Firewall), UNEQUAL)
+            .with(&[("ALLFOLD_PORT_RANGE", PORTS)]);
+        self.add("several_ids", six, network::several_ids).across(Namespaces(Wiring::TwoNics), UNEQUAL);
+        self.add("split", processes(5), life_cycle::split).across(Namespaces(Wiring::Ipv6Only), UNEQUAL);
+
+        self.add("agreed_address", processes(3), network::agreed_address).across(Loopback, UNEQUAL);
+        self.add("within_1024_descriptors", processes(64), network::within_1024_descriptors);
+        self.add("within_1024_descriptors", processes(64), network::within_1024_descriptors)
+            .across(Loopback, A_HOST_EACH);
+        self.add("too_few_descriptors", processes(8), network::too_few_descriptors)
+            .across(Loopback, A_HOST_EACH)
+            .logs("ulimit -n");
+    }
+
+    fn on_soft_roce(
+        &mut self,
+        title: &'static str,
+        ranks: usize,
+        test: fn(&mut World) -> Result<()>,
+    ) -> &mut Scenario {
+        self.add(title, processes(ranks), test).across(Network::SoftRoce, UNEQUAL)
+    }
+
+    fn for_soft_roce(&mut self) {
+        let every = network::every_collective;
+        self.on_soft_roce("every_collective", 4, every)
+            .with(&[("NCCL_IB_HCA", "=rxe1:1"), ("NCCL_BUFFSIZE", "16384")])
+            .logs("by RDMA on rxe1, in 1 stripes");
+        self.on_soft_roce("both_ports", 3, network::both_ports_carry_data)
+            .with(&[("NCCL_IB_QPS_PER_CONNECTION", "2")])
+            .logs("by RDMA on rxe0, rxe1, in 4 stripes");
+        self.on_soft_roce("every_collective", 2, every)
+            .with(&[("NCCL_IB_GID_INDEX", "9")])
+            .logs("the hosts are joined by TCP: rank 0 cannot use")
+            .logs("no GID at NCCL_IB_GID_INDEX=9");
+        self.on_soft_roce("exit_loses_nothing", 2, network::exit_loses_nothing).logs("by RDMA");
+        self.on_soft_roce("a_peer_that_has_left_is_named", 2, network::a_peer_that_has_left_is_named)
+            .with(&[("NCCL_IB_TIMEOUT", "15")])
+            .logs("the peer did not answer");
+        self.on_soft_roce("too_little_locked_memory", 2, network::too_little_locked_memory);
+    }
+
+    /// The soft devices have no place in the machine, so they are not near any GPU.
+    fn for_gpus_on_soft_roce(&mut self, machine: &Machine) {
+        const ANYWHERE: Variable = ("NCCL_NET_GDR_LEVEL", "SYS");
+        let every = network::every_collective;
+        self.on_soft_roce("every_collective", 3, every)
+            .with(&[ANYWHERE])
+            .logs("cannot use GPUDirect RDMA")
+            .logs("by RDMA on rxe0, rxe1, in 2 stripes through host memory");
+        let mut machine = machine.clone();
+        machine.peer_memory = true;
+        self.on = On::Emulated("peer_memory", machine);
+        self.on_soft_roce("every_collective", 3, every).with(&[ANYWHERE]).logs("through GPU memory");
+        self.on_soft_roce("exit_loses_nothing", 2, network::exit_loses_nothing).logs("through host memory");
     }
 
     fn for_gpus(&mut self) {
@@ -137,6 +234,10 @@ impl Catalogue {
             ("NCCL_BUFFSIZE", "1048576"),
         ]);
         self.add("beside_host_ranks", processes(3), properties::every_call).with_host_ranks = true;
+        self.add("beside_host_ranks", processes(4), network::every_collective)
+            .across(Network::Loopback, TWO_BY_TWO)
+            .with_host_ranks = true;
+        self.add("dmabuf", one_thread(1), network::gpu_memory_is_exported);
         self.add("two_graphs_on_two_streams", processes(3), order::two_graphs_on_two_streams);
         self.add("graph_beside_eager_calls", processes(3), order::graph_beside_eager_calls);
         self.add("destroyed_previous_stream", processes(3), order::destroyed_previous_stream);

@@ -1,13 +1,16 @@
 //! Scenarios with real ranks, through NCCL's C interface: on host ranks, on emulated GPUs and on real ones.
-//! Trials for real GPUs show as ignored without one, and `--include-ignored` makes them fail.
+//! Trials show as ignored if the machine lacks what they need, and `--include-ignored` makes them fail.
 
 mod bad_input;
 mod catalogue;
+mod cluster;
 mod exports;
 mod groups;
+mod launchers;
 mod life_cycle;
 mod links;
 mod mix;
+mod network;
 mod order;
 mod properties;
 mod scenario;
@@ -19,7 +22,10 @@ use allfold_harness::ranks;
 use anyhow::{Context, Result};
 use libtest_mimic::Arguments;
 
+use crate::scenario::Means;
+
 fn main() -> Result<()> {
+    launchers::serve()?;
     ranks::serve(|worker| {
         let name = std::env::args().nth(1);
         let found = catalogue::all().into_iter().find(|scenario| Some(scenario.name()) == name);
@@ -27,9 +33,14 @@ fn main() -> Result<()> {
     })?;
 
     // The kernels of two trials might not fit on a GPU together.
-    let gpus = Device::all()?.len();
+    let means = Means {
+        gpus: Device::all()?.len(),
+        namespaces: cluster::Cluster::can_be_made(),
+        soft_roce: std::fs::exists("/sys/class/infiniband/rxe1")?,
+    };
     let mut arguments = Arguments::from_args();
-    arguments.test_threads = if gpus > 0 { Some(1) } else { arguments.test_threads };
-    let trials = catalogue::all().into_iter().map(|scenario| scenario.trial(gpus));
+    arguments.test_threads = if means.gpus > 0 { Some(1) } else { arguments.test_threads };
+    let trials = catalogue::all().into_iter().map(|scenario| scenario.trial(means));
+    let trials = trials.chain([launchers::trial(means.namespaces)]);
     libtest_mimic::run(&arguments, exports::trials().into_iter().chain(trials).collect()).exit()
 }

@@ -26,7 +26,7 @@ pub fn run(world: &mut World) -> Result<()> {
     let on_gpu = world.sites[0].gpu().is_some();
     let calls = match std::env::var("ALLFOLD_TEST_CALLS") {
         Ok(calls) => calls.parse()?,
-        Err(_) if world.is_emulated() => 500.min(3200 / world.ranks),
+        Err(_) if world.is_slow => 500.min(3200 / world.ranks),
         Err(_) if on_gpu => 100_000,
         Err(_) => 2000,
     };

@@ -142,7 +142,7 @@ pub fn graph_of_groups(world: &mut World) -> Result<()> {
     let whole = world.connect()?;
     let origin = whole.members[0].site.clone();
     let on_origin = whole.members.iter().map(|member| Member { site: origin.clone(), ..member.clone() });
-    let teams = [Team { ranks: whole.ranks, members: on_origin.collect() }, whole.on_new_streams()?];
+    let teams = [Team { members: on_origin.collect(), ..whole }, whole.on_new_streams()?];
     let operations =
         Collective::all(2).map(Operation::Collective).into_iter().chain([Operation::Shift(1); 20]);
     let mut staged = Vec::new();

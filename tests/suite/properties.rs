@@ -13,7 +13,7 @@ use crate::world::{LIBRARY, World};
 const BURST: usize = 6;
 
 pub fn every_call(world: &mut World) -> Result<()> {
-    sweep(world, true)
+    sweep(world, world.rank_order)
 }
 
 pub fn every_algorithm(world: &mut World) -> Result<()> {

@@ -1,13 +1,16 @@
 //! A scenario: a test, the machine that it runs on, and how its ranks are started.
 
 use std::io::ErrorKind;
+use std::process::Command;
 use std::time::Duration;
 
+use allfold::UniqueId;
 use allfold_harness::ranks::{self, Worker};
 use anyhow::{Result, bail, ensure};
 use emulator::Machine;
 use libtest_mimic::Trial;
 
+use crate::cluster::{Cluster, Wiring};
 use crate::world::{World, seed};
 
 const TIME_LIMIT: Duration = Duration::from_secs(300);
@@ -41,7 +44,27 @@ pub enum On {
     Emulated(&'static str, Machine),
 }
 
+/// What joins the hosts of a scenario.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Network {
+    /// TCP on loopback. Only `NCCL_HOSTID` tells the hosts apart.
+    Loopback,
+    /// Likewise, but by verbs on the two devices of ci/soft-roce.
+    SoftRoce,
+    Namespaces(Wiring),
+}
+
+/// What the machine that runs the tests has.
+#[derive(Clone, Copy)]
+pub struct Means {
+    pub gpus: usize,
+    pub namespaces: bool,
+    pub soft_roce: bool,
+}
+
 pub type Variable = (&'static str, &'static str);
+
+pub const REPRODUCIBLE: Variable = ("ALLFOLD_REPRODUCIBLE", "1");
 
 #[derive(Clone)]
 pub struct Scenario {
@@ -53,6 +76,10 @@ pub struct Scenario {
     pub gpus: usize,
     /// Whether odd processes see no GPU.
     pub with_host_ranks: bool,
+    /// With the host of each process. Processes beyond the list have a host each.
+    pub hosts: Option<(Network, &'static [usize])>,
+    /// What the ranks must have logged.
+    pub words: Vec<&'static str>,
     pub test: fn(&mut World) -> Result<()>,
 }
 
@@ -60,6 +87,20 @@ impl Scenario {
     pub fn with(&mut self, variables: &[Variable]) -> &mut Self {
         self.variables.extend(variables);
         self
+    }
+
+    pub fn across(&mut self, network: Network, hosts: &'static [usize]) -> &mut Self {
+        self.hosts = Some((network, hosts));
+        self
+    }
+
+    pub fn logs(&mut self, words: &'static str) -> &mut Self {
+        self.words.push(words);
+        self
+    }
+
+    fn network(&self) -> Option<Network> {
+        self.hosts.map(|hosts| hosts.0)
     }
 
     pub fn name(&self) -> String {
@@ -81,20 +122,33 @@ impl Scenario {
         };
         let settings: String =
             self.variables.iter().map(|(name, value)| format!("::{name}={value}")).collect();
-        format!("{place}::{}::{shape}{settings}", self.title)
+        let network = match self.network() {
+            None => String::new(),
+            Some(Network::Loopback) => "::tcp".into(),
+            Some(Network::SoftRoce) => "::soft_roce".into(),
+            Some(Network::Namespaces(wiring)) => format!("::namespaces_{wiring:?}").to_lowercase(),
+        };
+        format!("{place}{network}::{}::{shape}{settings}", self.title)
     }
 
     /// The part of one worker.
     pub fn run(&self, worker: Worker) -> Result<()> {
         let mut world = World::new(worker, self.start.ranks_per_thread)?;
+        world.is_slow |= self.network() == Some(Network::SoftRoce);
+        world.rank_order = self.hosts.is_none() || self.variables.contains(&REPRODUCIBLE);
         let _entered = world.sites[0].enter()?;
         (self.test)(&mut world)
     }
 
-    pub fn trial(self, gpus: usize) -> Trial {
-        let lacks_gpus = matches!(self.on, On::Gpu) && gpus < self.gpus;
-        let trial = Trial::test(self.name(), move || Ok(self.launch(gpus)?));
-        trial.with_ignored_flag(lacks_gpus)
+    pub fn trial(self, means: Means) -> Trial {
+        let lacks_gpus = matches!(self.on, On::Gpu) && means.gpus < self.gpus;
+        let has_network = match self.network() {
+            Some(Network::SoftRoce) => means.soft_roce,
+            Some(Network::Namespaces(_)) => means.namespaces,
+            _ => true,
+        };
+        let trial = Trial::test(self.name(), move || Ok(self.launch(means.gpus)?));
+        trial.with_ignored_flag(lacks_gpus || !has_network)
     }
 
     fn launch(&self, real_gpus: usize) -> Result<()> {
@@ -106,20 +160,54 @@ impl Scenario {
         ensure!(gpus >= self.gpus, "the trial needs {} GPUs, and there are {gpus}", self.gpus);
         // Many scenarios provoke messages, so these are shown only with a failure.
         let messages = tempfile::NamedTempFile::new()?;
-        let outcome =
-            ranks::launch(self.start.processes, self.start.threads, TIME_LIMIT, |process, command| {
-                if !emulation.is_empty() {
-                    command.env_remove("CUDA_VISIBLE_DEVICES").envs(emulation.clone());
-                }
-                command.stderr(messages.as_file().try_clone().expect("a free descriptor"));
-                command.arg(self.name()).envs(self.variables.iter().copied());
-                if gpus == 0 || (self.with_host_ranks && process % 2 == 1) {
-                    command.env("CUDA_VISIBLE_DEVICES", "");
-                } else if self.start.apart {
-                    command.env("CUDA_VISIBLE_DEVICES", (process % gpus).to_string());
-                }
-            });
-        outcome.or_else(|error| bail!("{error}\n{}", std::fs::read_to_string(&messages)?))
+        let cluster = match self.hosts {
+            Some((Network::Namespaces(wiring), hosts)) => {
+                Some(Cluster::new(wiring, hosts.iter().max().unwrap_or(&0) + 1)?)
+            }
+            _ => None,
+        };
+        let command = |process: usize| {
+            let mut command = self.command(process, cluster.as_ref())?;
+            if !emulation.is_empty() {
+                command.env_remove("CUDA_VISIBLE_DEVICES").envs(emulation.clone());
+            }
+            command.stderr(messages.as_file().try_clone()?);
+            if !self.words.is_empty() {
+                command.env("NCCL_DEBUG", "INFO").stdout(messages.as_file().try_clone()?);
+            }
+            command.arg(self.name()).envs(self.variables.iter().copied());
+            if gpus == 0 || (self.with_host_ranks && process % 2 == 1) {
+                command.env("CUDA_VISIBLE_DEVICES", "");
+            } else if self.start.apart {
+                command.env("CUDA_VISIBLE_DEVICES", (process % gpus).to_string());
+            }
+            Ok(command)
+        };
+        let commands = (0..self.start.processes).map(command).collect::<Result<_>>()?;
+        let id = cluster
+            .as_ref()
+            .map_or_else(|| UniqueId::fresh(false), |it| UniqueId::at("the cluster", &it.door()))?;
+        let outcome = ranks::launch(id, commands, self.start.threads, TIME_LIMIT);
+        let text = std::fs::read_to_string(&messages)?;
+        outcome.or_else(|error| bail!("{error}\n{text}"))?;
+        self.words
+            .iter()
+            .try_for_each(|words| Ok(ensure!(text.contains(words), "expected {words:?} in\n{text}")))
+    }
+
+    /// Starts a process on its host.
+    fn command(&self, process: usize, cluster: Option<&Cluster>) -> Result<Command> {
+        let mut command = ranks::local_command(self.start.threads)?;
+        let Some((network, hosts)) = self.hosts else { return Ok(command) };
+        let host = hosts.get(process).copied().unwrap_or(process);
+        if let Some([program, words @ ..]) = cluster.map(|cluster| cluster.enter(host)) {
+            let inner = std::mem::replace(&mut command, Command::new(program));
+            command.args(words).arg(inner.get_program()).env_remove("NCCL_SOCKET_IFNAME");
+        } else {
+            command.env("NCCL_HOSTID", format!("host {host}"));
+        }
+        command.envs((network != Network::SoftRoce).then_some(("NCCL_IB_DISABLE", "1")));
+        Ok(command)
     }
 }
 

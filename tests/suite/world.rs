@@ -72,12 +72,17 @@ pub struct World {
     pub sites: Vec<Rc<Site>>,
     /// The same on every thread.
     pub random: fastrand::Rng,
+    /// The GPUs or the whole machine are emulated.
+    pub is_slow: bool,
+    /// Whether the library promises to fold in rank order.
+    pub rank_order: bool,
 }
 
 /// This thread's ranks of one communicator.
 #[derive(Clone)]
 pub struct Team {
     pub ranks: usize,
+    pub rank_order: bool,
     pub members: Vec<Member>,
 }
 
@@ -99,7 +104,7 @@ impl Team {
     pub fn on_new_streams(&self) -> Result<Self> {
         let moved =
             |member: &Member| Ok(Member { site: Site::new(member.site.context())?.into(), ..member.clone() });
-        Ok(Self { ranks: self.ranks, members: self.members.iter().map(moved).collect::<Result<_>>()? })
+        Ok(Self { members: self.members.iter().map(moved).collect::<Result<_>>()?, ..*self })
     }
 
     /// A float sum.
@@ -112,7 +117,7 @@ impl Team {
             data_type: DataType::F32,
             operator: Operator::Sum,
             seed,
-            rank_order: true,
+            rank_order: self.rank_order,
         }
     }
 
@@ -127,16 +132,14 @@ impl World {
         let own = worker.index * each..(worker.index + 1) * each;
         let ranks = worker.workers * each;
         let sites = own.clone().map(|rank| Site::of_rank(rank).map(Rc::new)).collect::<Result<_>>()?;
-        Ok(Self { worker, ranks, own, sites, random: fastrand::Rng::with_seed(seed() << 8 | ranks as u64) })
-    }
-
-    pub fn is_emulated(&self) -> bool {
-        emulator::Machine::of_process().is_some()
+        let (random, is_slow) =
+            (fastrand::Rng::with_seed(seed() << 8 | ranks as u64), emulator::Machine::of_process().is_some());
+        Ok(Self { worker, ranks, own, sites, random, is_slow, rank_order: true })
     }
 
     /// A size for real hardware, made smaller under emulation.
     pub fn scaled(&self, size: usize) -> usize {
-        if self.is_emulated() { size / 32 } else { size }
+        if self.is_slow { size / 32 } else { size }
     }
 
     pub fn new_id(&mut self) -> Result<Id> {
@@ -187,7 +190,7 @@ impl World {
             ok!(ncclCommUserRank(comm, &raw mut rank));
             members.push(Member { comm, rank: rank as usize, site: site.clone() });
         }
-        Ok(Team { ranks: ranks as usize, members })
+        Ok(Team { ranks: ranks as usize, rank_order: self.rank_order, members })
     }
 
     /// Runs the cases back to back, and checks them.

@@ -1,13 +1,13 @@
 //! Where things lie in an inbox, and the ports that follow from that.
 
-use allfold_kernels::{Port, Protocol, UNIT_BYTES};
+use allfold_kernels::{Port, Protocol, SENDS_TO_PUMP, UNIT_BYTES};
 
 /// Each counter has a cache line to itself.
-const LINE: usize = 128;
+pub(crate) const LINE: usize = 128;
 
 /// Counts have 64 bits and never wrap, but LL's flags hold only the low 32. Counts start just below that wrap,
 /// so that every run crosses it early. The gap lets each slot be written once before it.
-const FIRST_COUNT: u64 = (1 << 32) - 12;
+pub(crate) const FIRST_COUNT: u64 = (1 << 32) - 12;
 
 /// Each kind of traffic has links of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,13 +75,26 @@ pub struct Route {
     pub inbox: u64,
     /// The peer's, which we write.
     pub outbox: u64,
+    /// If a pump carries the links, where the counters of the inbox and of the outbox lie. They are apart
+    /// from the slots, so that the CPU can poll them while the slots are on the GPU.
+    pub pumped: Option<[u64; 2]>,
+}
+
+/// One lane of one channel, with its offsets in an inbox.
+pub(crate) struct Link {
+    pub lane: usize,
+    pub queues: Queues,
+    /// The line that announces slots, which the line of credits follows.
+    counters: u64,
+    /// The same, among the counters of a pumped route.
+    pub pumped_counters: u64,
+    pub slots: u64,
 }
 
 /// The layout of every inbox of a communicator.
 #[derive(Clone, Debug)]
 pub struct Layout {
     channels: Vec<Channel>,
-    ranks: usize,
     inbox_bytes: usize,
 }
 
@@ -105,7 +118,7 @@ impl Layout {
                 first_port += queues.lanes * 2 * ranks;
             }
         }
-        Self { channels, ranks, inbox_bytes: offset.next_multiple_of(LARGEST_PAGE) }
+        Self { channels, inbox_bytes: offset.next_multiple_of(LARGEST_PAGE) }
     }
 
     pub fn channel(&self, traffic: Traffic, protocol: Protocol) -> &Channel {
@@ -120,17 +133,35 @@ impl Layout {
             .fold(0, usize::max)
     }
 
-    /// The bytes of all inboxes of one rank.
-    pub fn rank_bytes(&self) -> usize {
-        (self.ranks - 1) * self.inbox_bytes
+    /// The bytes of the inboxes that one of a host's ranks has for the others.
+    pub fn rank_bytes(&self, local_ranks: usize) -> usize {
+        (local_ranks - 1) * self.inbox_bytes
     }
 
     pub(crate) fn inbox_bytes(&self) -> usize {
         self.inbox_bytes
     }
 
-    pub(crate) fn ranks(&self) -> usize {
-        self.ranks
+    /// The bytes of the counters of one pumped inbox.
+    pub(crate) fn counter_bytes(&self) -> usize {
+        self.links().count() * 2 * LINE
+    }
+
+    pub(crate) fn links(&self) -> impl Iterator<Item = Link> {
+        let lanes = self
+            .channels
+            .iter()
+            .flat_map(|channel| (0..channel.queues.lanes).map(move |lane| (channel, lane)));
+        lanes.enumerate().map(|(index, (&Channel { queues, offset, .. }, lane))| {
+            let counters = (offset + lane * queues.lane_bytes()) as u64;
+            Link {
+                lane,
+                queues,
+                counters,
+                pumped_counters: (index * 2 * LINE) as u64,
+                slots: counters + 2 * LINE as u64,
+            }
+        })
     }
 
     /// Where the inbox that `writer` writes lies among those of `owner`.
@@ -141,22 +172,23 @@ impl Layout {
     /// A rank's table of ports, from its route to each rank. Its ports to itself are never used.
     pub fn ports(&self, routes: &[Route]) -> Vec<Port> {
         let mut ports = Vec::new();
-        for channel in &self.channels {
-            for lane in 0..channel.queues.lanes {
-                let ready = (channel.offset + lane * channel.queues.lane_bytes()) as u64;
-                let (credit, slots) = (ready + LINE as u64, ready + 2 * LINE as u64);
-                for &Route { inbox, outbox } in routes {
-                    let port = |slots, poll, post, sends| Port {
-                        count: FIRST_COUNT,
-                        seen: FIRST_COUNT,
-                        slots,
-                        poll,
-                        post,
-                        sends,
-                    };
-                    ports.push(port(inbox + slots, inbox + ready, outbox + credit, 0));
-                    ports.push(port(outbox + slots, inbox + credit, outbox + ready, 1));
-                }
+        for link in self.links() {
+            for &Route { inbox, outbox, pumped } in routes {
+                let [own, theirs] = match pumped {
+                    Some(counters) => counters.map(|counters| counters + link.pumped_counters),
+                    None => [inbox + link.counters, outbox + link.counters],
+                };
+                let (credit, sends) = (LINE as u64, if pumped.is_some() { SENDS_TO_PUMP } else { 1 });
+                let port = |slots, poll, post, sends| Port {
+                    count: FIRST_COUNT,
+                    seen: FIRST_COUNT,
+                    slots,
+                    poll,
+                    post,
+                    sends,
+                };
+                ports.push(port(inbox + link.slots, own, theirs + credit, 0));
+                ports.push(port(outbox + link.slots, own + credit, theirs, sends));
             }
         }
         ports

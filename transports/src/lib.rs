@@ -2,10 +2,13 @@
 //!
 //! Each rank has an inbox for each peer, which holds everything that the peer writes to it: slots,
 //! the counters that announce them, and credits. The [`Layout`] of an inbox is the same everywhere.
-//! A transport only decides where an inbox lies: in GPU memory ([`p2p`]) or in host memory ([`shm`]).
+//! Within a host, transports number the ranks of that host from 0.
+//! A transport only decides where an inbox lies: in GPU memory ([`p2p`]), in host memory ([`shm`]), or on two
+//! hosts at once ([`net`]).
 
 mod abort;
 mod layout;
+pub mod net;
 pub mod p2p;
 pub mod probe;
 pub mod shm;
@@ -18,6 +21,6 @@ pub use layout::{Channel, Direction, Layout, Queues, Route, Traffic, port_index}
 pub enum Error {
     #[error(transparent)]
     Cuda(#[from] allfold_cuda::Error),
-    #[error("cannot map shared memory: {0}")]
+    #[error("cannot map memory for links: {0}")]
     System(#[from] std::io::Error),
 }

@@ -31,12 +31,12 @@ impl Arena {
     /// Allocates the arena, and waits while `stream` clears it.
     pub fn new(
         context: Context,
-        layout: &Layout,
+        bytes: usize,
         stream: Stream,
     ) -> std::result::Result<Arc<Self>, crate::Error> {
-        let memory = DeviceMemory::new(context, layout.rank_bytes())?;
+        let memory = DeviceMemory::new(context, bytes)?;
         // SAFETY: the range is the allocation, and freeing it waits for the stream.
-        unsafe { stream.fill(memory.address(), 0, layout.rank_bytes()) }?;
+        unsafe { stream.fill(memory.address(), 0, bytes) }?;
         stream.synchronize()?;
         let mut name = [0; 16];
         rustix::rand::getrandom(&mut name, rustix::rand::GetRandomFlags::empty())
@@ -79,6 +79,7 @@ impl Arena {
         Route {
             inbox: self.memory.address() + layout.inbox_offset(rank, peer),
             outbox: peer_address + layout.inbox_offset(peer, rank),
+            pumped: None,
         }
     }
 }

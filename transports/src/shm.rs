@@ -1,6 +1,6 @@
 //! Inboxes in shared host memory, for host ranks and for GPUs that cannot reach each other.
 //!
-//! A communicator has one anonymous file with room for every pair. It is passed by descriptor, so it
+//! A communicator has one anonymous file on each host, with room for every pair there. It is passed by descriptor, so it
 //! needs no /dev/shm and ends with its last user. Pages that nobody touches cost nothing.
 
 use std::os::fd::OwnedFd;
@@ -13,9 +13,9 @@ use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
 use crate::{Error, Layout, Route};
 
 /// Makes the file, filled with zeros.
-pub fn create(layout: &Layout) -> std::io::Result<OwnedFd> {
+pub fn create(layout: &Layout, ranks: usize) -> std::io::Result<OwnedFd> {
     let file = memfd_create("allfold", MemfdFlags::CLOEXEC)?;
-    ftruncate(&file, (layout.ranks() * layout.rank_bytes()) as u64)?;
+    ftruncate(&file, (ranks * layout.rank_bytes(ranks)) as u64)?;
     Ok(file)
 }
 
@@ -33,8 +33,12 @@ impl HostView {
         Ok(Self { pinned: context.map(pin).transpose()?, mapping })
     }
 
+    pub(crate) fn host_address(&self) -> u64 {
+        self.mapping.as_ptr() as u64
+    }
+
     pub fn address(&self) -> u64 {
-        self.pinned.as_ref().map_or(self.mapping.as_ptr() as u64, PinnedRange::address)
+        self.pinned.as_ref().map_or(self.host_address(), PinnedRange::address)
     }
 }
 
@@ -42,16 +46,17 @@ impl HostView {
 pub fn connect(
     file: &OwnedFd,
     layout: &Layout,
+    ranks: usize,
     (rank, peer): (usize, usize),
     context: Option<Context>,
 ) -> Result<(Route, [HostView; 2]), Error> {
     let view = |owner: usize, writer: usize| {
-        let offset = (owner * layout.rank_bytes()) as u64 + layout.inbox_offset(owner, writer);
+        let offset = (owner * layout.rank_bytes(ranks)) as u64 + layout.inbox_offset(owner, writer);
         HostView::new(
             Arc::new(MmapOptions::new().offset(offset).len(layout.inbox_bytes()).map_raw(file)?),
             context,
         )
     };
     let (inbox, outbox) = (view(rank, peer)?, view(peer, rank)?);
-    Ok((Route { inbox: inbox.address(), outbox: outbox.address() }, [inbox, outbox]))
+    Ok((Route { inbox: inbox.address(), outbox: outbox.address(), pumped: None }, [inbox, outbox]))
 }

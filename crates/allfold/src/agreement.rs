@@ -1,6 +1,8 @@
 //! What the ranks tell each other at init, and what they all conclude from it.
 //! Every rank must select alike, so nothing else may enter the choice of an algorithm.
 
+use std::collections::HashMap;
+
 use allfold_cuda::Context;
 use serde::{Deserialize, Serialize};
 
@@ -14,6 +16,8 @@ const DEFAULT_CTAS: usize = 32;
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Profile {
     version: String,
+    /// Equal for ranks that can pass descriptors to each other.
+    scope: u64,
     pub gpu: Option<Gpu>,
     pub settings: Settings,
 }
@@ -25,9 +29,19 @@ pub struct Gpu {
 }
 
 impl Profile {
-    pub fn new(gpu: Option<Gpu>, settings: Settings) -> Self {
-        Self { version: env!("CARGO_PKG_VERSION").into(), gpu, settings }
+    pub fn new(scope: u64, gpu: Option<Gpu>, settings: Settings) -> Self {
+        Self { version: env!("CARGO_PKG_VERSION").into(), scope, gpu, settings }
     }
+}
+
+/// For each rank, the number of its host. Hosts are numbered in the order of their first ranks.
+pub fn hosts(profiles: &[Profile]) -> Vec<usize> {
+    let mut known = HashMap::new();
+    let mut number = |host| {
+        let next = known.len();
+        *known.entry(host).or_insert(next)
+    };
+    profiles.iter().map(|profile| number((profile.scope, &profile.settings.host))).collect()
 }
 
 impl Gpu {
@@ -58,9 +72,10 @@ impl Agreement {
     pub fn reach(profiles: &[Profile]) -> Result<Self> {
         let first = &profiles[0];
         let link_bytes = profiles.iter().flat_map(|it| it.settings.link_bytes).fold(usize::MAX, usize::min);
+        let hosts = hosts(profiles).into_iter().fold(0, usize::max) + 1;
         let mut agreement =
-            Self { ranks: profiles.len(), hosts: 1, host_ranks: 0, sharers: 0, ctas: usize::MAX, link_bytes };
-        for (rank, Profile { version, gpu, settings }) in profiles.iter().enumerate() {
+            Self { ranks: profiles.len(), hosts, host_ranks: 0, sharers: 0, ctas: usize::MAX, link_bytes };
+        for (rank, Profile { version, gpu, settings, .. }) in profiles.iter().enumerate() {
             let expected = &first.version;
             ensure!(
                 version == expected,
@@ -122,7 +137,7 @@ mod tests {
     use crate::settings::tests::with;
 
     fn on_gpu(gpu: u8, variables: &[(&str, &str)]) -> Profile {
-        Profile::new(Some(Gpu { uuid: [gpu; 16], multiprocessors: 132 }), with(variables).unwrap())
+        Profile::new(0, Some(Gpu { uuid: [gpu; 16], multiprocessors: 132 }), with(variables).unwrap())
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! The ways to a communicator: joining with an id, and splitting another.
 
-use allfold_control::{Rendezvous, UniqueId};
+use allfold_control::{Launcher, Rendezvous, UniqueId};
 use allfold_cuda::{Context, Device, relax_capture_mode};
 use allfold_transports::AbortWord;
 
@@ -51,7 +51,7 @@ impl AbortHandle {
 
 /// A rank that is about to join a communicator.
 pub struct Builder {
-    pub(crate) id: UniqueId,
+    ids: Vec<UniqueId>,
     pub(crate) rank: usize,
     pub(crate) ranks: usize,
     pub(crate) context: Option<Context>,
@@ -70,7 +70,35 @@ impl Builder {
             ranks as isize
         );
         ensure!(rank < ranks, Argument, "rank is {}, but the ranks are 0 to {}", rank as isize, ranks - 1);
-        Ok(Self { id, rank, ranks, context: location.context()?, max_ctas: None, abort: AbortWord::new()? })
+        Ok(Self {
+            ids: vec![id],
+            rank,
+            ranks,
+            context: location.context()?,
+            max_ctas: None,
+            abort: AbortWord::new()?,
+        })
+    }
+
+    /// Takes the rank, the number of ranks and the place to meet from torchrun, mpirun or srun. The ranks of a
+    /// host take its visible GPUs in turn, and with none they run on the host.
+    pub fn from_launcher() -> Result<Self> {
+        let absent =
+            "no launcher has started this process: use torchrun, mpirun or srun, or set RANK and WORLD_SIZE";
+        let Launcher { id, rank, ranks, local_rank } =
+            Launcher::from_environment()?.ok_or(ErrorKind::Usage.error(absent))?;
+        Self::new(
+            id,
+            rank,
+            ranks,
+            local_rank.checked_rem(Device::all()?.len()).map_or(Location::Host, Location::Gpu),
+        )
+    }
+
+    /// Spreads the meeting over the processes that made these ids too. All ranks must give the same.
+    pub fn more_ids(mut self, ids: impl IntoIterator<Item = UniqueId>) -> Self {
+        self.ids.extend(ids);
+        self
     }
 
     /// Caps the blocks of a kernel, unless `NCCL_MAX_CTAS` does. The lowest cap of any rank holds for all.
@@ -89,7 +117,7 @@ impl Builder {
     }
 
     fn join_unless(&self, aborted: &dyn Fn() -> bool) -> Result<Communicator> {
-        let mut meeting = Rendezvous::join(self.id, self.rank, self.ranks, aborted)?;
+        let mut meeting = Rendezvous::join(&self.ids, self.rank, self.ranks, aborted)?;
         let connected = relax_capture_mode(|| connect(self, &mut meeting));
         connected
             .map(|rank| Communicator(rank.into()))
@@ -109,8 +137,14 @@ pub struct Split {
 impl Split {
     pub(crate) fn new(parent: &Rank, number: u64, colour: Option<u32>, key: i32) -> Result<Self> {
         let Rank { rank, ranks, context, max_ctas, .. } = *parent;
-        let id = parent.id.derive(&format!("split {number}"));
-        let builder = Builder { id, rank, ranks, context, max_ctas, abort: AbortWord::new()? };
+        let builder = Builder {
+            ids: vec![parent.id.numbered(number)?],
+            rank,
+            ranks,
+            context,
+            max_ctas,
+            abort: AbortWord::new()?,
+        };
         Ok(Self { builder, parent: parent.abort.clone(), colour, key })
     }
 
@@ -129,13 +163,17 @@ impl Split {
         let Self { builder, parent, colour, key } = self;
         let own = builder.abort.clone();
         let aborted = || own.is_raised() || parent.is_raised();
-        let choices =
-            Rendezvous::join(builder.id, builder.rank, builder.ranks, &aborted)?.all_gather((colour, key))?;
-        let Some(number) = colour else { return Ok(None) };
-
-        let fellows = || choices.iter().enumerate().filter(|(_, choice)| choice.0 == colour);
-        let rank = fellows().filter(|&(rank, choice)| (choice.1, rank) < (key, builder.rank)).count();
-        let id = builder.id.derive(&format!("colour {number}"));
-        Builder { id, rank, ranks: fellows().count(), ..builder }.join_unless(&aborted).map(Some)
+        let mut meeting = Rendezvous::join(&builder.ids, builder.rank, builder.ranks, &aborted)?;
+        // Any rank may turn out to be the first of its colour, at whose process its fellows then meet.
+        let choices = meeting.all_gather((colour, key, meeting.new_id()?))?;
+        drop(meeting);
+        let mut fellows: Vec<_> = (0..choices.len()).filter(|&rank| choices[rank].0 == colour).collect();
+        fellows.sort_by_key(|&rank| choices[rank].1);
+        let Some(rank) = colour.and(fellows.iter().position(|&rank| rank == builder.rank)) else {
+            return Ok(None);
+        };
+        Builder { ids: vec![choices[fellows[0]].2], rank, ranks: fellows.len(), ..builder }
+            .join_unless(&aborted)
+            .map(Some)
     }
 }

@@ -7,8 +7,9 @@ use allfold_control::UniqueId;
 use allfold_cuda::{Context, relax_capture_mode};
 use allfold_exec::gpu::Events;
 use allfold_transports::AbortWord;
+use allfold_transports::net::Waker;
 
-use crate::error::Result;
+use crate::error::{ErrorKind, Result};
 use crate::schedule::{self, Engine};
 use crate::tuning::Tuning;
 use crate::{AbortHandle, Call, Location, Split};
@@ -20,6 +21,7 @@ use crate::{AbortHandle, Call, Location, Split};
 pub struct Communicator(pub(crate) Arc<Rank>);
 
 pub(crate) struct Rank {
+    /// Made by rank 0 for this communicator alone. Splits meet at its door.
     pub id: UniqueId,
     pub rank: usize,
     pub ranks: usize,
@@ -30,6 +32,7 @@ pub(crate) struct Rank {
     pub ctas: usize,
     pub tuning: Tuning,
     pub abort: AbortWord,
+    pub waker: Waker,
     pub splits: AtomicU64,
     pub events: Option<Arc<Events>>,
     pub engine: Mutex<Engine>,
@@ -69,6 +72,11 @@ impl Communicator {
         self.0.check_not_aborted()
     }
 
+    /// Gives the error with which later calls would fail: an abort, or a lost connection. It never waits.
+    pub fn check(&self) -> Result<()> {
+        self.0.check_not_aborted()
+    }
+
     /// Prepares a split, which every rank must do in the same order. Ranks of one colour form a new
     /// communicator, ordered by key and then by rank. A rank with no colour joins none.
     pub fn split(&self, colour: Option<u32>, key: i32) -> Result<Split> {
@@ -85,6 +93,12 @@ impl Communicator {
 
 impl Rank {
     pub fn check_not_aborted(&self) -> Result<()> {
-        if self.abort.is_raised() { Err(allfold_control::Error::Aborted.into()) } else { Ok(()) }
+        if !self.abort.is_raised() {
+            return Ok(());
+        }
+        Err(self
+            .abort
+            .failure()
+            .map_or(allfold_control::Error::Aborted.into(), |why| ErrorKind::Peer.error(why)))
     }
 }

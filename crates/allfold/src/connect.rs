@@ -6,25 +6,31 @@ use allfold_control::Rendezvous;
 use allfold_cuda::OwnedStream;
 use allfold_exec::cpu;
 use allfold_exec::gpu::{self, Events, Launch, Order};
+use allfold_transports::net::Pumps;
 
 use crate::Builder;
-use crate::agreement::{Agreement, Gpu, Profile};
+use crate::agreement::{self, Agreement, Gpu, Profile};
 use crate::communicator::Rank;
 use crate::error::Result;
 use crate::estate::Estate;
 use crate::links;
+use crate::network::Networking;
 use crate::routing::Routing;
 use crate::schedule::{Engine, GpuEngine};
-use crate::settings::Settings;
+use crate::settings::{NetworkSettings, Settings};
 use crate::survey::Survey;
 use crate::tuning::{Findings, Tuning};
 
 pub fn connect(builder: &Builder, meeting: &mut Rendezvous) -> Result<Rank> {
-    let Builder { id, rank, ranks, context, max_ctas, ref abort } = *builder;
+    let Builder { rank, ranks, context, max_ctas, ref abort, .. } = *builder;
     let mut settings = Settings::from_environment()?;
     settings.max_ctas = settings.max_ctas.or(max_ctas);
     let survey = Survey::take(context)?;
-    let profiles = meeting.all_gather(Profile::new(context.map(Gpu::of).transpose()?, settings.clone()))?;
+    let profile = Profile::new(meeting.scope(), context.map(Gpu::of).transpose()?, settings.clone());
+    // The id that the ranks have joined with may be used again, so the communicator gets one of its own.
+    let id = (rank == 0).then(|| meeting.new_id()).transpose()?;
+    let (ids, profiles): (Vec<_>, Vec<_>) = meeting.all_gather((id, profile))?.into_iter().unzip();
+    let (id, hosts) = (ids[0].expect("rank 0 has made one"), agreement::hosts(&profiles));
     let agreement = Agreement::reach(&profiles)?;
     let layout = links::layout(&agreement);
 
@@ -34,9 +40,30 @@ pub fn connect(builder: &Builder, meeting: &mut Rendezvous) -> Result<Rank> {
     let _entered = context.map(|context| context.enter()).transpose()?;
     let gpu = context.map(|context| OwnedStream::new(context).map(|stream| (context, stream))).transpose()?;
     let gpu = gpu.as_ref().map(|(context, stream)| (*context, **stream));
-    let (routes, fabric) =
-        Routing { builder, profiles: &profiles, layout: &layout, gpu, meeting, holdings: &mut holdings }
-            .run()?;
+    let (mut routes, mut fabric) = Routing {
+        builder,
+        profiles: &profiles,
+        hosts: &hosts,
+        layout: &layout,
+        gpu,
+        meeting,
+        holdings: &mut holdings,
+    }
+    .run()?;
+    if agreement.hosts > 1 {
+        let settings = &NetworkSettings::from_environment()?;
+        let networking = Networking {
+            rank,
+            hosts: &hosts,
+            settings,
+            survey: &survey,
+            layout: &layout,
+            gpu,
+            abort,
+            meeting,
+        };
+        (holdings.pumps, fabric.network) = Some(networking.run(&mut routes)?).unzip();
+    }
     let ports = layout.ports(&routes);
 
     let engine = match gpu {
@@ -80,6 +107,7 @@ pub fn connect(builder: &Builder, meeting: &mut Rendezvous) -> Result<Rank> {
         ctas: agreement.ctas,
         tuning,
         abort: abort.clone(),
+        waker: holdings.pumps.as_ref().map(Pumps::waker).unwrap_or_default(),
         splits: 0.into(),
         events: holdings.events.as_ref().map(Arc::clone),
         engine: Mutex::new(engine),

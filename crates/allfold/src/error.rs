@@ -1,5 +1,6 @@
 //! The one error type, and the kind that each lower layer's failure has.
 
+use allfold_control::protocol::Failure;
 use allfold_exec::gpu;
 
 /// The result of a call into allfold.
@@ -56,7 +57,9 @@ pub(crate) use ensure;
 
 impl From<std::io::Error> for Error {
     fn from(error: std::io::Error) -> Self {
-        ErrorKind::System.error(error)
+        // The lower layers report a bad setting in this way.
+        let is_setting = error.kind() == std::io::ErrorKind::InvalidInput && error.raw_os_error().is_none();
+        if is_setting { ErrorKind::Usage } else { ErrorKind::System }.error(allfold_control::explain(&error))
     }
 }
 
@@ -91,9 +94,9 @@ impl From<allfold_control::Error> for Error {
         let kind = match error {
             Aborted => ErrorKind::Aborted,
             ForeignId => ErrorKind::Argument,
-            OtherHost | Conflict(_) => ErrorKind::Usage,
-            PeerFailed { .. } => ErrorKind::Peer,
-            System(_) => ErrorKind::System,
+            Failed(Failure::Conflict(_)) => ErrorKind::Usage,
+            Failed(Failure::Peer { .. }) => ErrorKind::Peer,
+            System(error) => return error.into(),
         };
         kind.error(error)
     }

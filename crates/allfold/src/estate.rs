@@ -11,6 +11,7 @@ use std::time::Duration;
 use allfold_control::UniqueId;
 use allfold_cuda::relax_capture_mode;
 use allfold_exec::gpu::{Events, Executor};
+use allfold_transports::net::Pumps;
 use allfold_transports::p2p::{Arena, PeerArena};
 use allfold_transports::shm::HostView;
 
@@ -21,6 +22,7 @@ const PATIENCE: Duration = Duration::from_millis(500);
 #[derive(Default)]
 pub struct Holdings {
     pub events: Option<Arc<Events>>,
+    pub pumps: Option<Pumps>,
     pub executor: Option<Arc<Executor>>,
     pub peers: Vec<PeerArena>,
     pub arena: Option<Arc<Arena>>,

@@ -35,6 +35,7 @@ mod error;
 mod estate;
 mod links;
 mod memory;
+mod network;
 mod programs;
 mod routing;
 mod schedule;

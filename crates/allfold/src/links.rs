@@ -13,11 +13,11 @@ const CACHED_BYTES: usize = 32 * MIB;
 
 /// The links of a communicator.
 pub fn layout(agreement: &Agreement) -> Layout {
-    let Agreement { ranks, host_ranks, sharers, ctas, link_bytes, .. } = *agreement;
+    let Agreement { ranks, hosts, host_ranks, sharers, ctas, link_bytes } = *agreement;
     let peers = (ranks - 1).max(1);
     Layout::new(ranks, |traffic, protocol| {
-        // The CPU executor speaks Simple only.
-        if host_ranks > 0 && protocol != Protocol::Simple {
+        // The CPU executor and the pumps speak Simple only.
+        if (host_ranks > 0 || hosts > 1) && protocol != Protocol::Simple {
             return Queues::default();
         }
         let queues = |lanes: usize, slots: usize, bytes: usize| {
@@ -25,7 +25,19 @@ pub fn layout(agreement: &Agreement) -> Layout {
             // Warps take four units at a time.
             Queues { lanes, slots, slot_bytes: if units > 4 { units / 4 * 4 } else { units } * UNIT_BYTES }
         };
-        if host_ranks == ranks {
+        // A send to every peer, a receive from every peer and a local copy fit in one launch.
+        let transfer_lanes = (ctas * TEAMS_PER_BLOCK / (2 * peers + 1)).clamp(1, ctas);
+        if hosts > 1 {
+            // A network needs large messages, so lanes give way before slots do.
+            let (lanes, rank_bytes) = match traffic {
+                Traffic::Exchange => return Queues::default(),
+                _ if host_ranks == ranks => (4, 16 * MIB),
+                Traffic::Collective => (ctas.min(16), 32 * MIB),
+                Traffic::PointToPoint => (transfer_lanes.min(8), 16 * MIB),
+            };
+            let bytes = (rank_bytes / peers).max(rank_bytes / 64);
+            return queues(lanes.min(bytes / (128 * KIB)), 4, bytes);
+        } else if host_ranks == ranks {
             return queues(1, 4, 256 * KIB);
         }
         let in_cache = |rank_bytes: usize| rank_bytes.min(CACHED_BYTES / sharers);
@@ -37,11 +49,7 @@ pub fn layout(agreement: &Agreement) -> Layout {
             (Traffic::PointToPoint, Protocol::Ll128) => (2, 4 * MIB),
             (_, Protocol::Simple) => (2, in_cache(16 * MIB)),
         };
-        let lanes = match traffic {
-            // A send to every peer, a receive from every peer and a local copy fit in one launch.
-            Traffic::PointToPoint => (ctas * TEAMS_PER_BLOCK / (2 * peers + 1)).clamp(1, ctas),
-            _ => ctas,
-        };
+        let lanes = if traffic == Traffic::PointToPoint { transfer_lanes } else { ctas };
         queues(lanes, slots, rank_bytes / peers)
     })
 }

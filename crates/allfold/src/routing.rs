@@ -1,4 +1,4 @@
-//! Decides how each pair of ranks is linked, and maps the links. P2P is used wherever it passes a test.
+//! Decides how each pair of ranks on one host is linked, and maps the links. P2P is used wherever it passes a test.
 
 use std::collections::BTreeMap;
 
@@ -48,6 +48,8 @@ pub struct Network {
 pub struct Routing<'a, 'b> {
     pub builder: &'a Builder,
     pub profiles: &'a [Profile],
+    /// For each rank.
+    pub hosts: &'a [usize],
     pub layout: &'a Layout,
     /// The rank's context, which is current, and a stream in it.
     pub gpu: Option<(Context, Stream)>,
@@ -56,14 +58,16 @@ pub struct Routing<'a, 'b> {
 }
 
 impl Routing<'_, '_> {
-    /// Returns the route to each rank.
+    /// Returns the route to each rank of this host.
     pub fn run(mut self) -> Result<(Vec<Route>, Fabric)> {
         let Builder { rank, ranks, context, .. } = *self.builder;
-        let (direct, reach) = self.try_p2p()?;
+        let (hosts, local) = (self.hosts, self.local_ranks());
+        let (direct, reach) = self.try_p2p(&local)?;
         let reaches = self.meeting.all_gather(reach)?;
         let between = |a: usize, b: usize| (&reaches[a][b]).min(&reaches[b][a]);
         let pairs = || (0..ranks).flat_map(|a| (a + 1..ranks).map(move |b| (a, b)));
-        let indirect: Vec<_> = pairs().filter(|&(a, b)| *between(a, b) < Reach::Words).collect();
+        let indirect: Vec<_> =
+            pairs().filter(|&(a, b)| hosts[a] == hosts[b] && *between(a, b) < Reach::Words).collect();
 
         for &(a, b) in &indirect {
             let why =
@@ -78,44 +82,53 @@ impl Routing<'_, '_> {
             warn_of_failures(indirect.iter().map(|&(a, b)| ((a, b), between(a, b))));
         }
 
-        let file =
-            (!indirect.is_empty()).then(|| self.meeting.share(|| shm::create(self.layout))).transpose()?;
+        let sharers = if indirect.iter().any(|&(a, _)| hosts[a] == hosts[rank]) { &local[..] } else { &[] };
+        let create = || shm::create(self.layout, local.len());
+        let file = if indirect.is_empty() { None } else { self.meeting.share(sharers, create)? };
         let mut routes: Vec<_> = direct.into_iter().map(Option::unwrap_or_default).collect();
-        let shared = (0..ranks).filter(|&peer| peer != rank && *between(rank, peer) < Reach::Words);
-        for (peer, file) in shared.zip(file.iter().cycle()) {
-            let (route, views) = shm::connect(file, self.layout, (rank, peer), context)?;
+        let shared = local.iter().filter(|&&peer| peer != rank && *between(rank, peer) < Reach::Words);
+        for (&peer, file) in shared.zip(file.iter().cycle()) {
+            let (route, views) =
+                shm::connect(file, self.layout, local.len(), places(&local, rank, peer), context)?;
             self.holdings.views.extend(views);
             routes[peer] = route;
         }
         let shared = self.holdings.views.len() / 2;
-        let direct = ranks - 1 - shared;
+        let direct = local.len() - 1 - shared;
         log::info!("rank {rank} of {ranks} reaches {direct} peers by P2P and {shared} by shared memory");
         let p2p = (0..ranks).map(|a| (0..ranks).map(|b| *between(a, b) >= Reach::Words).collect()).collect();
         let whole_lines = pairs().all(|(a, b)| *between(a, b) == Reach::Lines);
-        Ok((routes, Fabric { hosts: vec![0; ranks], p2p, whole_lines, network: None }))
+        Ok((routes, Fabric { hosts: hosts.to_vec(), p2p, whole_lines, network: None }))
     }
 
-    /// Maps each peer's arena and tests the link. Returns the routes that could be mapped, and what this
+    fn local_ranks(&self) -> Vec<usize> {
+        (0..self.hosts.len()).filter(|&other| self.hosts[other] == self.hosts[self.builder.rank]).collect()
+    }
+
+    /// Maps each local peer's arena and tests the link. Returns the routes that could be mapped, and what this
     /// rank has learnt of each pair.
-    fn try_p2p(&mut self) -> Result<(Vec<Option<Route>>, Vec<Reach>)> {
+    fn try_p2p(&mut self, local: &[usize]) -> Result<(Vec<Option<Route>>, Vec<Reach>)> {
         let Self { builder: &Builder { rank, ranks, .. }, profiles, layout, gpu, .. } = *self;
         let wants = |profile: &Profile| profile.gpu.is_some() && profile.settings.p2p;
         let (mut routes, mut reach) = (vec![None; ranks], vec![Reach::Unwanted; ranks]);
         if profiles.iter().filter(|profile| wants(profile)).count() < 2 {
             return Ok((routes, reach));
         }
-        let gpu = gpu.filter(|_| wants(&profiles[rank]));
-        self.holdings.arena = gpu.map(|(context, stream)| Arena::new(context, layout, stream)).transpose()?;
+        let gpu = gpu.filter(|_| wants(&profiles[rank]) && local.len() > 1);
+        let arena = gpu.map(|(context, stream)| Arena::new(context, layout.rank_bytes(local.len()), stream));
+        self.holdings.arena = arena.transpose()?;
         let offers = self.meeting.all_gather(self.holdings.arena.as_ref().map(|arena| arena.offer()))?;
 
-        for (peer, offer) in offers.iter().enumerate().filter(|&(peer, _)| peer != rank) {
+        for (peer, offer) in
+            offers.iter().enumerate().filter(|(peer, _)| *peer != rank && local.contains(peer))
+        {
             let Some((arena, offer)) = self.holdings.arena.as_ref().zip(offer.as_ref()) else { continue };
             let [own, other] =
                 [rank, peer].map(|rank| profiles[rank].gpu.map(|gpu| gpu.uuid).unwrap_or_default());
             reach[peer] = match arena.reach(offer) {
                 Err(why) => Reach::Failed(why),
                 Ok(mapped) => {
-                    routes[peer] = Some(arena.route(layout, (rank, peer), &mapped));
+                    routes[peer] = Some(arena.route(layout, places(local, rank, peer), &mapped));
                     self.holdings.peers.push(mapped);
                     if own == other || allfold_cuda::has_nvlink(own, other) {
                         Reach::Lines
@@ -146,6 +159,11 @@ impl Routing<'_, '_> {
         }
         Ok((routes, reach))
     }
+}
+
+/// The numbers of two ranks among those of their host.
+fn places(local: &[usize], rank: usize, peer: usize) -> (usize, usize) {
+    [rank, peer].map(|rank| local.partition_point(|&other| other < rank)).into()
 }
 
 /// One warning for the communicator, with the pairs that each reason holds for.

@@ -107,3 +107,24 @@ fn bad_flags_are_named() {
         assert_fails(&mut bench(arguments), words);
     }
 }
+
+/// It must be installed, which ci/test sees to.
+fn mpirun(contexts: &[&str], arguments: &str) -> Command {
+    let (mut command, program) = (Command::new("mpirun"), bench(arguments));
+    command.args("--allow-run-as-root --oversubscribe --timeout 100 --mca oob_tcp_if_include lo".split(' '));
+    for context in contexts {
+        command.args(context.split(' ')).arg(program.get_program()).args(program.get_args());
+    }
+    command.env("NCCL_SOCKET_IFNAME", "lo");
+    command
+}
+
+#[test]
+fn mpirun_gives_the_ranks() {
+    for contexts in [&["-n 3"][..], &["-n 2 env NCCL_HOSTID=a", ": -n 1 env NCCL_HOSTID=b"]] {
+        let report: Value =
+            serde_json::from_str(&succeed(&mut mpirun(contexts, "--json --sizes 1M"))).unwrap();
+        assert_eq!(report["ranks"], 3);
+    }
+    assert_fails(&mut mpirun(&["-n 2"], "-n 2"), "a launcher has started 2 ranks");
+}

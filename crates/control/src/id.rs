@@ -1,70 +1,137 @@
-//! The unique id: a secret that the ranks share, and the host on which it is good.
+//! The unique id: the door at which a communicator's ranks meet, and the secret that opens it.
 
-use std::os::unix::fs::MetadataExt;
+use std::io;
+use std::net::ToSocketAddrs;
 
-use sha2::{Digest, Sha256, Sha512};
+use serde::{Deserialize, Serialize};
 
-use crate::{Error, Result};
+use crate::contact::{Contact, Place, digest, scope};
+use crate::node::Node;
+use crate::wire::MAGIC;
+use crate::{Error, Result, bad_setting, environment};
 
-/// The last byte is the version of the rendezvous messages.
-const MAGIC: &[u8; 8] = b"allfold\x01";
-const HOST: std::ops::Range<usize> = 8..40;
-const SECRET: std::ops::RangeFrom<usize> = 64..;
+/// Names a communicator that is about to form. One process makes it and passes it to the ranks.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct UniqueId([[u8; 32]; 4]);
 
-/// Names a communicator that is about to form. One rank makes it and passes it to the others.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct UniqueId([u8; 128]);
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Invitation {
+    /// Tells the meetings at one door apart.
+    pub meeting: [u8; 8],
+    /// The door does not exist until rank 0 opens it.
+    pub opened_by_rank_0: bool,
+    pub door: Contact,
+}
 
 impl UniqueId {
-    /// Makes a fresh id. This opens no socket and starts no thread.
-    pub fn generate() -> std::io::Result<Self> {
-        let mut bytes = [0; 128];
-        rustix::rand::getrandom(&mut bytes[..], rustix::rand::GetRandomFlags::empty())?;
-        bytes[..MAGIC.len()].copy_from_slice(MAGIC);
-        bytes[HOST].copy_from_slice(&this_host()?);
-        Ok(Self(bytes))
+    /// Makes a fresh id. The ranks meet at this process, which must live until they have. If `NCCL_COMM_ID`
+    /// is set, they meet at that address, and every process gets the same id.
+    pub fn generate() -> io::Result<Self> {
+        match environment("NCCL_COMM_ID") {
+            Some(address) => Self::at("NCCL_COMM_ID", &address),
+            None => Self::fresh(true),
+        }
+    }
+
+    /// Makes a fresh id. Unless it is `networked`, its ranks must be on this host, and open no port to meet.
+    #[doc(hidden)]
+    pub fn fresh(networked: bool) -> io::Result<Self> {
+        let door = Node::get()?.new_door(networked)?;
+        Ok(Invitation { meeting: [0; 8], opened_by_rank_0: false, door }.encode())
+    }
+
+    /// The id of the job whose rank 0 will listen at an address, which comes from `origin`.
+    #[doc(hidden)]
+    pub fn at(origin: &str, address: &str) -> io::Result<Self> {
+        let found = address.to_socket_addrs().map_err(|error| {
+            bad_setting(format!(
+                "{origin} gives {address:?}, which is no host:port or [address]:port: {error}"
+            ))
+        })?;
+        let mut place = Place::default();
+        for address in found {
+            place.port = address.port();
+            place.addresses.push(address.ip());
+        }
+        if place.port == 0 {
+            return Err(bad_setting(format!("{origin} gives {address:?}, but the port must not be 0")));
+        }
+        Ok(Self::agreed(&place.port.to_string(), place))
+    }
+
+    /// The id of the job of this name, all of whose ranks are on this host.
+    #[doc(hidden)]
+    pub fn of_local_job(job: &str) -> io::Result<Self> {
+        let socket = digest(job.as_bytes(), &[&rustix::process::geteuid().as_raw().to_le_bytes()]);
+        Ok(Self::agreed(job, Place { scope: scope()?, socket, ..Place::default() }))
+    }
+
+    fn agreed(name: &str, place: Place) -> Self {
+        let key = digest(environment("ALLFOLD_SECRET").unwrap_or_default().as_bytes(), &[b"door"]);
+        let door = Contact { place, name: digest(name.as_bytes(), &[]), key };
+        Invitation { meeting: [0; 8], opened_by_rank_0: true, door }.encode()
     }
 
     /// The id that [`UniqueId::to_bytes`] gave. Other bytes are refused when the id is used.
     pub fn from_bytes(bytes: [u8; 128]) -> Self {
-        Self(bytes)
+        Self(bytes.as_chunks().0.try_into().expect("four times 32 bytes"))
     }
 
     /// The id in a form that can be sent to other processes.
     pub fn to_bytes(self) -> [u8; 128] {
-        self.0
+        self.0.as_flattened().try_into().expect("four times 32 bytes")
     }
 
-    /// An id that every holder of this one computes alike, and that nobody else can.
+    /// The id of another meeting at the same door.
     #[doc(hidden)]
-    pub fn derive(mut self, purpose: &str) -> Self {
-        let secret = Sha512::new().chain_update(self.0).chain_update(purpose).finalize();
-        self.0[SECRET].copy_from_slice(&secret);
-        self
+    pub fn numbered(self, meeting: u64) -> Result<Self> {
+        Ok(Invitation { meeting: meeting.to_le_bytes(), ..self.decode()? }.encode())
     }
 
-    /// A value that shows knowledge of the id without revealing it.
-    pub(crate) fn token(self, purpose: &str) -> u128 {
-        u128::from_le_bytes(*self.derive(purpose).0.last_chunk().expect("an id is longer than a token"))
+    pub(crate) fn decode(self) -> Result<Invitation> {
+        let bytes = self.to_bytes();
+        bytes.strip_prefix(MAGIC).and_then(|rest| postcard::from_bytes(rest).ok()).ok_or(Error::ForeignId)
     }
+}
 
-    pub(crate) fn check(self) -> Result<()> {
-        if !self.0.starts_with(MAGIC) {
-            return Err(Error::ForeignId);
+impl Invitation {
+    /// Leaves out the worst addresses if there is no room for all.
+    fn encode(mut self) -> UniqueId {
+        let mut bytes = [0; 128];
+        bytes[..MAGIC.len()].copy_from_slice(MAGIC);
+        while postcard::to_slice(&self, &mut bytes[MAGIC.len()..]).is_err() {
+            self.door.place.addresses.pop();
+            bytes[MAGIC.len()..].fill(0);
         }
-        if self.0[HOST] == this_host()? { Ok(()) } else { Err(Error::OtherHost) }
+        UniqueId::from_bytes(bytes)
     }
 }
 
 impl std::fmt::Debug for UniqueId {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(formatter, "{:016x}", self.token("name") as u64)
+        write!(formatter, "{:016x}", u64::from_le_bytes(digest(&self.to_bytes(), &[])))
     }
 }
 
-/// Names the reach of an abstract socket: one network namespace of one running kernel.
-fn this_host() -> std::io::Result<[u8; 32]> {
-    let boot = std::fs::read("/proc/sys/kernel/random/boot_id")?;
-    let namespace = std::fs::metadata("/proc/self/ns/net")?.ino();
-    Ok(Sha256::new().chain_update(boot).chain_update(namespace.to_le_bytes()).finalize().into())
+#[cfg(test)]
+mod tests {
+    use std::net::{IpAddr, Ipv6Addr};
+
+    use super::*;
+
+    #[test]
+    fn an_id_keeps_the_best_addresses_that_fit() {
+        let addresses: Vec<_> = (1..20).map(|last| IpAddr::V6(Ipv6Addr::from_bits(last))).collect();
+        let place = Place { port: u16::MAX, addresses: addresses.clone(), ..Place::default() };
+        let id = UniqueId::from_bytes(UniqueId::agreed("job", place).to_bytes());
+        assert_eq!(id.numbered(u64::MAX).unwrap().decode().unwrap().door.place.addresses, addresses[..3]);
+    }
+
+    #[test]
+    fn a_bad_address_is_named_with_its_variable() {
+        for address in ["127.0.0.1", "127.0.0.1:0", "127.0.0.1:70000", "[::1]"] {
+            let text = UniqueId::at("NCCL_COMM_ID", address).unwrap_err().to_string();
+            assert!(text.contains("NCCL_COMM_ID") && text.contains(address), "{text}");
+        }
+    }
 }

@@ -1,14 +1,25 @@
-//! The control plane: how the ranks of a communicator find each other and agree on things.
+//! The control plane: how the ranks of a communicator find each other, agree on things, and open connections.
 //! It never carries a collective's data.
 
 #![forbid(unsafe_code)]
 
+mod contact;
 mod id;
+mod launcher;
+mod node;
+pub mod protocol;
 mod rendezvous;
-mod socket;
+mod wire;
 
+use std::io;
+
+pub use contact::Contact;
 pub use id::UniqueId;
+pub use launcher::Launcher;
+pub use node::{Interface, Letter, Mail, Mailbox, Way, best_interfaces, names_device};
 pub use rendezvous::Rendezvous;
+
+use crate::protocol::Failure;
 
 /// Why ranks could not meet or agree.
 #[derive(Debug, thiserror::Error)]
@@ -19,17 +30,30 @@ pub enum Error {
         "the unique id was not made by this version of allfold: pass the bytes of ncclGetUniqueId unchanged"
     )]
     ForeignId,
-    #[error(
-        "the unique id was made on another host or in another network namespace, and allfold connects ranks within one only"
-    )]
-    OtherHost,
-    /// The ranks' arguments do not fit together.
-    #[error("{0}")]
-    Conflict(String),
-    #[error("rank {rank} failed during init: {reason}")]
-    PeerFailed { rank: usize, reason: String },
-    #[error("the rendezvous failed: {0}")]
-    System(#[from] std::io::Error),
+    #[error(transparent)]
+    Failed(#[from] Failure),
+    #[error(transparent)]
+    System(#[from] io::Error),
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
+
+/// The text of an error, with the remedy if a limit caused it.
+pub fn explain(error: &io::Error) -> String {
+    if error.raw_os_error() != Some(rustix::io::Errno::MFILE.raw_os_error()) {
+        return error.to_string();
+    }
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap_or(u64::MAX);
+    format!("the process has used all its {limit} file descriptors: raise that limit with ulimit -n")
+}
+
+/// Gives the value of an environment variable, unless that is blank.
+type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
+
+fn environment(name: &str) -> Option<String> {
+    Some(std::env::var_os(name)?.to_string_lossy().trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+fn bad_setting(text: String) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidInput, text)
+}

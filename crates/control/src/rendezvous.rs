@@ -1,155 +1,150 @@
-//! The meeting of a communicator's ranks on one host.
+//! The meeting of a communicator's ranks: a [`Member`] with real sockets, on the caller's thread.
 //!
-//! Rank 0 listens on a socket named after the unique id, and the others connect to it. It then
-//! relays rounds in which every rank offers a value and gets everybody's. A rank that fails or
-//! leaves ends the meeting for all, with its reason.
+//! In each round every rank offers a value and gets everybody's. A rank that fails or leaves ends the
+//! meeting for all, with its reason.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::net::SendFlags;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::socket::{Socket, readable};
-use crate::{Error, Result, UniqueId};
+use crate::id::Invitation;
+use crate::node::Node;
+use crate::protocol::{Action, Event, Failure, Member, Message};
+use crate::wire::{self, Edge, decode, encode};
+use crate::{Contact, Error, Mail, Mailbox, Result, UniqueId, Way, explain};
 
 /// After this long, a rank says once whom it is waiting for.
 const NOTICE_AFTER: Duration = Duration::from_secs(30);
+/// How long a wait lasts before the caller's abort test gets its turn.
+const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
+/// How long a rank that leaves waits for the doors to hear of it.
+const FAREWELL: Duration = Duration::from_millis(200);
+/// The tag of a call to a door. Other calls have the rank that they go to.
+const DOOR: usize = usize::MAX;
 
+/// Why somebody calls a rank.
 #[derive(Serialize, Deserialize)]
-struct Hello {
-    proof: u128,
-    rank: usize,
-    ranks: usize,
+pub(crate) enum Note {
+    Neighbour(usize),
+    Failed(Failure),
+    /// A descriptor follows.
+    Gift,
 }
-
-#[derive(Serialize, Deserialize)]
-enum Failure {
-    Conflict(String),
-    Peer { rank: usize, reason: String },
-}
-
-impl From<Failure> for Error {
-    fn from(failure: Failure) -> Self {
-        match failure {
-            Failure::Conflict(text) => Self::Conflict(text),
-            Failure::Peer { rank, reason } => Self::PeerFailed { rank, reason },
-        }
-    }
-}
-
-type Message<T> = std::result::Result<T, Failure>;
 
 /// One rank's part in a meeting. All ranks must make the same calls in the same order.
 pub struct Rendezvous<'a> {
     rank: usize,
-    /// On rank 0 the other ranks; elsewhere rank 0.
-    peers: Vec<(usize, Socket)>,
+    member: Member,
+    doors: Vec<Invitation>,
+    /// The calls to doors that are under way.
+    visits: usize,
+    mailbox: Mailbox,
+    edges: BTreeMap<usize, Edge>,
+    contacts: Vec<Contact>,
+    gift: Option<OwnedFd>,
+    has_left: bool,
     aborted: &'a dyn Fn() -> bool,
     notice_at: Option<Instant>,
 }
 
 impl<'a> Rendezvous<'a> {
-    /// Joins the meeting. Every wait ends with [`Error::Aborted`] once `aborted` returns true.
-    pub fn join(id: UniqueId, rank: usize, ranks: usize, aborted: &'a dyn Fn() -> bool) -> Result<Self> {
-        id.check()?;
-        let mut meeting =
-            Self { rank, peers: Vec::new(), aborted, notice_at: Some(Instant::now() + NOTICE_AFTER) };
-        if ranks == 1 {
-            return Ok(meeting);
+    /// Waits for all ranks, which must pass the same ids. Every wait ends with [`Error::Aborted`] once
+    /// `aborted` returns true.
+    pub fn join(ids: &[UniqueId], rank: usize, ranks: usize, aborted: &'a dyn Fn() -> bool) -> Result<Self> {
+        let mut doors = ids.iter().map(|id| id.decode()).collect::<Result<Vec<_>>>()?;
+        if doors[0].opened_by_rank_0 {
+            doors.truncate(1);
         }
-        let name = format!("allfold-{:032x}", id.token("socket"));
-        let hello = Hello { proof: id.token("proof"), rank, ranks };
-        // A second rank 0 finds the name taken. It then connects like any other, and is named as a duplicate.
-        match if rank == 0 { Socket::listen(&name)? } else { None } {
-            Some(listener) => meeting.admit(&listener, &hello)?,
-            None => meeting.connect(&name, &hello)?,
+        // If the place is taken, it may be by an earlier rank 0, whose door serves as well.
+        if doors[0].opened_by_rank_0 && rank == 0 && ranks > 1 {
+            match Node::get()?.open_door(&doors[0].door) {
+                Err(error) if error.kind() == io::ErrorKind::AddrInUse => doors[0].opened_by_rank_0 = false,
+                opened => opened?,
+            }
         }
+        let mailbox = Mailbox::open(ranks > 1 && !doors[0].door.place.addresses.is_empty())?;
+        let mut meeting = Self {
+            rank,
+            member: Member::new(rank, ranks, doors.len(), mailbox.contact().clone()),
+            doors,
+            visits: 0,
+            mailbox,
+            edges: BTreeMap::new(),
+            contacts: Vec::new(),
+            gift: None,
+            has_left: false,
+            aborted,
+            notice_at: Some(Instant::now() + NOTICE_AFTER),
+        };
+        meeting.contacts = meeting.all_gather(meeting.mailbox.contact().clone())?;
         Ok(meeting)
     }
 
-    fn connect(&mut self, name: &str, hello: &Hello) -> Result<()> {
-        let mut pause = Duration::from_micros(100);
-        let socket = loop {
-            if let Some(socket) = Socket::connect(name)? {
-                break socket;
-            }
-            self.keep_waiting(|| vec![0])?;
-            std::thread::sleep(pause);
-            pause = (pause * 2).min(Duration::from_millis(5));
-        };
-        socket.send(hello, None)?;
-        self.peers.push((0, socket));
-        self.receive::<()>(&[0]).map(drop)
+    /// A number that is equal for ranks that can [`share`](Self::share) a descriptor.
+    pub fn scope(&self) -> u64 {
+        self.mailbox.contact().scope()
     }
 
-    fn admit(&mut self, listener: &Socket, own: &Hello) -> Result<()> {
-        let mut unknown = Vec::new();
-        while self.peers.len() + 1 < own.ranks {
-            let absent: Vec<_> =
-                (1..own.ranks).filter(|&rank| self.peers.iter().all(|peer| peer.0 != rank)).collect();
-            self.keep_waiting(|| absent.clone())?;
-            let known = self.peers.iter().map(|(_, socket)| socket);
-            match readable([listener].into_iter().chain(&unknown).chain(known))? {
-                None => {}
-                Some(0) => unknown.extend(listener.accept()?),
-                // A rank that has said hello is silent until all are here, so this one has left.
-                Some(at) if at > unknown.len() => {
-                    return Err(self.fail(left(self.peers[at - unknown.len() - 1].0)));
-                }
-                Some(at) => {
-                    let socket = unknown.swap_remove(at - 1);
-                    let Some((Hello { proof, rank, ranks }, _)) = socket.receive() else { continue };
-                    if proof != own.proof {
-                        continue;
-                    }
-                    self.peers.push((rank, socket));
-                    if ranks != own.ranks {
-                        let text =
-                            format!("rank {rank} expects {ranks} ranks, but rank 0 expects {}", own.ranks);
-                        return Err(self.fail(Failure::Conflict(text)));
-                    }
-                    if !absent.contains(&rank) {
-                        return Err(
-                            self.fail(Failure::Conflict(format!("two callers claim to be rank {rank}")))
-                        );
-                    }
-                }
-            }
-        }
-        self.peers.sort_by_key(|&(rank, _)| rank);
-        self.send(&(), None);
-        Ok(())
+    /// A fresh id for a later meeting of these ranks, or of some of them. They meet at this process.
+    pub fn new_id(&self) -> io::Result<UniqueId> {
+        UniqueId::fresh(self.contacts.iter().any(|contact| contact.scope() != self.contacts[0].scope()))
     }
 
     /// Offers a value, and returns every rank's in rank order.
     pub fn all_gather<T: Serialize + DeserializeOwned>(&mut self, value: T) -> Result<Vec<T>> {
-        if self.rank != 0 {
-            self.send(&value, None);
-            return Ok(self.receive(&[0])?.1);
-        }
-        let mut values = vec![(0, value)];
-        let mut awaited: Vec<_> = (0..self.peers.len()).collect();
-        while !awaited.is_empty() {
-            let (at, value, _) = self.receive(&awaited)?;
-            values.push((self.peers[awaited.swap_remove(at)].0, value));
-        }
-        values.sort_by_key(|&(rank, _)| rank);
-        let values = values.into_iter().map(|(_, value)| value).collect();
-        self.send(&values, None);
-        Ok(values)
+        let mut values = self.member.offer(encode(&value));
+        let mut round = || loop {
+            self.act()?;
+            if let Some(values) = values.take() {
+                return Ok(values.iter().map(|value| decode(value)).collect::<io::Result<_>>()?);
+            }
+            if let Some(event) = self.next_event()? {
+                values = self.member.handle(event)?;
+            }
+        };
+        round().inspect_err(|error| self.leave(error))
     }
 
-    /// Gives every rank the descriptor that rank 0 makes.
-    pub fn share(&mut self, make: impl FnOnce() -> std::io::Result<OwnedFd>) -> Result<OwnedFd> {
-        if self.rank != 0 {
-            let lost =
-                || std::io::Error::other("a descriptor did not arrive: raise the limit with ulimit -n");
-            return Ok(self.receive::<()>(&[0])?.2.ok_or_else(lost)?);
+    /// Gives a group of ranks the descriptor that its first makes. All ranks must call, each with its own group,
+    /// which may be empty.
+    pub fn share(
+        &mut self,
+        group: &[usize],
+        make: impl FnOnce() -> io::Result<OwnedFd>,
+    ) -> Result<Option<OwnedFd>> {
+        let made = (group.first() == Some(&self.rank)).then(make).transpose()?;
+        let mut unsent = None;
+        for (descriptor, &rank) in made.iter().cycle().zip(group.iter().skip(1)) {
+            self.mailbox.dial(rank, &self.contacts[rank], Way::Nearest, &Note::Gift);
+            loop {
+                match self.mailbox.take() {
+                    Some(Mail::Dialled { tag, outcome }) if tag == rank => {
+                        let sent = outcome.and_then(|(socket, _)| wire::send_descriptor(&socket, descriptor));
+                        unsent = unsent.or(sent.err());
+                        break;
+                    }
+                    _ => self.wait(&[(self.mailbox.as_fd(), PollFlags::IN)])?,
+                }
+            }
         }
-        let descriptor = make()?;
-        self.send(&(), Some(&descriptor));
-        Ok(descriptor)
+        // If a rank has left, the round says why.
+        self.all_gather(())?;
+        unsent.map_or(Ok(()), Err)?;
+        while let Some(mail) = self.mailbox.take() {
+            self.read_mail(mail)?;
+        }
+        match self.gift.take() {
+            Some(socket) => Ok(Some(wire::receive_descriptor(&socket)?)),
+            None if made.is_some() || group.is_empty() => Ok(made),
+            None => Err(io::Error::other(format!("rank {} could not pass a descriptor", group[0])).into()),
+        }
     }
 
     /// Waits are then never mentioned. It suits a meeting that goes on after init.
@@ -159,47 +154,134 @@ impl<'a> Rendezvous<'a> {
 
     /// Leaves, and tells the others why.
     pub fn give_up(mut self, reason: String) {
-        self.fail(Failure::Peer { rank: self.rank, reason });
+        self.leave(&Failure::Peer { rank: self.rank, reason }.into());
     }
 
-    /// A send fails when its peer has left. The next receive finds that out, and learns the reason.
-    fn send<T: Serialize>(&self, value: &T, descriptor: Option<&OwnedFd>) {
-        let message = Message::Ok(value);
-        for (_, socket) in &self.peers {
-            _ = socket.send(&message, descriptor.map(AsFd::as_fd));
+    fn leave(&mut self, error: &Error) {
+        if std::mem::replace(&mut self.has_left, true) {
+            return;
+        }
+        let failure = match error {
+            Error::Failed(failure) => failure.clone(),
+            Error::System(error) => Failure::Peer { rank: self.rank, reason: explain(error) },
+            _ => left(self.rank),
+        };
+        self.member.leave(failure);
+        _ = self.act();
+        let start = Instant::now();
+        while self.visits > 0 && start.elapsed() < FAREWELL {
+            match self.mailbox.take() {
+                Some(mail) => _ = self.read_mail(mail),
+                None => _ = self.wait(&[(self.mailbox.as_fd(), PollFlags::IN)]),
+            }
         }
     }
 
-    fn fail(&mut self, failure: Failure) -> Error {
-        for (_, socket) in self.peers.drain(..) {
-            _ = socket.send(&Err::<(), _>(&failure), None);
+    fn act(&mut self) -> Result<()> {
+        for action in self.member.take_actions() {
+            match action {
+                Action::Visit(visit) => {
+                    let Invitation { meeting, opened_by_rank_0, ref door } = self.doors[visit.door];
+                    let way =
+                        if opened_by_rank_0 && visit.failure.is_none() { Way::Patient } else { Way::Nearest };
+                    self.mailbox.dial(DOOR, door, way, &(meeting, visit));
+                    self.visits += 1;
+                }
+                Action::Dial(rank, contact) => {
+                    self.mailbox.dial(rank, &contact, Way::Nearest, &Note::Neighbour(self.rank))
+                }
+                Action::Send(rank, message) => self.send(&self.edges[&rank].socket, &message)?,
+            }
         }
-        failure.into()
+        Ok(())
     }
 
-    /// Takes a message from one of the peers at the places `awaited`, and says from which.
-    fn receive<T: DeserializeOwned>(&mut self, awaited: &[usize]) -> Result<(usize, T, Option<OwnedFd>)> {
-        let ranks: Vec<_> = awaited.iter().map(|&at| self.peers[at].0).collect();
-        loop {
-            self.keep_waiting(|| ranks.clone())?;
-            let Some(at) = readable(awaited.iter().map(|&at| &self.peers[at].1))? else { continue };
-            return match self.peers[awaited[at]].1.receive::<Message<T>>() {
-                Some((Ok(value), descriptor)) => Ok((at, value, descriptor)),
-                Some((Err(failure), _)) => Err(self.fail(failure)),
-                None => Err(self.fail(left(ranks[at]))),
-            };
+    fn send(&self, socket: &OwnedFd, message: &Message) -> Result<()> {
+        let frame = wire::frame(&encode(message));
+        let mut rest = &frame[..];
+        while !rest.is_empty() {
+            match rustix::net::send(socket, rest, SendFlags::NOSIGNAL) {
+                Ok(sent) => rest = &rest[sent..],
+                Err(Errno::AGAIN) if !self.has_left => self.wait(&[(socket.as_fd(), PollFlags::OUT)])?,
+                // The neighbour has left. The next receive finds that out, and learns the reason.
+                Err(_) => break,
+            }
         }
+        Ok(())
     }
 
-    fn keep_waiting(&mut self, awaited: impl FnOnce() -> Vec<usize>) -> Result<()> {
+    /// Waits for one tick at most.
+    fn next_event(&mut self) -> Result<Option<Event>> {
+        for (&rank, edge) in &mut self.edges {
+            if let Some(message) = edge.receive().map_err(|_| left(rank))? {
+                return Ok(Some(Event::Received(rank, message)));
+            }
+        }
+        if let Some(mail) = self.mailbox.take() {
+            return self.read_mail(mail);
+        }
         if self.notice_at.take_if(|at| *at < Instant::now()).is_some() {
-            let (rank, seconds) = (self.rank, NOTICE_AFTER.as_secs());
             log::warn!(
-                "rank {rank}: init has waited {seconds} s, and is still waiting for ranks {:?}",
-                awaited()
+                "rank {}: init has waited {} s, and {}",
+                self.rank,
+                NOTICE_AFTER.as_secs(),
+                self.obstacle()
             );
         }
-        if (self.aborted)() { Err(Error::Aborted) } else { Ok(()) }
+        let sockets = self.edges.values().map(|edge| edge.socket.as_fd()).chain([self.mailbox.as_fd()]);
+        self.wait(&sockets.map(|socket| (socket, PollFlags::IN)).collect::<Vec<_>>()).map(|()| None)
+    }
+
+    fn obstacle(&self) -> String {
+        let place = &self.doors[0].door.place;
+        match self.member.awaited() {
+            _ if self.visits > 0 && place.port > 0 => {
+                format!("nobody answers on port {} of {:?}", place.port, place.addresses)
+            }
+            _ if self.visits > 0 => "rank 0 has not come".into(),
+            ranks => match ranks.iter().find(|rank| !self.edges.contains_key(rank)) {
+                Some(rank) => format!("rank {rank} has not come"),
+                None => format!("is still waiting for ranks {ranks:?}, or for others that those wait for"),
+            },
+        }
+    }
+
+    fn read_mail(&mut self, mail: Mail) -> Result<Option<Event>> {
+        let (rank, socket) = match mail {
+            Mail::Dialled { tag: DOOR, outcome } => {
+                self.visits -= 1;
+                let (_, answer) = outcome.map_err(|error| {
+                    io::Error::other(format!(
+                        "cannot reach the process at which the ranks meet: {}",
+                        explain(&error)
+                    ))
+                })?;
+                return Ok(Some(Event::Answered(answer.read()?)));
+            }
+            Mail::Dialled { tag: rank, outcome } => {
+                let reason = |error| format!("rank {} cannot reach it: {}", self.rank, explain(&error));
+                (rank, outcome.map_err(|error| Failure::Peer { rank, reason: reason(error) })?.0)
+            }
+            Mail::Call { socket, note } => match note.read()? {
+                Note::Neighbour(rank) => (rank, socket),
+                Note::Failed(failure) => return Err(failure.into()),
+                Note::Gift => {
+                    self.gift = Some(socket);
+                    return Ok(None);
+                }
+            },
+        };
+        self.edges.insert(rank, Edge::new(socket));
+        Ok(Some(Event::Linked(rank)))
+    }
+
+    fn wait(&self, sockets: &[(BorrowedFd, PollFlags)]) -> Result<()> {
+        let mut polled: Vec<_> = sockets.iter().map(|(socket, flags)| PollFd::new(socket, *flags)).collect();
+        match poll(&mut polled, Some(&TICK)) {
+            _ if (self.aborted)() => Err(Error::Aborted),
+            Ok(_) | Err(Errno::INTR) => Ok(()),
+            Err(error) => Err(io::Error::from(error).into()),
+        }
     }
 }
 

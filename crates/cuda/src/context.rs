@@ -55,6 +55,10 @@ impl Device {
         Ok(self.attribute(102)? != 0 && self.attribute(103)? != 0)
     }
 
+    pub(crate) fn exports_dmabuf(self) -> Result<bool> {
+        Ok(self.attribute(124)? != 0)
+    }
+
     /// Names the device in every process, whatever `CUDA_VISIBLE_DEVICES` says.
     pub fn uuid(self) -> Result<[u8; 16]> {
         // SAFETY: stores 16 bytes.

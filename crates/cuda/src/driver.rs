@@ -75,6 +75,7 @@ calls! {
     cuMemsetD8Async(u64, u8, usize, Handle);
     cuMemcpyAsync(u64, u64, usize, Handle);
     cuMemHostRegister_v2(*mut u8, usize, u32);
+    cuMemGetHandleForAddressRange(*mut i32, u64, usize, u32, u64);
     cuMemHostUnregister(*mut u8);
     cuMemHostGetDevicePointer_v2(*mut u64, *mut u8, u32);
     cuPointerGetAttributes(u32, *const u32, *const *mut c_void, u64);

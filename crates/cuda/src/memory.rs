@@ -1,5 +1,7 @@
 //! Memory that kernels can reach. Dropping any of it may wait for running kernels.
 
+use std::os::fd::{FromRawFd, OwnedFd};
+
 use crate::driver::{Result, call, fetch};
 use crate::{Context, Device};
 
@@ -34,6 +36,21 @@ impl DeviceMemory {
         let _entered = self.context.enter()?;
         // SAFETY: the address starts an allocation.
         unsafe { fetch!(cuIpcGetMemHandle(self.address)) }
+    }
+
+    /// The first `bytes`, which must be whole pages, as a dmabuf that a NIC's driver can map. `None` if the
+    /// GPU's driver has no dmabuf.
+    pub fn dmabuf(&self, bytes: usize) -> Result<Option<OwnedFd>> {
+        const DMABUF: u32 = 1;
+        if !self.context.device().exports_dmabuf()? {
+            return Ok(None);
+        }
+        let _entered = self.context.enter()?;
+        // SAFETY: the driver checks the range, and gives a new descriptor.
+        unsafe {
+            fetch!(cuMemGetHandleForAddressRange(self.address, bytes, DMABUF, 0))
+                .map(|it| Some(OwnedFd::from_raw_fd(it)))
+        }
     }
 }
 

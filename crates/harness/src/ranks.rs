@@ -10,6 +10,7 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use allfold::UniqueId;
+pub use allfold_control::Launcher;
 use allfold_control::Rendezvous;
 use anyhow::{Result, bail};
 
@@ -45,6 +46,19 @@ pub struct Worker {
 }
 
 impl Worker {
+    fn join(id: UniqueId, index: usize, workers: usize) -> Result<Self> {
+        Ok(Self {
+            index,
+            workers,
+            meeting: Rendezvous::join(&[id], index, workers, &|| false)?.without_notice(),
+        })
+    }
+
+    /// The one worker of a process that torchrun, mpirun or srun has started.
+    pub fn launched(launcher: Launcher) -> Result<Self> {
+        Self::join(launcher.id, launcher.rank, launcher.ranks)
+    }
+
     pub fn barrier(&mut self) -> Result<()> {
         Ok(self.meeting.all_gather(()).map(drop)?)
     }
@@ -53,19 +67,12 @@ impl Worker {
 /// If [`launch`] started this process, runs its workers and exits.
 pub fn serve(work: impl Fn(Worker) -> Result<()> + Sync) -> Result<()> {
     let Ok(text) = std::env::var(VARIABLE) else { return Ok(()) };
-    let (id, first, threads, workers): (Vec<u8>, usize, usize, usize) = serde_json::from_str(&text)?;
-    let id = UniqueId::from_bytes(id.as_slice().try_into()?);
+    let (id, first, threads, workers): (UniqueId, usize, usize, usize) = serde_json::from_str(&text)?;
     std::thread::spawn(|| {
         _ = std::io::stdin().read_line(&mut String::new());
         stop()
     });
-    let run = |index| {
-        work(Worker {
-            index,
-            workers,
-            meeting: Rendezvous::join(id, index, workers, &|| false)?.without_notice(),
-        })
-    };
+    let run = |index| work(Worker::join(id, index, workers)?);
     std::thread::scope(|scope| {
         for index in first..first + threads {
             scope.spawn(move || match catch_unwind(AssertUnwindSafe(|| run(index))) {
@@ -83,26 +90,23 @@ pub fn serve(work: impl Fn(Worker) -> Result<()> + Sync) -> Result<()> {
     std::process::exit(0)
 }
 
-/// Starts the processes, each as `prepare` says and with `threads` workers, and waits for them.
-pub fn launch(
-    processes: usize,
-    threads: usize,
-    limit: Duration,
-    prepare: impl Fn(usize, &mut Command),
-) -> Result<()> {
-    let id = UniqueId::generate()?.to_bytes().to_vec();
-    let mut running = Vec::new();
-    for process in 0..processes {
-        let mut command = Command::new(std::env::current_exe()?);
-        command
-            .env(VARIABLE, serde_json::to_string(&(&id, process * threads, threads, processes * threads))?);
-        // Ranks share a GPU on purpose here, and each needs a hardware queue of its own.
-        for (name, value) in [("NCCL_MULTI_RANK_GPU_ENABLE", "1"), ("CUDA_DEVICE_MAX_CONNECTIONS", "32")] {
-            if std::env::var_os(name).is_none() && (threads > 1 || name.starts_with("NCCL")) {
-                command.env(name, value);
-            }
-        }
-        prepare(process, &mut command);
+/// The command for a worker on this host. What the caller's own environment sets is kept.
+pub fn local_command(threads: usize) -> Result<Command> {
+    let mut command = Command::new(std::env::current_exe()?);
+    // Ranks share a GPU on purpose here, and each needs a hardware queue of its own.
+    let queues = (threads > 1).then_some(("CUDA_DEVICE_MAX_CONNECTIONS", "32"));
+    let defaults =
+        [("NCCL_MULTI_RANK_GPU_ENABLE", "1"), ("NCCL_SOCKET_IFNAME", "lo")].into_iter().chain(queues);
+    command.envs(defaults.filter(|(name, _)| std::env::var_os(name).is_none()));
+    Ok(command)
+}
+
+/// Starts a process of this program for each command, with `threads` workers, and waits for them. The workers
+/// meet by `id`.
+pub fn launch(id: UniqueId, commands: Vec<Command>, threads: usize, limit: Duration) -> Result<()> {
+    let (workers, mut running) = (commands.len() * threads, Vec::new());
+    for (process, mut command) in commands.into_iter().enumerate() {
+        command.env(VARIABLE, serde_json::to_string(&(id, process * threads, threads, workers))?);
         // In a group of their own, workers get no signal that is meant for this process.
         running.push(command.stdin(Stdio::piped()).process_group(0).spawn()?);
     }

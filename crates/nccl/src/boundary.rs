@@ -60,7 +60,7 @@ impl From<allfold::Error> for Failure {
 
 impl From<std::io::Error> for Failure {
     fn from(error: std::io::Error) -> Self {
-        Self::new(code::SYSTEM, error)
+        allfold::Error::from(error).into()
     }
 }
 

@@ -75,12 +75,16 @@ impl Handle {
         self.jobs.load(Ordering::Acquire) > 0
     }
 
+    /// That of a job, or else of the communicator's connections.
+    pub fn failure(&self) -> Option<Failure> {
+        self.failure.get().cloned().or_else(|| Some(self.communicator.get()?.check().err()?.into()))
+    }
+
     /// What `ncclCommGetAsyncError` reports.
     pub fn state(&self) -> c_int {
         // Read first: a job stores its failure before it ends.
         let in_progress = self.is_busy() || self.communicator.get().is_none();
-        self.failure
-            .get()
+        self.failure()
             .map_or(if in_progress { code::IN_PROGRESS } else { code::SUCCESS }, |failure| failure.code)
     }
 

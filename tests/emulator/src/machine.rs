@@ -26,6 +26,9 @@ pub struct Machine {
     pub multiprocessors: usize,
     /// Whether IPC handles can be opened.
     pub ipc: bool,
+    /// Whether device memory that is exported for a NIC appears at its address on the host, where a soft-RoCE
+    /// device finds it as a real one would through nvidia-peermem.
+    pub peer_memory: bool,
     pub seed: u64,
     /// A wait during which no kernel gets any further for this long is taken to be endless.
     pub patience: Duration,
@@ -38,7 +41,14 @@ impl Machine {
         assert!((1..=16).contains(&gpus), "a machine has 1 to 16 GPUs");
         let row = |a| (0..gpus).map(|b| if a == b { Link::NvLink } else { link(a, b) }).collect();
         let links = (0..gpus).map(row).collect();
-        Self { links, multiprocessors: 4, ipc: true, seed: 0, patience: Duration::from_secs(20) }
+        Self {
+            links,
+            multiprocessors: 4,
+            ipc: true,
+            peer_memory: false,
+            seed: 0,
+            patience: Duration::from_secs(20),
+        }
     }
 
     pub fn gpus(&self) -> usize {

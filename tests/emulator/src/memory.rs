@@ -1,7 +1,7 @@
 //! The address space, and who may touch what in it.
 //!
 //! A device address holds the number of its region. Numbers are never used again, and no such address is
-//! valid on the host.
+//! valid on the host, apart from peer memory.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -10,11 +10,21 @@ use std::sync::Arc;
 use memmap2::MmapRaw;
 use rustix::fs::{MemfdFlags, memfd_create};
 
+use crate::machine::machine;
+
 pub const LINE: usize = 128;
-const FIRST_ADDRESS: u64 = 1 << 62;
 const REGION_BITS: u32 = 32;
 /// The most bytes in one region.
 pub const CAPACITY: usize = 1 << 30;
+
+/// Device addresses reach to twice this. With peer memory they are ones that the host leaves free.
+fn first_address() -> u64 {
+    if machine().peer_memory { 1 << 45 } else { 1 << 62 }
+}
+
+fn device_offset(address: u64) -> Option<u64> {
+    address.checked_sub(first_address()).filter(|&offset| offset < first_address())
+}
 
 /// The bytes behind device memory, in whole lines.
 pub enum Storage {
@@ -99,7 +109,7 @@ pub struct Memory {
 impl Memory {
     pub fn add(&mut self, region: Region) -> u64 {
         self.regions.push(Some(region));
-        FIRST_ADDRESS + ((self.regions.len() as u64 - 1) << REGION_BITS)
+        first_address() + ((self.regions.len() as u64 - 1) << REGION_BITS)
     }
 
     /// Returns false if the range overlaps one that is registered.
@@ -111,7 +121,7 @@ impl Memory {
 
     /// The region that holds an address, and the offset in it.
     pub fn find(&mut self, address: u64) -> Option<(&mut Region, usize)> {
-        let (region, offset) = match address.checked_sub(FIRST_ADDRESS) {
+        let (region, offset) = match device_offset(address) {
             Some(at) => {
                 (self.regions.get_mut((at >> REGION_BITS) as usize)?.as_mut()?, at % (1 << REGION_BITS))
             }
@@ -130,14 +140,14 @@ impl Memory {
 
     pub fn remove(&mut self, address: u64, origin: Origin) {
         self.region(address, origin);
-        match address.checked_sub(FIRST_ADDRESS) {
+        match device_offset(address) {
             Some(at) => self.regions[(at >> REGION_BITS) as usize] = None,
             None => drop(self.registered.remove(&address)),
         }
     }
 
     pub fn is_device_address(address: u64) -> bool {
-        address >= FIRST_ADDRESS
+        device_offset(address).is_some()
     }
 
     /// Resolves a range for a kernel of `gpu` or, with none, for a copy, which reaches all memory.

@@ -72,6 +72,7 @@ impl Crew<'_, '_> {
     fn end(&mut self) -> Result<()> {
         let stream = self.stream;
         for member in self.members.iter_mut() {
+            member.rank.waker.wake();
             let gpu = member.gpu();
             gpu.order.after(stream, self.captured, &gpu.estate)?;
         }

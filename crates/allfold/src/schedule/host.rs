@@ -36,7 +36,10 @@ pub(super) unsafe fn run(members: &mut [Member]) -> Result<()> {
             };
             rank.check_not_aborted()?;
             // SAFETY: the caller vouches for the buffers, and the rank bound the task to its own links.
-            advanced |= unsafe { executor.advance(&mut queue.run) };
+            if unsafe { executor.advance(&mut queue.run) } {
+                rank.waker.wake();
+                advanced = true;
+            }
             if queue.run.is_done()
                 && let Some(work) = queue.rest.split_off_first()
             {

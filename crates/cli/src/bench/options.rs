@@ -37,7 +37,7 @@ pub struct Options {
     #[arg(value_enum, ignore_case = true, default_value = "all_reduce")]
     pub collective: Kind,
 
-    /// Ranks to start. They take the GPUs in turn [default: one for each GPU, and at least 2]
+    /// Ranks to start. They take the GPUs in turn [default: the launcher's, or one for each GPU and at least 2]
     #[arg(short = 'n', long, value_parser = value_parser!(u8).range(1..=128))]
     pub ranks: Option<u8>,
     /// Make the ranks threads of one process

@@ -1,4 +1,4 @@
-//! The CPU executor. It speaks the Simple protocol and takes a task's tiles one after another.
+//! The CPU executor. It speaks the Simple protocol, and takes a task's lanes in turn, a stage at a time.
 //!
 //! Nothing in it waits: a task advances as far as its links allow, so one thread can drive many ranks.
 
@@ -8,7 +8,7 @@ mod fold;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use allfold_kernels::Port;
+use allfold_kernels::{Port, SENDS_TO_PUMP};
 use allfold_plan::{Action, Operand, Stage};
 use allfold_transports::{Direction, port_index};
 
@@ -18,17 +18,17 @@ use crate::program::ports_of;
 /// A task under way.
 pub struct Run<'a> {
     task: Task<'a>,
-    tile: usize,
-    stage: usize,
+    /// The tile and the stage of each lane that is not done.
+    lanes: Vec<(usize, usize)>,
 }
 
 impl<'a> Run<'a> {
     pub fn new(task: Task<'a>) -> Self {
-        Self { task, tile: 0, stage: 0 }
+        Self { task, lanes: (0..task.partition.lanes).map(|lane| (lane, 0)).collect() }
     }
 
     pub fn is_done(&self) -> bool {
-        self.tile == self.task.partition.tiles()
+        self.lanes.is_empty()
     }
 }
 
@@ -44,28 +44,40 @@ impl Executor {
         Self { ports }
     }
 
-    /// Runs the next stage if its slots are there, and says whether it did.
+    /// Runs the next stage of each lane whose slots are there, and says whether there was any.
     ///
     /// # Safety
     /// The task's buffers must be valid host memory, and its channel must be one of this rank's.
     pub unsafe fn advance(&mut self, run: &mut Run) -> bool {
         let Task { program, channel, partition, .. } = run.task;
-        let stage = &program.plan.stages[run.stage];
-        let lane = &mut self.ports[channel.first_port + run.tile % partition.lanes * channel.port_pitch..];
-        if !ports_of(stage).all(|port| has_slot(&mut lane[port], channel.queues.slots)) {
-            return false;
-        }
-        // SAFETY: the caller vouches for the buffers, and the slots are ours until they are released.
-        unsafe { run_stage(&run.task, stage, run.tile, lane) };
-        for port in ports_of(stage) {
-            let port = &mut lane[port];
-            port.count = port.count.wrapping_add(1);
-            counter(port.post).store(port.count, Ordering::Release);
-        }
-        run.stage = (run.stage + 1) % program.plan.stages.len();
-        run.tile += usize::from(run.stage == 0);
-        true
+        let mut advanced = false;
+        run.lanes.retain_mut(|(tile, number)| {
+            let stage = &program.plan.stages[*number];
+            let lane = &mut self.ports[channel.first_port + *tile % partition.lanes * channel.port_pitch..];
+            if !ports_of(stage).all(|port| has_slot(&mut lane[port], channel.queues.slots)) {
+                return true;
+            }
+            // SAFETY: the caller vouches for the buffers, and the slots are ours until they are released.
+            unsafe { run_stage(&run.task, stage, *tile, lane) };
+            ports_of(stage)
+                .for_each(|port| release(&mut lane[port], channel.queues.slots, partition.bytes(0, *tile)));
+            *number = (*number + 1) % program.plan.stages.len();
+            *tile += if *number == 0 { partition.lanes } else { 0 };
+            advanced = true;
+            *tile < partition.tiles()
+        });
+        advanced
     }
+}
+
+/// No chunk has more `bytes` in the tile.
+fn release(port: &mut Port, slots: usize, bytes: usize) {
+    if port.sends == SENDS_TO_PUMP {
+        let length = port.post + size_of::<u64>() as u64 * (1 + port.count % slots as u64);
+        counter(length).store(bytes as u64, Ordering::Relaxed);
+    }
+    port.count = port.count.wrapping_add(1);
+    counter(port.post).store(port.count, Ordering::Release);
 }
 
 fn counter<'a>(address: u64) -> &'a AtomicU64 {
@@ -74,7 +86,7 @@ fn counter<'a>(address: u64) -> &'a AtomicU64 {
 }
 
 fn has_slot(port: &mut Port, slots: usize) -> bool {
-    let needed = port.count.wrapping_add(1).wrapping_sub(port.sends * slots as u64);
+    let needed = port.count.wrapping_add(1).wrapping_sub(if port.sends == 0 { 0 } else { slots as u64 });
     let enough = |seen: u64| seen.wrapping_sub(needed) as i64 >= 0;
     if !enough(port.seen) {
         port.seen = counter(port.poll).load(Ordering::Acquire);

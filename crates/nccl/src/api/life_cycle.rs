@@ -22,8 +22,9 @@ const ABORT_PATIENCE: Duration = Duration::from_millis(300);
 
 type Birth = (Arc<Handle>, Job);
 
-fn prepare(id: UniqueId, rank: c_int, ranks: c_int, location: Location, config: Config) -> Result<Birth> {
-    let mut builder = Builder::new(id, rank as usize, ranks as usize, location)?;
+fn prepare(ids: &[UniqueId], rank: c_int, ranks: c_int, location: Location, config: Config) -> Result<Birth> {
+    let mut builder =
+        Builder::new(ids[0], rank as usize, ranks as usize, location)?.more_ids(ids[1..].iter().copied());
     if let Some(ctas) = config.max_ctas {
         builder = builder.max_ctas(ctas);
     }
@@ -51,11 +52,11 @@ fn deliver(places: &mut [MaybeUninit<Comm>], births: impl IntoIterator<Item = Re
     })
 }
 
-unsafe fn init_rank(comm: *mut Comm, ranks: c_int, id: Id, rank: c_int, config: *const c_void) -> Result {
+unsafe fn init_rank(comm: *mut Comm, ranks: c_int, ids: &[Id], rank: c_int, config: *const c_void) -> Result {
     // SAFETY: the caller gives a place, and a config or null.
     let (place, config) = unsafe { (place("comm", comm)?, Config::read(config, Config::DEFAULT)) };
-    let birth = config
-        .and_then(|config| prepare(UniqueId::from_bytes(id.0), rank, ranks, Location::current()?, config));
+    let ids: Vec<_> = ids.iter().map(|id| UniqueId::from_bytes(id.0)).collect();
+    let birth = config.and_then(|config| prepare(&ids, rank, ranks, Location::current()?, config));
     deliver(std::slice::from_mut(place), [birth])
 }
 
@@ -65,12 +66,12 @@ unsafe fn init_all(comms: *mut Comm, count: c_int, devices: *const c_int) -> Res
     let places = unsafe {
         std::slice::from_raw_parts_mut(place("comm", comms).map(|_| comms.cast())?, count as usize)
     };
-    let (id, on_host) = (UniqueId::generate()?, Location::current()? == Location::Host);
+    let (id, on_host) = (UniqueId::fresh(false)?, Location::current()? == Location::Host);
     let births = (0..count).map(|rank| {
         // SAFETY: the caller gives `count` devices, or null.
         let device = if devices.is_null() { rank } else { unsafe { *devices.add(rank as usize) } };
         prepare(
-            id,
+            &[id],
             rank,
             count,
             if on_host { Location::Host } else { Location::Gpu(device as usize) },
@@ -108,7 +109,7 @@ fn finalize(comm: Comm) -> Result {
 
 fn destroy(comm: Comm) -> Result {
     let handle = Handle::find(comm)?;
-    let flushed = match handle.failure.get() {
+    let flushed = match handle.failure() {
         Some(_) => Ok(()),
         None => handle.ready()?.synchronize(),
     };
@@ -141,12 +142,12 @@ exports! {
 
     fn ncclCommInitRank(comm: *mut Comm, nranks: c_int, commId: Id, rank: c_int) {
         // SAFETY: NCCL asks the same of its callers.
-        group::member(|| unsafe { init_rank(comm, nranks, commId, rank, std::ptr::null()) })
+        group::member(|| unsafe { init_rank(comm, nranks, &[commId], rank, std::ptr::null()) })
     }
 
     fn ncclCommInitRankConfig(comm: *mut Comm, nranks: c_int, commId: Id, rank: c_int, config: *const c_void) {
         // SAFETY: NCCL asks the same of its callers.
-        group::member(|| unsafe { init_rank(comm, nranks, commId, rank, config) })
+        group::member(|| unsafe { init_rank(comm, nranks, &[commId], rank, config) })
     }
 
     fn ncclCommInitRankScalable(
@@ -154,8 +155,8 @@ exports! {
     ) {
         group::member(|| {
             require!(nId > 0 && !commIds.is_null(), ARGUMENT, "commIds is null, or nId is not at least 1");
-            // SAFETY: NCCL asks the same of its callers. All ranks pass the same ids, and one is enough.
-            unsafe { init_rank(newcomm, nranks, *commIds, myrank, config) }
+            // SAFETY: NCCL asks the same of its callers.
+            unsafe { init_rank(newcomm, nranks, std::slice::from_raw_parts(commIds, nId as usize), myrank, config) }
         })
     }
 

@@ -60,10 +60,10 @@ calls! {
         call.gpu(device);
         *value = match attribute {
             16 => machine().multiprocessors as i32,
-            // Compute capability 9.0, no access to pageable memory, and VMM with descriptors.
+            // Compute capability 9.0, no access to pageable memory, VMM with descriptors, and dmabuf.
             75 => 9,
             76 | 88 => 0,
-            102 | 103 => 1,
+            102 | 103 | 124 => 1,
             _ => fault!("attribute {attribute} is not emulated"),
         };
     }

@@ -1,8 +1,10 @@
 //! Device memory, registered host memory, IPC and virtual memory management.
 
 use std::ffi::c_void;
-use std::os::fd::{AsRawFd, IntoRawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd};
 use std::sync::Arc;
+
+use rustix::mm::{MapFlags, ProtFlags, mmap};
 
 use super::context::NO_PEER_ACCESS;
 use crate::driver::{Call, Code, Handle};
@@ -40,6 +42,19 @@ impl Call {
             open_to: 1 << self.current(),
             shared: origin != Origin::Allocated,
         }
+    }
+
+    /// Puts an allocation in a file, and gives its descriptor and size.
+    fn export(&mut self, address: u64) -> (i32, usize) {
+        let gpu = self.memory.region(address, Origin::Allocated).home.expect("device memory");
+        self.demand_current(gpu, "memory");
+        let region = self.memory.region(address, Origin::Allocated);
+        let storage = region.storage.as_mut().expect("device memory");
+        if let Storage::Private(_) = **storage {
+            (*storage, region.shared) = (storage.in_file(gpu).into(), true);
+        }
+        let Storage::File(file, _) = &**storage else { unreachable!("it was just put in a file") };
+        (file.as_raw_fd(), region.bytes)
     }
 
     fn release(&mut self, address: u64, origin: Origin) {
@@ -97,16 +112,23 @@ calls! {
     }
 
     fn cuIpcGetMemHandle(call, handle: &mut IpcHandle, address: u64) {
-        let gpu = call.memory.region(address, Origin::Allocated).home.expect("device memory");
-        call.demand_current(gpu, "memory");
-        let region = call.memory.region(address, Origin::Allocated);
-        let storage = region.storage.as_mut().expect("device memory");
-        if let Storage::Private(_) = **storage {
-            (*storage, region.shared) = (storage.in_file(gpu).into(), true);
+        let (process, (descriptor, bytes)) = (std::process::id(), call.export(address));
+        *handle = IpcHandle { process, descriptor, bytes, unused: [0; 6] };
+    }
+
+    fn cuMemGetHandleForAddressRange(call, descriptor: &mut i32, address: u64, bytes: usize, kind: u32, flags: u64) {
+        let (file, whole) = call.export(address);
+        demand!((kind, flags, bytes % 4096) == (1, 0, 0) && bytes <= whole, "only a dmabuf of whole pages is emulated");
+        // SAFETY: the allocation keeps the file open, and the mapping replaces nothing. It is never removed.
+        unsafe {
+            let file = BorrowedFd::borrow_raw(file);
+            if machine().peer_memory {
+                let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED_NOREPLACE);
+                // It may be mapped already, for another NIC.
+                _ = mmap(address as *mut c_void, bytes, access, flags, file, 0);
+            }
+            *descriptor = file.try_clone_to_owned().expect("a free descriptor").into_raw_fd();
         }
-        let Storage::File(file, _) = &**storage else { unreachable!("it was just put in a file") };
-        let (process, descriptor) = (std::process::id(), file.as_raw_fd());
-        *handle = IpcHandle { process, descriptor, bytes: region.bytes, unused: [0; 6] };
     }
 
     fn cuIpcOpenMemHandle_v2(call, address: &mut u64, handle: IpcHandle, flags: u32) {

@@ -1,9 +1,12 @@
 //! The environment, read once for each communicator. docs/settings.md lists the variables.
 
+mod network;
+
 use allfold_kernels::Protocol;
 use allfold_plan::{Algorithm, Collective};
 use serde::{Deserialize, Serialize};
 
+pub use self::network::{NetworkKind, NetworkSettings};
 use crate::error::{ErrorKind, Result, ensure};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -19,22 +22,19 @@ pub struct Settings {
     pub orders_graphs: bool,
     /// Whether every fold must be in rank order.
     pub reproducible: bool,
+    /// Ranks that differ in this count as being on different hosts.
+    pub host: String,
 }
 
 impl Settings {
     pub fn from_environment() -> Result<Self> {
-        Self::read(|name| std::env::var_os(name).map(|value| value.to_string_lossy().into_owned()))
+        Self::read(environment)
     }
 
     pub fn read(variable: impl Fn(&str) -> Option<String>) -> Result<Self> {
-        let text = |name| variable(name).unwrap_or_default().trim().to_owned();
-        let number = |name| whole_number(name, &text(name));
-        let flag = |name| number(name).map(|value| value.map(|value| value != 0));
-        let cap = |name| {
-            let value = number(name)?;
-            ensure!(value != Some(0), Usage, "{name} is 0, but must be at least 1");
-            Ok(value)
-        };
+        let variables = Variables(&variable);
+        let (text, flag, cap) =
+            (|name| variables.text(name), |name| variables.flag(name), |name| variables.cap(name));
         let choices = |name, known: &[&str]| Choices::parse(name, text(name), known);
         Ok(Self {
             algorithms: choices("NCCL_ALGO", &Algorithm::ALL.map(Algorithm::name))?,
@@ -45,15 +45,40 @@ impl Settings {
             shared_memory: flag("NCCL_SHM_DISABLE")? != Some(true),
             sharing: flag("NCCL_MULTI_RANK_GPU_ENABLE")?,
             orders_graphs: flag("NCCL_GRAPH_MIXING_SUPPORT")? != Some(false),
+            host: text("NCCL_HOSTID"),
             reproducible: flag("ALLFOLD_REPRODUCIBLE")? == Some(true),
         })
     }
 }
 
-fn whole_number(name: &str, text: &str) -> Result<Option<usize>> {
-    let (digits, radix) = text.strip_prefix("0x").map_or((text, 10), |digits| (digits, 16));
-    let parsed = (!text.is_empty()).then(|| usize::from_str_radix(digits, radix)).transpose();
-    parsed.map_err(|_| ErrorKind::Usage.error(format!("{name} is {text:?}, but must be a whole number")))
+fn environment(name: &str) -> Option<String> {
+    std::env::var_os(name).map(|value| value.to_string_lossy().into_owned())
+}
+
+/// A variable that is blank counts as unset.
+struct Variables<'a>(&'a dyn Fn(&str) -> Option<String>);
+
+impl Variables<'_> {
+    fn text(&self, name: &str) -> String {
+        self.0(name).unwrap_or_default().trim().to_owned()
+    }
+
+    fn number(&self, name: &str) -> Result<Option<usize>> {
+        let text = self.text(name);
+        let (digits, radix) = text.strip_prefix("0x").map_or((&text[..], 10), |digits| (digits, 16));
+        let parsed = (!text.is_empty()).then(|| usize::from_str_radix(digits, radix)).transpose();
+        parsed.map_err(|_| ErrorKind::Usage.error(format!("{name} is {text:?}, but must be a whole number")))
+    }
+
+    fn flag(&self, name: &str) -> Result<Option<bool>> {
+        Ok(self.number(name)?.map(|value| value != 0))
+    }
+
+    fn cap(&self, name: &str) -> Result<Option<usize>> {
+        let value = self.number(name)?;
+        ensure!(value != Some(0), Usage, "{name} is 0, but must be at least 1");
+        Ok(value)
+    }
 }
 
 /// What `NCCL_ALGO` or `NCCL_PROTO` allows for each collective, as in `Ring,Tree;allreduce:^Tree`.

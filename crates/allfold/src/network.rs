@@ -1,0 +1,180 @@
+//! Decides how the hosts are joined, and starts a rank's pumps. RDMA is used if every rank has it.
+
+use std::io;
+
+use allfold_control::{Interface, Mailbox, Rendezvous, best_interfaces};
+use allfold_cuda::{Context, Stream};
+use allfold_transports::net::rdma::{self, Port};
+use allfold_transports::net::{self, Buffers, Pumps, Stripe, Tcp, Wire};
+use allfold_transports::{AbortWord, Layout, Route, Traffic};
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Result, ensure};
+use crate::routing::Network;
+use crate::settings::{NetworkKind, NetworkSettings};
+use crate::survey::Survey;
+
+/// One thread cannot fill a fast NIC with TCP.
+const TCP_STRIPES: usize = 2;
+
+/// What a rank has to reach other hosts with.
+#[derive(Serialize, Deserialize)]
+struct Offer {
+    /// Whether its RDMA ports are InfiniBand. If it has devices that it cannot use, why.
+    rdma: std::result::Result<Option<bool>, String>,
+    forced: Option<NetworkKind>,
+    /// For TCP and for RDMA, its NICs with their speeds, and the stripes that it would like.
+    nics: [Vec<(String, Option<f64>)>; 2],
+    stripes: [usize; 2],
+}
+
+pub struct Networking<'a, 'b> {
+    pub rank: usize,
+    /// For each rank.
+    pub hosts: &'a [usize],
+    pub settings: &'a NetworkSettings,
+    pub survey: &'a Survey,
+    pub layout: &'a Layout,
+    /// The rank's context, which is current, and a stream in it.
+    pub gpu: Option<(Context, Stream)>,
+    pub abort: &'a AbortWord,
+    pub meeting: &'a mut Rendezvous<'b>,
+}
+
+impl Networking<'_, '_> {
+    /// Fills in the routes to the ranks of other hosts. They are good while the pumps live.
+    pub fn run(self, routes: &mut [Route]) -> Result<(Pumps, Network)> {
+        let found = match self.settings.kind {
+            Some(NetworkKind::Tcp) => Ok(Vec::new()),
+            _ => rdma::ports(&self.settings.rdma),
+        };
+        let rdma = found
+            .as_ref()
+            .map(|ports| ports.first().map(|port| port.is_infiniband()))
+            .map_err(ToString::to_string);
+        let (mut ports, is_near) = self.nearest(found.unwrap_or_default());
+        let interfaces = best_interfaces()?;
+        let speed = |it: &Interface| (it.megabits > 0).then(|| f64::from(it.megabits) / 8e3);
+        let nics: [Vec<_>; 2] = [
+            interfaces.iter().map(|it| (it.name.clone(), speed(it))).collect(),
+            ports.iter().map(|port| (port.device().into(), port.speed())).collect(),
+        ];
+        let stripes = [
+            self.settings.sockets.unwrap_or(TCP_STRIPES.max(interfaces.len())),
+            ports.len().saturating_mul(self.settings.queue_pairs),
+        ];
+        let offers = self.meeting.all_gather(Offer { rdma, forced: self.settings.kind, nics, stripes })?;
+        let uses_rdma = self.agree_on_rdma(&offers)?;
+        let kind = usize::from(uses_rdma);
+        let stripes = offers
+            .iter()
+            .map(|offer| offer.stripes[kind])
+            .fold(1, usize::max)
+            .min(self.layout.lanes(Traffic::Collective));
+        ports.truncate(if uses_rdma { stripes } else { 0 });
+
+        let names: Vec<_> =
+            offers[self.rank].nics[kind].iter().take(stripes).map(|nic| nic.0.as_str()).collect();
+        let cpus = |stripe: usize| self.survey.cpus_near(stripe.checked_rem(names.len()).map(|at| names[at]));
+        let ignores = self.settings.ignores_affinity;
+        let (buffers, wires, place) =
+            net::near(cpus(0).as_deref(), ignores, || self.wire(&ports, is_near, stripes))?;
+        buffers.routes().for_each(|(peer, route)| routes[peer] = route);
+
+        let mailboxes = (0..stripes).map(|_| Mailbox::open(true)).collect::<io::Result<Vec<_>>>()?;
+        let contacts =
+            self.meeting.all_gather(mailboxes.iter().map(Mailbox::contact).cloned().collect::<Vec<_>>())?;
+        let mut pumps = Pumps::new(self.rank, buffers, self.abort);
+        for (number, (wire, mailbox)) in wires.into_iter().zip(mailboxes).enumerate() {
+            let stripe =
+                Stripe { wire, mailbox, contacts: contacts.iter().map(|it| it[number].clone()).collect() };
+            net::near(cpus(number).as_deref(), ignores, || pumps.start(stripe, stripes))?;
+        }
+        log::info!(
+            "rank {} reaches other hosts by {} on {}, in {stripes} stripes through {place} memory",
+            self.rank,
+            ["TCP", "RDMA"][kind],
+            names.join(", ")
+        );
+        Ok((pumps, Network { rdma: uses_rdma, speed: self.slowest_host(&offers, kind) }))
+    }
+
+    /// The ports that this rank should use, and whether all are near enough to its GPU to reach its memory.
+    fn nearest(&self, mut ports: Vec<Box<dyn Port>>) -> (Vec<Box<dyn Port>>, bool) {
+        let mut devices: Vec<_> = ports.iter().map(|port| port.device().to_owned()).collect();
+        devices.dedup();
+        let nearest = self.survey.nearest_nics(&devices);
+        let place = |port: &dyn Port| nearest.iter().position(|nic| nic.0 == port.device());
+        ports.retain(|port| place(&**port).is_some());
+        ports.sort_by_key(|port| place(&**port));
+        (ports, nearest.iter().all(|nic| Some(nic.1) <= self.settings.gpu_direct))
+    }
+
+    fn agree_on_rdma(&self, offers: &[Offer]) -> Result<bool> {
+        let first = offers.iter().find_map(|offer| offer.rdma.clone().ok()?);
+        let obstacle = offers.iter().enumerate().find_map(|(rank, offer)| match &offer.rdma {
+            Err(why) => Some(format!("rank {rank} cannot use its RDMA devices ({why})")),
+            Ok(None) if offer.forced == Some(NetworkKind::Tcp) => {
+                Some(format!("rank {rank} is set to use TCP"))
+            }
+            Ok(None) => Some(format!("rank {rank} has no RDMA device")),
+            Ok(kind) => (*kind != first).then(|| "some hosts have InfiniBand and others RoCE".into()),
+        });
+        let Some(obstacle) = obstacle else { return Ok(true) };
+        ensure!(
+            offers.iter().all(|offer| offer.forced != Some(NetworkKind::Rdma)),
+            Usage,
+            "NCCL_NET is IB, but {obstacle}"
+        );
+        if self.rank == 0 && offers.iter().any(|offer| offer.rdma != Ok(None)) {
+            static WARNED: std::sync::Once = std::sync::Once::new();
+            WARNED.call_once(|| {
+                log::warn!("there are RDMA devices, but the hosts are joined by TCP: {obstacle}")
+            });
+        }
+        Ok(false)
+    }
+
+    /// Makes the buffers, on the GPU if that works, and a wire for each stripe. With no ports that is TCP.
+    fn wire(
+        &self,
+        ports: &[Box<dyn Port>],
+        is_near: bool,
+        stripes: usize,
+    ) -> Result<(Buffers, Vec<Box<dyn Wire>>, &'static str)> {
+        let peers: Vec<_> =
+            (0..self.hosts.len()).filter(|&peer| self.hosts[peer] != self.hosts[self.rank]).collect();
+        let (context, stream) = self.gpu.unzip();
+        let attempt = |on_gpu| {
+            let buffers = Buffers::new(self.layout, &peers, context, on_gpu)?;
+            let wires = ports.iter().map(|port| port.wires(&buffers, stream, stripes.div_ceil(ports.len())));
+            let mut by_port = wires.collect::<io::Result<Vec<_>>>()?;
+            let mut wire = |stripe: usize| by_port.get_mut(stripe % ports.len().max(1))?.pop();
+            let wires = (0..stripes).map(|stripe| wire(stripe).unwrap_or_else(|| Box::new(Tcp))).collect();
+            Result::Ok((buffers, wires, if on_gpu { "GPU" } else { "host" }))
+        };
+        if !(is_near && context.is_some() && !ports.is_empty()) {
+            return attempt(false);
+        }
+        attempt(true).or_else(|error| {
+            static WARNED: std::sync::Once = std::sync::Once::new();
+            WARNED.call_once(|| {
+                log::warn!(
+                    "rank {} cannot use GPUDirect RDMA, and goes through host memory: {error}",
+                    self.rank
+                )
+            });
+            attempt(false)
+        })
+    }
+
+    fn slowest_host(&self, offers: &[Offer], kind: usize) -> Option<f64> {
+        let of_host = |host: usize| {
+            let on_host = offers.iter().zip(self.hosts).filter(|(_, other)| **other == host);
+            let nics: std::collections::BTreeMap<_, _> =
+                on_host.flat_map(|(offer, _)| offer.nics[kind].clone()).collect();
+            nics.into_values().sum::<Option<f64>>().filter(|&speed| speed > 0.0)
+        };
+        (0..=*self.hosts.iter().max()?).try_fold(f64::INFINITY, |least, host| Some(least.min(of_host(host)?)))
+    }
+}

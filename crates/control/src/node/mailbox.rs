@@ -1,0 +1,103 @@
+//! Connections for a thread that must not block: those that it asks for, and those that others open to it.
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Arc, Mutex};
+
+use rustix::event::{EventfdFlags, eventfd};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::task::JoinSet;
+
+use super::{Node, Way, lock};
+use crate::contact::{Contact, Key, random};
+use crate::wire::{decode, encode};
+
+/// Sockets have passed the handshake, and do not block.
+pub enum Mail {
+    Call {
+        socket: OwnedFd,
+        note: Letter,
+    },
+    /// The end of [`Mailbox::dial`]: the socket, and the reply if a door was dialled.
+    Dialled {
+        tag: usize,
+        outcome: io::Result<(OwnedFd, Letter)>,
+    },
+}
+
+/// What the other side has said with its handshake.
+pub struct Letter(pub(super) Vec<u8>);
+
+impl Letter {
+    pub fn read<T: DeserializeOwned>(&self) -> io::Result<T> {
+        decode(&self.0)
+    }
+}
+
+pub(super) struct Tray {
+    pub key: Key,
+    mail: Mutex<VecDeque<Mail>>,
+    bell: OwnedFd,
+}
+
+impl Tray {
+    pub fn put(&self, mail: Mail) {
+        lock(&self.mail).push_back(mail);
+        _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+    }
+}
+
+/// Its descriptor is readable while there is mail. Dropping it ends its calls and refuses later ones.
+pub struct Mailbox {
+    node: &'static Node,
+    contact: Contact,
+    tray: Arc<Tray>,
+    calls: JoinSet<()>,
+}
+
+impl Mailbox {
+    /// Unless it is `networked`, it can be reached from this host only.
+    pub fn open(networked: bool) -> io::Result<Self> {
+        let node = Node::get()?;
+        let contact = Contact { place: node.place(networked)?, name: random()?, key: random()? };
+        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK | EventfdFlags::SEMAPHORE)?;
+        let tray = Arc::new(Tray { key: contact.key, mail: Mutex::default(), bell });
+        lock(&node.trays).insert(contact.name, tray.clone());
+        Ok(Self { node, contact, tray, calls: JoinSet::new() })
+    }
+
+    pub fn contact(&self) -> &Contact {
+        &self.contact
+    }
+
+    pub fn dial(&mut self, tag: usize, contact: &Contact, way: Way, note: &impl Serialize) {
+        while self.calls.try_join_next().is_some() {}
+        let (node, tray, contact, note) = (self.node, self.tray.clone(), contact.clone(), encode(note));
+        let call = async move {
+            tray.put(Mail::Dialled {
+                tag,
+                outcome: node.dial(&contact, way, &note).await.map(|(socket, reply)| (socket, Letter(reply))),
+            })
+        };
+        self.calls.spawn_on(call, &node.runtime);
+    }
+
+    pub fn take(&self) -> Option<Mail> {
+        rustix::io::read(&self.tray.bell, &mut [0; 8]).ok()?;
+        lock(&self.tray.mail).pop_front()
+    }
+}
+
+impl AsFd for Mailbox {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.tray.bell.as_fd()
+    }
+}
+
+impl Drop for Mailbox {
+    fn drop(&mut self) {
+        lock(&self.node.trays).remove(&self.contact.name);
+    }
+}

@@ -1,0 +1,63 @@
+//! Introduces the ranks of one meeting to their neighbours.
+
+use std::collections::BTreeMap;
+
+use super::{Answer, Failure, Visit, doors_of, neighbours};
+use crate::Contact;
+
+#[derive(Default)]
+pub struct Door {
+    /// The first visit, with which all others must agree.
+    first: Option<Visit>,
+    present: BTreeMap<usize, Contact>,
+    /// The visitors that are still to come.
+    awaited: usize,
+    failure: Option<Failure>,
+}
+
+impl Door {
+    /// Returns the answer. If this visit ends the meeting, also returns the ranks that must be told so.
+    pub fn admit(&mut self, visit: Visit) -> (Answer, Vec<Contact>) {
+        let Visit { rank, ranks, door, doors, .. } = visit;
+        if let Some(failure) = visit.failure {
+            // If the door does not know the rank, the meeting that it leaves is over here.
+            let known = self.present.get(&rank) == Some(&visit.contact);
+            return if known { self.fail(failure) } else { (Err(failure), Vec::new()) };
+        }
+        let first = self.first.get_or_insert_with(|| {
+            self.awaited = (0..ranks).filter(|&rank| doors_of(rank, doors).any(|it| it == door)).count();
+            visit.clone()
+        });
+        self.awaited = self.awaited.saturating_sub(1);
+        let [low, high] = if first.rank <= rank { [&*first, &visit] } else { [&visit, &*first] };
+        let differ = |what, of: fn(&Visit) -> usize| {
+            let [(a, low), (b, high)] = [low, high].map(|visit| (visit.rank, of(visit)));
+            (low != high).then(|| format!("rank {b} expects {high} {what}, but rank {a} expects {low}"))
+        };
+        let conflict = (differ("ranks", |visit| visit.ranks).or(differ("unique ids", |visit| visit.doors)))
+            .or(self.present.contains_key(&rank).then(|| format!("two callers claim to be rank {rank}")));
+        if let Some(failure) = self.failure.clone().or(conflict.map(Failure::Conflict)) {
+            return self.fail(failure);
+        }
+        self.present.insert(rank, visit.contact);
+        let met_here = neighbours(rank, ranks).filter(|&other| other.min(rank) % doors == door);
+        (
+            Ok(met_here.flat_map(|other| Some((other, self.present.get(&other)?.clone()))).collect()),
+            Vec::new(),
+        )
+    }
+
+    fn fail(&mut self, failure: Failure) -> (Answer, Vec<Contact>) {
+        self.failure = Some(failure.clone());
+        (Err(failure), std::mem::take(&mut self.present).into_values().collect())
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.failure.is_some()
+    }
+
+    /// Whether nobody else is expected.
+    pub fn is_done(&self) -> bool {
+        self.awaited == 0
+    }
+}

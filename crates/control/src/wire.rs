@@ -1,0 +1,89 @@
+//! What travels on a control connection: frames, and descriptors on one host.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+
+use rustix::io::Errno;
+use rustix::net::{
+    self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
+    SendFlags,
+};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+/// Starts ids and connections. The last byte is the version of the control messages.
+pub const MAGIC: &[u8; 8] = b"allfold\x02";
+
+/// The limit on a frame between ranks that have shown each other the secret.
+const LONGEST: usize = 64 << 20;
+
+pub fn encode(value: &impl Serialize) -> Vec<u8> {
+    postcard::to_stdvec(value).expect("control messages are plain data")
+}
+
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
+    postcard::from_bytes(bytes)
+        .map_err(|error| io::Error::other(format!("a control message is damaged: {error}")))
+}
+
+/// The bytes after their length.
+pub fn frame(bytes: &[u8]) -> Vec<u8> {
+    [&(bytes.len() as u32).to_le_bytes(), bytes].concat()
+}
+
+/// A connection between neighbours. Its socket never blocks.
+pub struct Edge {
+    pub socket: OwnedFd,
+    /// The frame under way, with its length.
+    received: Vec<u8>,
+}
+
+impl Edge {
+    pub fn new(socket: OwnedFd) -> Self {
+        Self { socket, received: Vec::new() }
+    }
+
+    /// Reads no further than the end of a frame, so the socket stays readable if another follows.
+    pub fn receive<T: DeserializeOwned>(&mut self) -> io::Result<Option<T>> {
+        loop {
+            let length = self.received.first_chunk().map_or(0, |length| u32::from_le_bytes(*length) as usize);
+            let (have, whole) = (self.received.len(), size_of::<u32>() + length);
+            if length > LONGEST {
+                return Err(io::Error::other("a control message is too long"));
+            } else if have == whole {
+                return decode(&std::mem::take(&mut self.received)[size_of::<u32>()..]).map(Some);
+            }
+            self.received.resize(whole.min(have + (64 << 10)), 0);
+            let read = rustix::io::read(&self.socket, &mut self.received[have..]);
+            self.received.truncate(have + read.unwrap_or(0));
+            match read {
+                Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
+                Ok(_) => {}
+                Err(Errno::AGAIN) => return Ok(None),
+                Err(error) => return Err(error.into()),
+            }
+        }
+    }
+}
+
+pub fn send_descriptor(socket: &OwnedFd, descriptor: &OwnedFd) -> io::Result<()> {
+    let (mut space, descriptors) =
+        ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], [descriptor.as_fd()]);
+    let mut extra = SendAncillaryBuffer::new(&mut space);
+    extra.push(SendAncillaryMessage::ScmRights(&descriptors));
+    Ok(net::sendmsg(socket, &[IoSlice::new(&[0])], &mut extra, SendFlags::NOSIGNAL).map(drop)?)
+}
+
+/// Takes a descriptor that has been sent.
+pub fn receive_descriptor(socket: &OwnedFd) -> io::Result<OwnedFd> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut extra = RecvAncillaryBuffer::new(&mut space);
+    net::recvmsg(socket, &mut [IoSliceMut::new(&mut [0])], &mut extra, RecvFlags::CMSG_CLOEXEC)?;
+    let descriptor = extra.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
+        _ => None,
+    });
+    // The kernel drops a descriptor for which the process has no room.
+    Ok(descriptor.ok_or(Errno::MFILE)?)
+}

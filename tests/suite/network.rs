@@ -1,0 +1,190 @@
+//! Ranks on several hosts: how they meet, which NICs they use, and how they end.
+
+use std::ffi::c_int;
+use std::io::Write;
+use std::net::{TcpListener, TcpStream};
+use std::ptr::null;
+use std::time::Duration;
+
+use allfold::{Collective, DataType};
+use allfold_cuda::DeviceMemory;
+use allfold_harness::{Case, Operation};
+use anyhow::{Context, Result};
+use nccl::{Comm, Id, code};
+use rustix::process::{Resource, Rlimit, setrlimit};
+
+use crate::staged::Staged;
+use crate::world::{LIBRARY, Team, World, assert_fails};
+use crate::{ok, raw};
+
+const ALL_TO_ALL: Operation = Operation::Collective(Collective::AllToAll);
+
+/// Less than a slot, and enough to use each slot of the emulator's small links several times.
+pub fn every_collective(world: &mut World) -> Result<()> {
+    let team = world.connect()?;
+    let operations = Collective::all(world.ranks - 1).map(Operation::Collective);
+    for operation in operations.into_iter().chain([Operation::Shift(1)]) {
+        let [none, small, large] = [0, 11, world.scaled(400_003)].map(|count| team.case(operation, count));
+        world.check(&team, &[none, Case { data_type: DataType::Bf16, ..small }, large])?;
+    }
+    team.destroy()
+}
+
+fn count(path: &str) -> Result<u64> {
+    Ok(std::fs::read_to_string(path).with_context(|| path.to_owned())?.trim().parse()?)
+}
+
+/// Both counters must grow by amounts of the same order.
+fn both_count(world: &mut World, counters: [String; 2]) -> Result<()> {
+    let before = [count(&counters[0])?, count(&counters[1])?];
+    every_collective(world)?;
+    let [a, b] = [count(&counters[0])? - before[0], count(&counters[1])? - before[1]];
+    assert!(a > b / 3 && b > a / 3, "{counters:?} have grown by {a} and {b}");
+    Ok(())
+}
+
+pub fn both_nics_carry_data(world: &mut World) -> Result<()> {
+    both_count(world, [0, 1].map(|nic| format!("/sys/class/net/eth{nic}/statistics/rx_bytes")))
+}
+
+pub fn both_ports_carry_data(world: &mut World) -> Result<()> {
+    both_count(
+        world,
+        [0, 1].map(|nic| format!("/sys/class/infiniband/rxe{nic}/ports/1/hw_counters/rcvd_pkts")),
+    )
+}
+
+fn set(name: &str, value: &str) {
+    // SAFETY: the process has one worker, and no init is under way.
+    unsafe { std::env::set_var(name, value) };
+}
+
+/// Every rank makes its own id, and they meet at rank 0 more than once.
+pub fn agreed_address(world: &mut World) -> Result<()> {
+    let free = TcpListener::bind("127.0.0.1:0")?.local_addr()?;
+    let address = world.worker.meeting.all_gather(free)?[0];
+    set("NCCL_COMM_ID", &format!(" {address} "));
+    let (rank, ranks) = (world.own.start as c_int, world.ranks as c_int);
+    let init = |comm: &mut Comm| {
+        let mut id = Id([0; 128]);
+        ok!(ncclGetUniqueId(&raw mut id));
+        anyhow::Ok(raw!(ncclCommInitRank(comm, ranks, id, rank)))
+    };
+    let (mut comms, mut strangers) = ([Comm(0); 3], Vec::new());
+    for comm in &mut comms {
+        LIBRARY.check(init(comm)?)?;
+        // One is mute and one talks nonsense. Neither gets in the way.
+        strangers.extend([TcpStream::connect(address)?, TcpStream::connect(address)?]);
+        strangers.last().context("a stranger")?.write_all(&[0xff; 100])?;
+    }
+    for comm in comms {
+        let team = world.team(&[comm])?;
+        world.check_all_reduce(&team)?;
+        team.destroy()?;
+    }
+    if rank > 0 {
+        set("ALLFOLD_SECRET", "another");
+        assert_fails(init(&mut comms[0])?, code::SYSTEM, "ALLFOLD_SECRET must be the same");
+    }
+    world.worker.barrier()
+}
+
+pub fn several_ids(world: &mut World) -> Result<()> {
+    let (index, mut comm) = (world.worker.index, Comm(0));
+    let ids = [0, 2, 3].map(|maker| LIBRARY.share_id(&mut world.worker.meeting, index == maker));
+    let ids = ids.into_iter().collect::<Result<Vec<_>>>()?;
+    ok!(ncclCommInitRankScalable(
+        &raw mut comm,
+        world.ranks as c_int,
+        index as c_int,
+        3,
+        ids.as_ptr(),
+        null()
+    ));
+    let team = world.team(&[comm])?;
+    world.check_all_reduce(&team)?;
+    team.destroy()
+}
+
+/// The root's call returns when its data is in its own outbox, and it exits with no destroy.
+pub fn exit_loses_nothing(world: &mut World) -> Result<()> {
+    let team = world.connect()?;
+    let staged = Staged::new(&team, team.case(Operation::Collective(Collective::Broadcast(0)), 200_000))?;
+    if world.own.start > 0 {
+        std::thread::sleep(Duration::from_millis(300));
+    }
+    staged.enqueue()?;
+    staged.verify()
+}
+
+/// Rank 1 has destroyed its communicator, so rank 0 has nowhere to send.
+pub fn a_peer_that_has_left_is_named(world: &mut World) -> Result<()> {
+    for was_connected in [false, true] {
+        let team = world.connect()?;
+        if was_connected {
+            world.check_all_reduce(&team)?;
+        }
+        let (comm, rank) = (team.members[0].comm, world.own.start);
+        (rank == 1).then(|| team.clone().destroy()).transpose()?;
+        world.worker.barrier()?;
+        if rank == 0 {
+            let staged = Staged::new(&team, team.case(ALL_TO_ALL, 100_000))?;
+            // A GPU's call has returned by the time that it fails.
+            _ = staged.enqueue();
+            team.members[0].site.synchronize()?;
+            let mut state = 0;
+            ok!(ncclCommGetAsyncError(comm, &raw mut state));
+            assert_fails(state, code::REMOTE, "to rank 1: ");
+            assert!(staged.enqueue().is_err_and(|error| error.to_string().contains("to rank 1: ")));
+            team.destroy()?;
+        }
+    }
+    world.worker.barrier()
+}
+
+fn limit(resource: Resource, most: u64) -> Result<()> {
+    Ok(setrlimit(resource, Rlimit { current: Some(most), maximum: Some(most) })?)
+}
+
+fn all_to_all(team: &Team) -> Result<()> {
+    let staged = Staged::new(team, team.case(ALL_TO_ALL, 5000))?;
+    staged.enqueue().and_then(|()| staged.verify())
+}
+
+pub fn within_1024_descriptors(world: &mut World) -> Result<()> {
+    limit(Resource::Nofile, 1024)?;
+    let team = world.connect()?;
+    all_to_all(&team)?;
+    team.destroy()
+}
+
+/// There is room for a few connections, but not for one to each peer.
+pub fn too_few_descriptors(world: &mut World) -> Result<()> {
+    let team = world.connect()?;
+    limit(Resource::Nofile, std::fs::read_dir("/proc/self/fd")?.count() as u64 + 2)?;
+    world.worker.barrier()?;
+    assert!(all_to_all(&team).is_err());
+    world.worker.barrier()?;
+    team.destroy()
+}
+
+pub fn too_little_locked_memory(world: &mut World) -> Result<()> {
+    limit(Resource::Memlock, 64 << 10)?;
+    // Root is beyond the limit.
+    let mut held = rustix::thread::capabilities(None)?;
+    held.effective.remove(rustix::thread::CapabilitySet::IPC_LOCK);
+    rustix::thread::set_capabilities(None, held)?;
+    let text = world.connect().err().context("init has succeeded")?.to_string();
+    assert!(text.contains("may lock only 64 KiB") && text.contains("ulimit -l"), "{text}");
+    Ok(())
+}
+
+/// What GPUDirect RDMA needs of the GPU's driver, which a machine with no NIC can show too.
+pub fn gpu_memory_is_exported(world: &mut World) -> Result<()> {
+    const BYTES: usize = 4 << 20;
+    let memory = DeviceMemory::new(world.sites[0].context().context("a GPU")?, BYTES)?;
+    let file =
+        memory.dmabuf(BYTES)?.context("the driver has no dmabuf, which needs its open kernel modules")?;
+    assert_eq!(rustix::fs::seek(file, rustix::fs::SeekFrom::End(0))?, BYTES as u64);
+    Ok(())
+}

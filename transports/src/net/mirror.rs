@@ -1,0 +1,125 @@
+//! A pump's view of the links between its rank and one peer.
+
+use std::io;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use crate::layout::{FIRST_COUNT, LINE};
+use crate::{Layout, Route};
+
+/// The content of a slot.
+#[derive(Clone, Copy)]
+pub struct Message {
+    pub queue: usize,
+    /// From the start of an inbox. It is the same on both hosts.
+    pub offset: u64,
+    pub bytes: usize,
+}
+
+/// One lane of one channel, in both directions.
+struct Queue {
+    /// Of its counters, and of its first slot.
+    offsets: [u64; 2],
+    slots: u64,
+    slot_bytes: usize,
+    /// Messages that have gone out, and the credits for them.
+    sent: u64,
+    repaid: u64,
+    /// Messages that have come in, and the credits that have gone out for them.
+    arrived: u64,
+    credited: u64,
+}
+
+pub struct Mirror {
+    pub route: Route,
+    /// Of the inbox and of the outbox.
+    counters: [u64; 2],
+    queues: Vec<Queue>,
+}
+
+fn word<'a>(address: u64) -> &'a AtomicU64 {
+    // SAFETY: counters are aligned, outlive their pump, and are only accessed atomically.
+    unsafe { AtomicU64::from_ptr(address as *mut u64) }
+}
+
+impl Queue {
+    fn message(&self, queue: usize, count: u64, bytes: usize) -> Message {
+        Message { queue, offset: self.offsets[1] + count % self.slots * self.slot_bytes as u64, bytes }
+    }
+}
+
+impl Mirror {
+    /// Mirrors the lanes that are `wanted`.
+    ///
+    /// # Safety
+    /// The route must be a pumped one as the CPU sees it, and its memory must outlive the mirror.
+    pub(super) unsafe fn new(layout: &Layout, route: Route, wanted: impl Fn(usize) -> bool) -> Self {
+        let queues = layout.links().filter(|link| wanted(link.lane)).map(|link| Queue {
+            offsets: [link.pumped_counters, link.slots],
+            slots: link.queues.slots as u64,
+            slot_bytes: link.queues.slot_bytes,
+            sent: FIRST_COUNT,
+            repaid: FIRST_COUNT,
+            arrived: FIRST_COUNT,
+            credited: FIRST_COUNT,
+        });
+        Self { route, counters: route.pumped.expect("a pumped route"), queues: queues.collect() }
+    }
+
+    /// The most messages that can be under way in one direction.
+    pub fn slots(&self) -> usize {
+        self.queues.iter().map(|queue| queue.slots as usize).sum()
+    }
+
+    pub fn has_messages(&self) -> bool {
+        self.queues
+            .iter()
+            .any(|queue| word(self.counters[1] + queue.offsets[0]).load(Ordering::Relaxed) > queue.sent)
+    }
+
+    /// Takes the slots that the executor has filled. They stay as they are until their credits come.
+    pub fn take_messages(&mut self, mut take: impl FnMut(Message)) {
+        for (index, queue) in self.queues.iter_mut().enumerate() {
+            let ready = self.counters[1] + queue.offsets[0];
+            for count in queue.sent..word(ready).load(Ordering::Acquire) {
+                let bytes =
+                    word(ready + size_of::<u64>() as u64 * (1 + count % queue.slots)).load(Ordering::Relaxed);
+                take(queue.message(index, count, queue.slot_bytes.min(bytes as usize)));
+                queue.sent = count + 1;
+            }
+        }
+    }
+
+    /// Takes the numbers of slots that the executor has read, by queue. Less than half a queue can wait.
+    pub fn take_credits(&mut self, mut take: impl FnMut(usize, u32)) {
+        for (index, queue) in self.queues.iter_mut().enumerate() {
+            let read = word(self.counters[1] + queue.offsets[0] + LINE as u64).load(Ordering::Acquire);
+            if read >= queue.credited + queue.slots / 2 {
+                take(index, (read - std::mem::replace(&mut queue.credited, read)) as u32);
+            }
+        }
+    }
+
+    /// Says where the peer's next message on a queue belongs.
+    pub fn expect(&self, index: usize, bytes: usize) -> io::Result<Message> {
+        let fits = |queue: &&Queue| bytes <= queue.slot_bytes && queue.arrived < queue.credited + queue.slots;
+        let queue =
+            self.queues.get(index).filter(fits).ok_or_else(|| io::Error::other("a message has no slot"))?;
+        Ok(queue.message(index, queue.arrived, bytes))
+    }
+
+    /// Shows the executor a message that was expected, and is now in its slot.
+    pub fn deliver(&mut self, index: usize) {
+        let queue = &mut self.queues[index];
+        queue.arrived += 1;
+        word(self.counters[0] + queue.offsets[0]).store(queue.arrived, Ordering::Release);
+    }
+
+    /// Shows the executor the peer's credits.
+    pub fn repay(&mut self, index: usize, slots: u32) -> io::Result<()> {
+        let queue = self.queues.get_mut(index).filter(|queue| queue.repaid + u64::from(slots) <= queue.sent);
+        let queue = queue.ok_or_else(|| io::Error::other("a credit has no message"))?;
+        queue.repaid += u64::from(slots);
+        word(self.counters[0] + queue.offsets[0] + LINE as u64).store(queue.repaid, Ordering::Release);
+        Ok(())
+    }
+}

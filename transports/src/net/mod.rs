@@ -1,0 +1,141 @@
+//! Links to ranks on other hosts.
+//!
+//! Both inboxes of such a pair exist on both hosts. An executor uses its copies as it would shared memory, and
+//! a pump carries each finished slot and each credit to the other host's. A pump is a thread that serves one
+//! stripe: a share of the lanes, with one NIC and a connection to each peer that it has had to talk to.
+
+mod mirror;
+mod pump;
+mod pumps;
+pub mod rdma;
+mod tcp;
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use allfold_cuda::{Context, DeviceMemory};
+use memmap2::MmapOptions;
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+use self::mirror::Mirror;
+pub use self::pumps::{Pumps, Stripe, Waker};
+pub use self::tcp::Tcp;
+use crate::shm::HostView;
+use crate::{Direction, Error, Layout, Route};
+
+/// How a pump moves bytes.
+pub trait Wire: Send {
+    /// Takes over a socket that has passed the handshake. The sender has opened it.
+    fn connect(
+        &self,
+        socket: OwnedFd,
+        direction: Direction,
+        mirror: &Mirror,
+    ) -> io::Result<Box<dyn Connection>>;
+}
+
+/// Carries messages one way, and their credits back. Nothing in it waits.
+pub trait Connection {
+    /// Says whether anything moved. `stirred` tells that the socket's state has changed since the last call.
+    fn advance(&mut self, mirror: &mut Mirror, stirred: bool) -> io::Result<bool>;
+
+    /// Says whether all that it has taken from the mirror is with the peer. There will be no more.
+    fn finish(&mut self) -> bool;
+}
+
+/// The copies of the inboxes that a rank shares with its remote peers: for each, its own and then the peer's.
+pub struct Buffers {
+    /// The remote ranks, ascending.
+    peers: Vec<usize>,
+    layout: Layout,
+    counters: HostView,
+    slots: Slots,
+}
+
+enum Slots {
+    Host(HostView),
+    /// For a NIC that reaches the GPU.
+    Gpu(DeviceMemory),
+}
+
+impl Buffers {
+    /// `context` is that of the rank. Only with it can the slots be `on_gpu`.
+    pub fn new(
+        layout: &Layout,
+        peers: &[usize],
+        context: Option<Context>,
+        on_gpu: bool,
+    ) -> Result<Self, Error> {
+        let host = |bytes| HostView::new(Arc::new(MmapOptions::new().len(bytes).map_anon()?.into()), context);
+        let bytes = 2 * peers.len() * layout.inbox_bytes();
+        let slots = match context.filter(|_| on_gpu) {
+            Some(context) => Slots::Gpu(DeviceMemory::new(context, bytes)?),
+            None => Slots::Host(host(bytes)?),
+        };
+        let counters = host(2 * peers.len() * layout.counter_bytes())?;
+        Ok(Self { peers: peers.to_vec(), layout: layout.clone(), counters, slots })
+    }
+
+    /// Each peer with its route, which is good while the buffers live.
+    pub fn routes(&self) -> impl Iterator<Item = (usize, Route)> {
+        let slots = match &self.slots {
+            Slots::Host(view) => view.address(),
+            Slots::Gpu(memory) => memory.address(),
+        };
+        self.routes_from(slots, self.counters.address())
+    }
+
+    /// As the CPU and the NIC see them.
+    fn pump_routes(&self) -> impl Iterator<Item = (usize, Route)> {
+        self.routes_from(self.slot_range().0, self.counters.host_address())
+    }
+
+    fn slot_range(&self) -> (u64, usize) {
+        let address = match &self.slots {
+            Slots::Host(view) => view.host_address(),
+            Slots::Gpu(memory) => memory.address(),
+        };
+        (address, 2 * self.peers.len() * self.layout.inbox_bytes())
+    }
+
+    fn routes_from(&self, slots: u64, counters: u64) -> impl Iterator<Item = (usize, Route)> {
+        self.peers.iter().enumerate().map(move |(at, &peer)| {
+            let pair = |first: u64, bytes: usize| [0, 1].map(|half| first + ((2 * at + half) * bytes) as u64);
+            let [inbox, outbox] = pair(slots, self.layout.inbox_bytes());
+            (peer, Route { inbox, outbox, pumped: Some(pair(counters, self.layout.counter_bytes())) })
+        })
+    }
+}
+
+/// Runs `body` on some CPUs, so that the pages that it touches and the threads that it starts are near them.
+/// The thread's own affinity is a bound, unless it is to be ignored.
+pub fn near<T>(cpus: Option<&[usize]>, ignores_affinity: bool, body: impl FnOnce() -> T) -> T {
+    let Some((cpus, before)) = cpus.zip(sched_getaffinity(None).ok()) else { return body() };
+    let mut set = CpuSet::new();
+    let allowed =
+        cpus.iter().filter(|&&cpu| cpu < CpuSet::MAX_CPU && (ignores_affinity || before.is_set(cpu)));
+    allowed.for_each(|&cpu| set.set(cpu));
+    // With no CPU in common this fails, and the thread stays where the user has put it.
+    _ = sched_setaffinity(None, &set);
+    let result = body();
+    _ = sched_setaffinity(None, &before);
+    result
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn threads_start_near_the_cpus_and_the_caller_is_put_back() {
+        let affinity = || sched_getaffinity(None).unwrap();
+        let before = affinity();
+        let last = (0..CpuSet::MAX_CPU).rfind(|&cpu| before.is_set(cpu)).unwrap();
+        let of_thread =
+            |cpus: &[usize]| near(Some(cpus), false, || std::thread::spawn(affinity)).join().unwrap();
+        let moved = of_thread(&[last, last + 1]);
+        assert!(moved.is_set(last) && moved.count() == 1);
+        assert_eq!([of_thread(&[last + 1]), affinity()], [before; 2]);
+    }
+}

@@ -1,0 +1,195 @@
+//! One pump's loop. It knows no algorithm.
+//!
+//! A kernel cannot wake a thread, and the library never sees a graph being launched. So an idle pump still
+//! looks at its outboxes, ever more rarely: it is late by a 64th of the time for which it has been idle.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use allfold_control::{Contact, Mail, Mailbox, Way, explain};
+use rustix::buffer::spare_capacity;
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+
+use super::mirror::Mirror;
+use super::{Connection, Wire};
+use crate::{AbortWord, Direction, port_index};
+
+/// How long a pump goes on without sleeping after its last work.
+const EAGERNESS: Duration = Duration::from_micros(200);
+const LONGEST_SLEEP: Duration = Duration::from_millis(20);
+/// How long a closing pump waits for a peer that takes nothing.
+const LINGER: Duration = Duration::from_secs(10);
+
+/// What other threads tell a pump.
+pub(super) struct Signals {
+    woken: AtomicBool,
+    asleep: AtomicBool,
+    closing: AtomicBool,
+    bell: OwnedFd,
+}
+
+impl Signals {
+    pub fn new() -> io::Result<Self> {
+        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        Ok(Self { woken: false.into(), asleep: false.into(), closing: false.into(), bell })
+    }
+
+    pub fn wake(&self) {
+        if !self.woken.swap(true, Ordering::SeqCst) && self.asleep.load(Ordering::SeqCst) {
+            _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+        }
+    }
+
+    /// The pump ends once its peers have all that the executor has sent.
+    pub fn close(&self) {
+        self.closing.store(true, Ordering::SeqCst);
+        self.wake();
+    }
+}
+
+pub(super) struct Peer {
+    pub rank: usize,
+    pub contact: Contact,
+    pub mirror: Mirror,
+}
+
+pub(super) struct Pump {
+    pub rank: usize,
+    pub stripe: usize,
+    pub peers: Vec<Peer>,
+    pub wire: Box<dyn Wire>,
+    pub mailbox: Mailbox,
+    pub signals: Arc<Signals>,
+    pub abort: AbortWord,
+}
+
+#[derive(Default)]
+enum State {
+    #[default]
+    Unused,
+    Dialling,
+    Open {
+        connection: Box<dyn Connection>,
+        stirred: bool,
+    },
+}
+
+const MAILBOX: u64 = u64::MAX;
+const BELL: u64 = u64::MAX - 1;
+
+impl Pump {
+    /// A failure ends the rank's waits, with the reason.
+    pub fn run(mut self) {
+        if let Err(error) = self.serve() {
+            self.abort.fail(format!("rank {}: {}", self.rank, explain(&error)));
+        }
+    }
+
+    fn serve(&mut self) -> io::Result<()> {
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        epoll::add(&epoll, &self.mailbox, EventData::new_u64(MAILBOX), EventFlags::IN)?;
+        epoll::add(&epoll, &self.signals.bell, EventData::new_u64(BELL), EventFlags::IN | EventFlags::ET)?;
+        // By the peer's place, as ports are.
+        let mut states: Vec<State> = (0..2 * self.peers.len()).map(|_| State::Unused).collect();
+        let (mut events, mut idle_since) = (Vec::with_capacity(64), Instant::now());
+
+        while !self.abort.is_raised() {
+            // Read first, so that the last messages are seen.
+            let closing = self.signals.closing.load(Ordering::SeqCst);
+            let mut moved = self.signals.woken.swap(false, Ordering::SeqCst);
+            rustix::io::retry_on_intr(|| {
+                epoll::wait(&epoll, spare_capacity(&mut events), Some(&Timespec::default()))
+            })?;
+            for event in events.drain(..) {
+                match (event.data.u64(), states.get_mut(event.data.u64() as usize)) {
+                    (_, Some(State::Open { stirred, .. })) => *stirred = true,
+                    (MAILBOX, _) => moved |= self.read_mail(&epoll, &mut states)?,
+                    _ => {}
+                }
+            }
+            moved |= self.advance(&mut states)?;
+
+            let unfinished = |state: &mut State| match state {
+                State::Open { connection, .. } => !connection.finish(),
+                state => matches!(state, State::Dialling),
+            };
+            if moved {
+                idle_since = Instant::now();
+            } else if closing
+                && (states.iter_mut().map(unfinished).filter(|&it| it).count() == 0
+                    || idle_since.elapsed() > LINGER)
+            {
+                break;
+            } else {
+                self.rest(&epoll, idle_since.elapsed());
+            }
+        }
+        Ok(())
+    }
+
+    fn advance(&mut self, states: &mut [State]) -> io::Result<bool> {
+        let mut moved = false;
+        for (port, state) in states.iter_mut().enumerate() {
+            let peer = &mut self.peers[port / 2];
+            match state {
+                State::Open { connection, stirred } => {
+                    let advanced = connection.advance(&mut peer.mirror, std::mem::take(stirred));
+                    moved |= advanced.map_err(|error| blame("lost its connection to", peer.rank, error))?;
+                }
+                State::Unused
+                    if port == port_index(port / 2, Direction::Send) && peer.mirror.has_messages() =>
+                {
+                    self.mailbox.dial(port / 2, &peer.contact, Way::Tcp(self.stripe), &self.rank);
+                    *state = State::Dialling;
+                }
+                _ => {}
+            }
+        }
+        Ok(moved)
+    }
+
+    fn read_mail(&mut self, epoll: &OwnedFd, states: &mut [State]) -> io::Result<bool> {
+        let (place, direction, socket) = match self.mailbox.take() {
+            None => return Ok(false),
+            Some(Mail::Dialled { tag, outcome }) => (tag, Direction::Send, outcome.map(|(socket, _)| socket)),
+            Some(Mail::Call { socket, note }) => {
+                let place = self.peers.iter().position(|peer| note.read().ok() == Some(peer.rank));
+                (
+                    place.ok_or_else(|| io::Error::other("a caller is no remote rank"))?,
+                    Direction::Receive,
+                    Ok(socket),
+                )
+            }
+        };
+        let (port, peer) = (port_index(place, direction), &self.peers[place]);
+        let connect = |socket: OwnedFd| {
+            let flags = EventFlags::IN | EventFlags::OUT | EventFlags::ET;
+            epoll::add(epoll, &socket, EventData::new_u64(port as u64), flags)?;
+            self.wire.connect(socket, direction, &peer.mirror)
+        };
+        let connection =
+            socket.and_then(connect).map_err(|error| blame("cannot connect to", peer.rank, error))?;
+        states[port] = State::Open { connection, stirred: true };
+        Ok(true)
+    }
+
+    fn rest(&self, epoll: &OwnedFd, idle: Duration) {
+        if idle < EAGERNESS {
+            return std::thread::yield_now();
+        }
+        self.signals.asleep.store(true, Ordering::SeqCst);
+        if !self.signals.woken.load(Ordering::SeqCst) {
+            let pause = Timespec::try_from(LONGEST_SLEEP.min(idle / 64)).expect("a short time");
+            _ = poll(&mut [PollFd::from_borrowed_fd(epoll.as_fd(), PollFlags::IN)], Some(&pause));
+        }
+        self.signals.asleep.store(false, Ordering::SeqCst);
+    }
+}
+
+fn blame(what: &str, peer: usize, error: io::Error) -> io::Error {
+    io::Error::other(format!("{what} rank {peer}: {}", explain(&error)))
+}

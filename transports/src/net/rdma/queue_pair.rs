@@ -1,0 +1,189 @@
+//! A reliable connection's queue pair, with a completion queue of its own.
+
+use std::io;
+use std::net::Ipv6Addr;
+use std::sync::Arc;
+
+use bytemuck::{Pod, Zeroable};
+use sideway::ibverbs::address::AddressHandleAttribute;
+use sideway::ibverbs::completion::{
+    BasicCompletionQueue, BasicWorkCompletion, PollCompletionQueueError, WorkCompletionStatus,
+};
+use sideway::ibverbs::device_context::Mtu;
+use sideway::ibverbs::queue_pair::{
+    BasicQueuePair, PostSendGuard, QueuePair, QueuePairAttribute, QueuePairState, SetScatterGatherEntry,
+    WorkRequestFlags,
+};
+
+use super::port::{VerbsPort, access, failure};
+
+/// What the other end must know of a queue pair, and of the memory that it may write.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Endpoint {
+    pub inbox: u64,
+    pub key: u32,
+    number: u32,
+    gid: [u8; 16],
+    lid: u16,
+    mtu: u16,
+    unused: u32,
+}
+
+/// Memory at both ends, each with its key.
+#[derive(Clone, Copy)]
+pub struct Transfer {
+    pub local: (u32, u64),
+    pub remote: (u32, u64),
+    pub bytes: usize,
+}
+
+/// A number in a request is given to the peer, and uses up one of its receives.
+#[derive(Clone, Copy)]
+pub enum Request {
+    Tell(u32),
+    WriteAndTell(Transfer, u32),
+    Write(Transfer),
+    Read(Transfer),
+}
+
+pub enum Completion {
+    Sent,
+    Told { number: u32, bytes: usize },
+}
+
+const SENDING: u64 = 0;
+const RECEIVING: u64 = 1;
+
+pub struct Pair {
+    queues: BasicQueuePair,
+    completions: Arc<BasicCompletionQueue>,
+    pub port: VerbsPort,
+}
+
+impl Pair {
+    /// It has room for `depth` requests, and as many receives.
+    pub fn new(port: &VerbsPort, depth: usize) -> io::Result<Self> {
+        let completions = port.context.create_cq_builder().setup_cqe(2 * depth as u32).build();
+        let completions = completions.map_err(|error| failure("create a completion queue", error))?;
+        let queues = (port.domain.create_qp_builder())
+            .setup_max_send_wr(depth as u32)
+            .setup_max_recv_wr(depth as u32)
+            .setup_max_inline_data(0)
+            .setup_send_cq(completions.clone())
+            .setup_recv_cq(completions.clone())
+            .build();
+        let queues = queues.map_err(|error| failure("create a queue pair", error))?;
+        let mut pair = Self { queues, completions, port: port.clone() };
+        pair.enter(QueuePairState::Init, |it| {
+            it.setup_pkey_index(0).setup_port(port.number).setup_access_flags(access())
+        })?;
+        (0..depth).try_for_each(|_| pair.post_receive()).map(|()| pair)
+    }
+
+    fn enter(
+        &mut self,
+        state: QueuePairState,
+        set: impl FnOnce(&mut QueuePairAttribute) -> &mut QueuePairAttribute,
+    ) -> io::Result<()> {
+        let modified = self.queues.modify(set(QueuePairAttribute::new().setup_state(state)));
+        modified
+            .map_err(|error| failure(&format!("make a queue pair of {} {state:?}", self.port.device), error))
+    }
+
+    pub fn endpoint(&self, (key, inbox): (u32, u64)) -> Endpoint {
+        let VerbsPort { lid, gid, mtu, .. } = self.port;
+        let gid = gid.map_or([0; 16], |(_, gid)| Ipv6Addr::from(gid).octets());
+        Endpoint { inbox, key, number: self.queues.qp_number(), gid, lid, mtu: mtu as u16, unused: 0 }
+    }
+
+    pub fn connect(&mut self, peer: &Endpoint) -> io::Result<()> {
+        /// A sender that finds no receive tries again after 0.64 ms, for ever.
+        const NOT_READY: (u8, u8) = (12, 7);
+        const HOP_LIMIT: u8 = 255;
+        let VerbsPort { number, gid, mtu, settings, .. } = self.port.clone();
+        let mut path = AddressHandleAttribute::new();
+        path.setup_port(number).setup_dest_lid(peer.lid).setup_service_level(settings.service_level);
+        if let Some((index, _)) = gid {
+            path.setup_grh(&Ipv6Addr::from(peer.gid).into(), 0, index, HOP_LIMIT, settings.traffic_class);
+        }
+        self.enter(QueuePairState::ReadyToReceive, |it| {
+            it.setup_path_mtu(Mtu::from(u32::from(peer.mtu).clamp(1, mtu as u32)))
+                .setup_dest_qp_num(peer.number)
+                .setup_rq_psn(0)
+                .setup_max_dest_read_atomic(1)
+                .setup_min_rnr_timer(NOT_READY.0)
+                .setup_address_vector(&path)
+        })?;
+        self.enter(QueuePairState::ReadyToSend, |it| {
+            it.setup_sq_psn(0)
+                .setup_timeout(settings.timeout)
+                .setup_retry_cnt(settings.retries)
+                .setup_rnr_retry(NOT_READY.1)
+                .setup_max_read_atomic(1)
+        })
+    }
+
+    pub fn post_receive(&mut self) -> io::Result<()> {
+        let mut list = self.queues.start_post_recv();
+        list.construct_wr(RECEIVING);
+        list.post().map_err(|error| failure("post a receive", error))
+    }
+
+    /// # Safety
+    /// The local memory must be registered under its key, and stay as it is until the request completes.
+    pub unsafe fn post(&mut self, request: Request) -> io::Result<()> {
+        let mut list = self.queues.start_post_send();
+        let entry = list.construct_wr(SENDING, WorkRequestFlags::Signaled);
+        let (entry, transfer) = match request {
+            Request::Tell(number) => (entry.setup_send_imm(number.to_be()), None),
+            Request::WriteAndTell(it, number) => {
+                (entry.setup_write_imm(it.remote.0, it.remote.1, number.to_be()), Some(it))
+            }
+            Request::Write(it) => (entry.setup_write(it.remote.0, it.remote.1), Some(it)),
+            Request::Read(it) => (entry.setup_read(it.remote.0, it.remote.1), Some(it)),
+        };
+        // Some NICs take a length of 0 for 2 GiB.
+        if let Some(Transfer { local: (key, address), bytes: bytes @ 1.., .. }) = transfer {
+            // SAFETY: the caller vouches for the memory.
+            unsafe { entry.setup_sge(key, address, bytes as u32) };
+        }
+        list.post().map_err(|error| failure("post a request", error))
+    }
+
+    /// Adds what has completed, up to the first failure.
+    pub fn poll(&self, completed: &mut Vec<Completion>) -> io::Result<()> {
+        let found = match self.completions.start_poll() {
+            Err(PollCompletionQueueError::CompletionQueueEmpty) => return Ok(()),
+            found => found.map_err(|error| failure("poll a completion queue", error))?,
+        };
+        for entry in found {
+            self.check(&entry)?;
+            completed.push(match entry.wr_id() {
+                SENDING => Completion::Sent,
+                _ => Completion::Told {
+                    number: u32::from_be(entry.imm_data()),
+                    bytes: entry.byte_len() as usize,
+                },
+            });
+        }
+        Ok(())
+    }
+
+    fn check(&self, entry: &BasicWorkCompletion) -> io::Result<()> {
+        use WorkCompletionStatus::*;
+        let words = match WorkCompletionStatus::from(entry.status()) {
+            Success => return Ok(()),
+            RetryCounterExceededError => {
+                "the peer did not answer: it has left, or the two ports cannot reach each other (check NCCL_IB_HCA and \
+                 NCCL_IB_GID_INDEX), or the network is congested (raise NCCL_IB_TIMEOUT)".into()
+            }
+            LocalProtectionError | RemoteAccessError | RemoteOperationError => {
+                "a NIC could not reach registered memory: check PCIe ACS and the IOMMU, or set NCCL_NET_GDR_LEVEL=LOC".into()
+            }
+            WorkRequestFlushedError => "the connection has been shut down, perhaps because the port went down".into(),
+            other => format!("{other:?}, with the vendor's code {:#x}", entry.vendor_err()),
+        };
+        Err(io::Error::other(format!("on {}:{}, {words}", self.port.device, self.port.number)))
+    }
+}

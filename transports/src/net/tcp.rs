@@ -1,0 +1,211 @@
+//! Messages over TCP. Each is a header and the used part of a slot, which is read straight into its place.
+//! A credit is a header alone. Every message has a free slot, so a slow lane never holds up another.
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read};
+use std::net::{Shutdown, TcpStream};
+use std::os::fd::OwnedFd;
+
+use rustix::net::{SendAncillaryBuffer, SendFlags};
+
+use super::mirror::{Message, Mirror};
+use super::{Connection, Wire};
+use crate::Direction;
+
+/// The queue, and then the bytes of a message or the slots of a credit.
+type Header = [[u8; 4]; 2];
+const HEADER_BYTES: usize = size_of::<Header>();
+
+/// The slots must be in host memory.
+pub struct Tcp;
+
+impl Wire for Tcp {
+    fn connect(&self, socket: OwnedFd, direction: Direction, _: &Mirror) -> io::Result<Box<dyn Connection>> {
+        let socket = Socket {
+            stream: socket.into(),
+            readable: true,
+            writable: true,
+            has_ended: false,
+            header: Default::default(),
+            header_bytes: 0,
+        };
+        Ok(match direction {
+            Direction::Send => {
+                Box::new(Sender { socket, messages: VecDeque::new(), sent: 0, is_shut: false })
+            }
+            Direction::Receive => Box::new(Receiver { socket, rest: None, credits: Vec::new() }),
+        })
+    }
+}
+
+fn header(queue: usize, number: u32) -> Header {
+    [queue as u32, number].map(u32::to_le_bytes)
+}
+
+struct Socket {
+    stream: TcpStream,
+    readable: bool,
+    writable: bool,
+    /// The peer has closed its end.
+    has_ended: bool,
+    header: Header,
+    header_bytes: usize,
+}
+
+impl Socket {
+    fn stir(&mut self, stirred: bool) {
+        self.readable |= stirred && !self.has_ended;
+        self.writable |= stirred;
+    }
+
+    /// Reads into `data` and then into the header. Returns the bytes of data, or `None` if nothing came.
+    fn read(&mut self, data: &mut [u8]) -> io::Result<Option<usize>> {
+        if !self.readable {
+            return Ok(None);
+        }
+        let (wanted, header) = (data.len(), &mut self.header.as_flattened_mut()[self.header_bytes..]);
+        match self.stream.read_vectored(&mut [IoSliceMut::new(data), IoSliceMut::new(header)]) {
+            Ok(bytes @ 1..) => {
+                self.header_bytes += bytes.saturating_sub(wanted);
+                return Ok(Some(bytes.min(wanted)));
+            }
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+            // A peer that is done may close with credits unread, which resets the connection.
+            Err(error) if ![ErrorKind::ConnectionReset, ErrorKind::BrokenPipe].contains(&error.kind()) => {
+                return Err(error);
+            }
+            _ => self.has_ended = true,
+        }
+        self.readable = false;
+        Ok(None)
+    }
+
+    fn take_header(&mut self) -> Option<(usize, u32)> {
+        (self.header_bytes == HEADER_BYTES).then(|| {
+            self.header_bytes = 0;
+            (u32::from_le_bytes(self.header[0]) as usize, u32::from_le_bytes(self.header[1]))
+        })
+    }
+
+    fn write(&mut self, slices: &[IoSlice]) -> io::Result<usize> {
+        let written = rustix::net::sendmsg(
+            &self.stream,
+            slices,
+            &mut SendAncillaryBuffer::default(),
+            SendFlags::NOSIGNAL,
+        );
+        self.writable = written != Err(rustix::io::Errno::AGAIN);
+        if self.writable { Ok(written?) } else { Ok(0) }
+    }
+}
+
+struct Sender {
+    socket: Socket,
+    messages: VecDeque<(Header, Message)>,
+    /// The bytes of the first message that have gone out, with its header.
+    sent: usize,
+    is_shut: bool,
+}
+
+impl Connection for Sender {
+    fn advance(&mut self, mirror: &mut Mirror, stirred: bool) -> io::Result<bool> {
+        const MOST_AT_ONCE: usize = 16;
+        self.socket.stir(stirred);
+        let mut moved = false;
+        mirror.take_messages(|message| {
+            self.messages.push_back((header(message.queue, message.bytes as u32), message))
+        });
+        if self.socket.has_ended && !self.messages.is_empty() {
+            return Err(io::Error::other("it has aborted, destroyed its communicator or exited"));
+        } else if self.socket.writable && !self.messages.is_empty() {
+            let mut slices = [[IoSlice::new(&[]); 2]; MOST_AT_ONCE];
+            for (slices, (header, Message { offset, bytes, .. })) in slices.iter_mut().zip(&self.messages) {
+                // SAFETY: the message lies in the outbox, and the executor leaves it alone until its credit comes.
+                let data = unsafe {
+                    std::slice::from_raw_parts((mirror.route.outbox + offset) as *const u8, *bytes)
+                };
+                *slices = [header.as_flattened(), data].map(IoSlice::new);
+            }
+            let mut slices = slices[..self.messages.len().min(MOST_AT_ONCE)].as_flattened_mut();
+            IoSlice::advance_slices(&mut slices, self.sent);
+            self.sent += self.socket.write(slices)?;
+            while let Some(rest) =
+                self.messages.front().and_then(|first| self.sent.checked_sub(HEADER_BYTES + first.1.bytes))
+            {
+                self.sent = rest;
+                self.messages.pop_front();
+            }
+            moved = self.socket.writable;
+        }
+        while self.socket.read(&mut [])?.is_some() {
+            self.socket.take_header().map_or(Ok(()), |(queue, slots)| mirror.repay(queue, slots))?;
+            moved = true;
+        }
+        Ok(moved)
+    }
+
+    /// Closing at once could reset the connection and lose its last bytes. The peer closes when it has them all.
+    fn finish(&mut self) -> bool {
+        if self.messages.is_empty() && !std::mem::replace(&mut self.is_shut, true) {
+            _ = self.socket.stream.shutdown(Shutdown::Write);
+        }
+        self.is_shut && self.socket.has_ended
+    }
+}
+
+struct Receiver {
+    socket: Socket,
+    /// What has not come yet of the message under way.
+    rest: Option<Message>,
+    credits: Vec<u8>,
+}
+
+impl Connection for Receiver {
+    fn advance(&mut self, mirror: &mut Mirror, stirred: bool) -> io::Result<bool> {
+        self.socket.stir(stirred);
+        let mut moved = false;
+        loop {
+            let (offset, bytes) = self.rest.map_or((0, 0), |rest| (rest.offset, rest.bytes));
+            // SAFETY: the range lies in a slot of the inbox that the executor has given back.
+            let data =
+                unsafe { std::slice::from_raw_parts_mut((mirror.route.inbox + offset) as *mut u8, bytes) };
+            let Some(read) = self.socket.read(data)? else { break };
+            self.rest =
+                self.rest.map(|rest| Message { offset: offset + read as u64, bytes: bytes - read, ..rest });
+            self.deliver(mirror);
+            if let Some((queue, bytes)) = self.socket.take_header() {
+                self.rest = Some(mirror.expect(queue, bytes as usize)?);
+                self.deliver(mirror);
+            }
+            moved = true;
+        }
+        if self.socket.has_ended {
+            if self.rest.is_some() || self.socket.header_bytes > 0 {
+                return Err(io::Error::other("the connection ended in the middle of a message"));
+            }
+            _ = stirred.then(|| self.socket.stream.shutdown(Shutdown::Write));
+            return Ok(moved);
+        }
+
+        mirror.take_credits(|queue, slots| self.credits.extend(header(queue, slots).as_flattened()));
+        if self.socket.writable && !self.credits.is_empty() {
+            // A peer that has gone needs no credits.
+            let written = self.socket.write(&[IoSlice::new(&self.credits)]).unwrap_or(self.credits.len());
+            self.credits.drain(..written);
+            moved |= written > 0;
+        }
+        Ok(moved)
+    }
+
+    fn finish(&mut self) -> bool {
+        true
+    }
+}
+
+impl Receiver {
+    fn deliver(&mut self, mirror: &mut Mirror) {
+        if let Some(whole) = self.rest.take_if(|rest| rest.bytes == 0) {
+            mirror.deliver(whole.queue);
+        }
+    }
+}
