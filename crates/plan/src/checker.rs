@@ -5,7 +5,10 @@
 //! an executor guarantees. Links are queues with one reader and one writer, so any order of ranks
 //! gives the same values and the same deadlocks, and trying one order is enough.
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::VecDeque;
+use std::rc::Rc;
+
+use rustc_hash::{FxHashMap as HashMap, FxHashSet as HashSet};
 
 use crate::{Action, Collective, MIN_SLOTS, Operand, Plan, Stage, Step};
 
@@ -52,14 +55,14 @@ pub fn check(collective: Collective, plans: &[Plan]) -> Result<Report, Fault> {
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Value {
     Input { rank: usize, chunk: usize },
-    Fold { parts: Vec<Value>, finished: bool },
+    Fold { parts: Rc<Vec<Value>>, finished: bool },
 }
 
 impl Value {
-    fn inputs(&self) -> Vec<(usize, usize)> {
+    fn list_inputs(&self, inputs: &mut Vec<(usize, usize)>) {
         match self {
-            Self::Input { rank, chunk } => vec![(*rank, *chunk)],
-            Self::Fold { parts, .. } => parts.iter().flat_map(Self::inputs).collect(),
+            Self::Input { rank, chunk } => inputs.push((*rank, *chunk)),
+            Self::Fold { parts, .. } => parts.iter().for_each(|part| part.list_inputs(inputs)),
         }
     }
 }
@@ -84,8 +87,8 @@ struct Machine<'a> {
 
 impl<'a> Machine<'a> {
     fn new(collective: Collective, plans: &'a [Plan], in_place: bool) -> Self {
-        let memory = vec![HashMap::new(); plans.len()];
-        let mut machine = Self { collective, plans, in_place, memory, links: HashMap::new() };
+        let memory = vec![HashMap::default(); plans.len()];
+        let mut machine = Self { collective, plans, in_place, memory, links: HashMap::default() };
         for rank in 0..plans.len() {
             for chunk in 0..machine.buffer_chunks(rank).0 {
                 let cell = machine.cell(rank, Operand::Input(chunk)).expect("the chunk is in range");
@@ -151,7 +154,7 @@ impl<'a> Machine<'a> {
 
     fn run_stage(&mut self, rank: usize, stage: &Stage) -> Result<(), &'static str> {
         for peers in [stage.receives().collect::<Vec<_>>(), stage.sends().collect()] {
-            let mut seen = HashSet::from([rank]);
+            let mut seen = HashSet::from_iter([rank]);
             if !peers.iter().all(|&peer| peer < self.plans.len() && seen.insert(peer)) {
                 return Err("a link is used twice or leads to no peer");
             }
@@ -163,12 +166,15 @@ impl<'a> Machine<'a> {
                 .map(|&at| self.cell(rank, at))
                 .collect()
         };
+        // The first step that touches each cell, and whether it writes it.
+        let mut touched = HashMap::default();
         for (index, step) in stage.steps.iter().enumerate() {
-            let written = cells(&step.destinations)?;
-            for (_, other) in stage.steps.iter().enumerate().filter(|&(at, _)| at != index) {
-                let touched = [cells(&other.sources)?, cells(&other.destinations)?].concat();
-                if touched.iter().any(|cell| written.contains(cell)) {
-                    return Err("a step writes a chunk that another step of the stage touches");
+            for (operands, writes) in [(&step.destinations, true), (&step.sources, false)] {
+                for cell in cells(operands)? {
+                    let (first, written) = *touched.entry(cell).or_insert((index, writes));
+                    if first != index && (written || writes) {
+                        return Err("a step writes a chunk that another step of the stage touches");
+                    }
                 }
             }
         }
@@ -193,7 +199,7 @@ impl<'a> Machine<'a> {
         let value = match step.action {
             Action::Copy if parts.len() == 1 => parts.remove(0),
             Action::Copy => return Err("a copy needs exactly one source"),
-            action => Value::Fold { parts, finished: action == Action::Finish },
+            action => Value::Fold { parts: parts.into(), finished: action == Action::Finish },
         };
         for &destination in &step.destinations {
             match destination {
@@ -249,13 +255,17 @@ impl<'a> Machine<'a> {
 
     fn judge(&self) -> Result<Report, Fault> {
         let mut rank_order = true;
-        let mut first_seen = HashMap::new();
+        let mut first_seen = HashMap::default();
         for rank in 0..self.plans.len() {
             for chunk in 0..self.buffer_chunks(rank).1 {
                 let wrong = Fault::Result { rank, chunk, in_place: self.in_place };
                 let cell = self.cell(rank, Operand::Output(chunk)).expect("the chunk is in range");
                 let value = self.memory[rank].get(&cell).ok_or(wrong.clone())?;
-                let (expected, mut found) = (self.expected(rank, chunk), value.inputs());
+                let (expected, mut found) = (self.expected(rank, chunk), Vec::new());
+                if first_seen.get(&expected) == Some(&value) {
+                    continue;
+                }
+                value.list_inputs(&mut found);
                 let complete = match value {
                     Value::Input { .. } => true,
                     Value::Fold { parts, finished } => {

@@ -1,19 +1,27 @@
 //! Collective algorithms as data.
 //!
 //! An [`Algorithm`] turns a [`Collective`] into one [`Plan`] per rank. A plan holds no sizes and no
-//! addresses, so the GPU executor, the CPU executor and the [`check`]er all read the same one.
+//! addresses, so the GPU executor, the CPU executor, the [`check`]er and the [`Cost`] model all read the same one.
 
 #![forbid(unsafe_code)]
 
 mod algorithms;
 mod checker;
 mod collective;
+mod cost;
+mod placement;
 mod plan;
+mod wiring;
 
-pub use algorithms::{Algorithm, Exchange, local_copy, receive, send};
+pub use algorithms::{Algorithm, Exchange, double_binary_tree, local_copy, receive, send};
 pub use checker::{Fault, Report, check};
 pub use collective::Collective;
+pub use cost::{Cost, Pace, Tiling};
+pub use placement::{Host, Placement};
 pub use plan::{Action, Operand, Plan, Stage, Step};
+pub use wiring::{Medium, Wire, Wiring};
 
 /// Slots that every link has at least. The checker proves that plans do not deadlock with this many.
 pub const MIN_SLOTS: usize = 2;
+/// The most chunks of a plan, and so the most ranks.
+pub const MOST_CHUNKS: usize = 128;

@@ -1,10 +1,13 @@
 //! Every algorithm is right, and the checker can tell when one is not.
 
 use allfold_plan::Operand::{Input, Link, Output, Partial};
-use allfold_plan::{Action, Algorithm, Collective, Fault, Plan, Stage, Step, check};
+use allfold_plan::{
+    Action, Algorithm, Collective, Fault, Placement, Plan, Stage, Step, check, double_binary_tree,
+};
 
 fn plans(algorithm: Algorithm, collective: Collective, ranks: usize) -> Option<Vec<Plan>> {
-    let plans: Vec<_> = (0..ranks).filter_map(|rank| algorithm.plan(collective, ranks, rank)).collect();
+    let plans: Vec<_> =
+        (0..ranks).filter_map(|rank| algorithm.plan(collective, &Placement::flat(ranks), rank)).collect();
     assert!(plans.is_empty() || plans.len() == ranks, "{algorithm:?} applies to some ranks only");
     (!plans.is_empty()).then_some(plans)
 }
@@ -20,7 +23,7 @@ fn problem(collective: Collective, plans: &[Plan]) -> &'static str {
 fn every_algorithm_passes_for_1_to_17_ranks() {
     for ranks in 1..=17 {
         for root in 0..ranks {
-            let mut applied = [0; 4];
+            let mut applied = [0; Algorithm::ALL.len()];
             for collective in Collective::all(root) {
                 for algorithm in Algorithm::ALL {
                     let Some(plans) = plans(algorithm, collective, ranks) else { continue };
@@ -30,14 +33,14 @@ fn every_algorithm_passes_for_1_to_17_ranks() {
                     }
                     let case = format!("{algorithm:?} {collective:?} on {ranks} ranks");
                     let report = check(collective, &plans).unwrap_or_else(|fault| panic!("{case}: {fault}"));
-                    if matches!(algorithm, Algorithm::OneShot | Algorithm::TwoShot) {
+                    if algorithm.keeps_rank_order(collective) {
                         assert!(report.rank_order, "{case}");
-                    } else if collective.reduces() && ranks > 3 {
+                    } else if ranks > 3 {
                         assert!(!report.rank_order, "{case}");
                     }
                 }
             }
-            assert_eq!(applied, if ranks == 1 { [8, 0, 0, 0] } else { [8, 3, 5, 1] });
+            assert_eq!(applied, if ranks == 1 { [8, 0, 0, 0, 0, 0, 0] } else { [8, 3, 5, 1, 0, 0, 0] });
         }
     }
 }
@@ -47,10 +50,14 @@ fn the_tree_is_binary_and_shallow() {
     for ranks in [16, 17, 64] {
         let plans = plans(Algorithm::Tree, Collective::AllReduce, ranks).unwrap();
         assert!(plans.iter().flat_map(|plan| &plan.stages).all(|stage| stage.receives().count() <= 2));
-        for plan in &plans {
-            let parent = |plan: &&Plan| plan.stages[0].sends().next().map(|parent| &plans[parent]);
-            let hops = std::iter::successors(Some(plan), parent).count() as u32 - 1;
-            assert!(hops <= ranks.ilog2() + 1);
+        for (rank, plan) in plans.iter().enumerate() {
+            let steps = plan.stages.iter().flat_map(|stage| &stage.steps);
+            for (tree, parents) in double_binary_tree(ranks).iter().enumerate() {
+                let up = steps.clone().find(|step| step.chunk == tree).unwrap();
+                assert_eq!(up.destinations[0].peer().filter(|_| up.action != Action::Finish), parents[rank]);
+                let hops = std::iter::successors(Some(rank), |&rank| parents[rank]).count() as u32 - 1;
+                assert!(hops <= ranks.ilog2() + 1);
+            }
         }
     }
 }

@@ -5,7 +5,7 @@
 
 use super::Place;
 use crate::Operand::{Input, Link, Output};
-use crate::{Action, Plan, Step};
+use crate::{Plan, Step};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Exchange {
@@ -30,9 +30,8 @@ impl Exchange {
             (false, true) => vec![Step::copy(0, Input(0), place.peers().map(Link))],
             (false, false) => vec![Step::copy(rank, Input(0), everywhere())],
         };
-        let action = if ranks == 1 { Action::Copy } else { Action::Finish };
         let to = if collects { everywhere().collect() } else { vec![Output(0)] };
-        let fold = folds.then(|| vec![Step::new(action, own, place.everyone(Input(own)), to)]);
+        let fold = folds.then(|| place.finish(own, to));
 
         let stages = [Some(first), fold, collects.then(|| place.collect())].into_iter().flatten();
         let plan = Plan::new(if deals || collects { ranks } else { 1 }, stages);

@@ -1,14 +1,18 @@
 //! The algorithms: pure functions from a collective and a rank to that rank's plan.
 
 mod exchange;
+mod forest;
 mod one_shot;
+mod rails;
 mod ring;
-mod tree;
+mod shape;
 mod two_shot;
 
 pub use self::exchange::Exchange;
+use self::shape::Shape;
+pub use self::shape::double_binary_tree;
 use crate::Operand::{Input, Link, Output};
-use crate::{Collective, Operand, Plan, Step};
+use crate::{Action, Collective, Host, Operand, Placement, Plan, Step};
 
 /// A way to carry out collectives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,27 +20,54 @@ pub enum Algorithm {
     OneShot,
     TwoShot,
     Ring,
+    /// A double binary tree between hosts or, on one host, between its ranks.
     Tree,
+    /// Hierarchical, with a direct exchange between hosts.
+    RailShot,
+    /// Hierarchical, with a ring between hosts.
+    RailRing,
+    /// Hierarchical, with binomial trees between hosts.
+    Pat,
 }
 
 impl Algorithm {
-    pub const ALL: [Self; 4] = [Self::OneShot, Self::TwoShot, Self::Ring, Self::Tree];
+    pub const ALL: [Self; 7] =
+        [Self::OneShot, Self::TwoShot, Self::Ring, Self::Tree, Self::RailShot, Self::RailRing, Self::Pat];
 
     /// The name that `NCCL_ALGO` uses.
     pub fn name(self) -> &'static str {
-        ["OneShot", "TwoShot", "Ring", "Tree"][self as usize]
+        ["OneShot", "TwoShot", "Ring", "Tree", "RailShot", "RailRing", "PAT"][self as usize]
     }
 
-    /// The plan of `rank` among `ranks`, or `None` on every rank if the algorithm does not apply.
-    pub fn plan(self, collective: Collective, ranks: usize, rank: usize) -> Option<Plan> {
-        let place = Place { ranks, rank };
-        match self {
-            Self::OneShot => Some(one_shot::plan(collective, place)),
-            _ if ranks == 1 => None,
-            Self::TwoShot => two_shot::plan(collective, place),
-            Self::Ring => ring::plan(collective, place),
-            Self::Tree => tree::plan(collective, place),
+    /// Whether every fold of the collective takes all contributions at once, in rank order.
+    pub fn keeps_rank_order(self, collective: Collective) -> bool {
+        !collective.reduces() || matches!(self, Self::OneShot | Self::TwoShot)
+    }
+
+    /// The plan of a rank, or `None` on every rank if the algorithm does not apply.
+    pub fn plan(self, collective: Collective, placement: &Placement, rank: usize) -> Option<Plan> {
+        let place = Place { ranks: placement.ranks(), rank };
+        let on_rails = |shape, hosts| rails::plan(collective, shape, hosts, rank);
+        match (self, &placement.hosts[..]) {
+            (Self::OneShot, _) => Some(one_shot::plan(collective, place)),
+            _ if place.ranks == 1 => None,
+            (Self::TwoShot, _) => two_shot::plan(collective, place),
+            (Self::Ring, _) => ring::plan(collective, placement, rank),
+            (Self::Tree, [host]) => {
+                let apart: Vec<_> = host.rings[0].iter().map(|&rank| Host::plain(vec![rank])).collect();
+                rails::plan(collective, Shape::Binary, &apart, rank)
+            }
+            (_, [_]) => None,
+            (Self::Tree, hosts) => on_rails(Shape::Binary, hosts),
+            (Self::RailShot, hosts) => on_rails(Shape::Star, hosts),
+            (Self::RailRing, hosts) => on_rails(Shape::Chain, hosts),
+            (Self::Pat, hosts) => on_rails(Shape::Binomial, hosts),
         }
+    }
+
+    /// The plans of all ranks.
+    pub fn plans(self, collective: Collective, placement: &Placement) -> Option<Vec<Plan>> {
+        (0..placement.ranks()).map(|rank| self.plan(collective, placement, rank)).collect()
     }
 }
 
@@ -67,17 +98,9 @@ struct Place {
 }
 
 impl Place {
-    fn ahead(self, distance: usize) -> usize {
-        (self.rank + distance) % self.ranks
-    }
-
-    fn behind(self, distance: usize) -> usize {
-        (self.rank + self.ranks - distance % self.ranks) % self.ranks
-    }
-
     /// The other ranks, starting with the next one, so that no rank is everybody's first target.
     fn peers(self) -> impl Iterator<Item = usize> {
-        (1..self.ranks).map(move |distance| self.ahead(distance))
+        (1..self.ranks).map(move |distance| (self.rank + distance) % self.ranks)
     }
 
     /// Sends each peer its chunk of the input.
@@ -90,13 +113,10 @@ impl Place {
         self.peers().map(|peer| Step::copy(peer, Link(peer), [Output(peer)])).collect()
     }
 
-    /// `own` for this rank and the link for any other.
-    fn via(self, rank: usize, own: Operand) -> Operand {
-        if rank == self.rank { own } else { Link(rank) }
-    }
-
-    /// Every rank's contribution in rank order, this rank's being `own`.
-    fn everyone(self, own: Operand) -> impl Iterator<Item = Operand> {
-        (0..self.ranks).map(move |rank| self.via(rank, own))
+    /// Folds every rank's contribution in rank order, this rank's being a chunk of its input. A lone rank copies.
+    fn finish(self, chunk: usize, to: impl IntoIterator<Item = Operand>) -> Vec<Step> {
+        let action = if self.ranks == 1 { Action::Copy } else { Action::Finish };
+        let everyone = (0..self.ranks).map(|rank| if rank == self.rank { Input(chunk) } else { Link(rank) });
+        vec![Step::new(action, chunk, everyone, to)]
     }
 }

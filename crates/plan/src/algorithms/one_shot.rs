@@ -5,7 +5,7 @@
 
 use super::{Exchange, Place};
 use crate::Operand::{Input, Link, Output};
-use crate::{Action, Collective, Plan, Step};
+use crate::{Collective, Plan, Step};
 
 pub(super) fn plan(collective: Collective, place: Place) -> Plan {
     let Place { ranks, rank } = place;
@@ -17,10 +17,7 @@ pub(super) fn plan(collective: Collective, place: Place) -> Plan {
         }
         Collective::AllGather => return Exchange { deals: false, folds: false, collects: true }.plan(place),
         Collective::AllToAll => return Exchange { deals: true, folds: false, collects: true }.plan(place),
-        Collective::Reduce(root) if root == rank => {
-            let action = if ranks == 1 { Action::Copy } else { Action::Finish };
-            vec![Step::new(action, 0, place.everyone(Input(0)), [Output(0)])]
-        }
+        Collective::Reduce(root) if root == rank => place.finish(0, [Output(0)]),
         Collective::Broadcast(root) if root == rank => {
             vec![Step::copy(0, Input(0), place.peers().map(Link).chain([Output(0)]))]
         }

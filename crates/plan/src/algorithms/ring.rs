@@ -1,44 +1,48 @@
-//! Ring: a rank only ever receives from the rank before it and sends to the one after it.
+//! Ring: a chunk starts at its owner and is passed on until it has been all the way round. To be folded, it
+//! comes the other way and picks up a contribution at every hop. A rank talks only to its neighbours.
 //!
-//! To reduce-scatter, chunk `c` starts at rank `c + 1` and picks up a contribution at every hop
-//! until it ends at rank `c`. To all-gather, it goes round once more. All-reduce is both in a row.
-//! Broadcast and reduce cut the ring at the root and use it as a chain.
+//! The chunks are dealt to the placement's rings. Rings that share no link move in step, as one round. Two that
+//! shared a link would need a third slot in it, so they go in different rounds.
 
-use super::Place;
-use crate::Operand::{Input, Link, Output, Partial};
-use crate::{Action, Collective, Operand, Plan, Step};
+use std::collections::HashSet;
 
-pub(super) fn plan(collective: Collective, place: Place) -> Option<Plan> {
-    let Place { ranks, rank } = place;
-    let (previous, next) = (place.behind(1), place.ahead(1));
+use super::forest::{self, Child, Node, Round};
+use crate::{Collective, MOST_CHUNKS, Placement, Plan};
 
-    // The step of a rank that a chunk reaches after `hops` hops. The last rank writes to `result`.
-    let reduce = |hops: usize, chunk: usize, result: &[Operand]| {
-        let sources = [if hops == 1 { Link(previous) } else { Partial(previous) }, Input(chunk)];
-        match hops {
-            0 => Step::copy(chunk, Input(chunk), [Link(next)]),
-            _ if hops < ranks - 1 => Step::new(Action::Fold, chunk, sources, [Link(next)]),
-            _ => Step::new(Action::Finish, chunk, sources, result.iter().copied()),
-        }
-    };
-    let relay = |hops: usize, chunk: usize| {
-        let source = if hops == 0 { Input(0) } else { Link(previous) };
-        Step::copy(chunk, source, (hops < ranks - 1).then_some(Link(next)).into_iter().chain([Output(chunk)]))
-    };
-    let reduce_round = |result: &[Operand]| {
-        (0..ranks).map(|hops| reduce(hops, place.behind(hops + 1), result)).collect::<Vec<_>>()
-    };
-    let relay_round = |first| (first..ranks).map(|hops| relay(hops, place.behind(hops))).collect();
-
-    let (chunks, steps): (usize, Vec<Step>) = match collective {
+pub(super) fn plan(collective: Collective, placement: &Placement, rank: usize) -> Option<Plan> {
+    let (ranks, all) = (placement.ranks(), &placement.rings[..]);
+    let (rings, chunks) = match collective {
         Collective::AllReduce => {
-            (ranks, [reduce_round(&[Link(next), Output(rank)]), relay_round(1)].concat())
+            let rings = &all[..all.len().min(MOST_CHUNKS / ranks)];
+            (rings, rings.len() * ranks)
         }
-        Collective::ReduceScatter => (ranks, reduce_round(&[Output(0)])),
-        Collective::AllGather => (ranks, relay_round(0)),
-        Collective::Reduce(root) => (1, vec![reduce(place.behind(root + 1), 0, &[Output(0)])]),
-        Collective::Broadcast(root) => (1, vec![relay(place.behind(root), 0)]),
+        Collective::AllGather | Collective::ReduceScatter => (all, ranks),
+        Collective::Reduce(_) | Collective::Broadcast(_) => (all, all.len()),
         _ => return None,
     };
-    Some(Plan::new(chunks, steps.into_iter().map(|step| vec![step])))
+    let owner = |chunk| collective.root().unwrap_or(chunk / chunks.div_ceil(ranks));
+
+    let mut rounds: Vec<(HashSet<_>, Round)> = Vec::new();
+    for (number, ring) in rings.iter().enumerate() {
+        let links: HashSet<_> = (0..ranks).map(|at| (ring[at], ring[(at + 1) % ranks])).collect();
+        let free = rounds.iter().position(|(used, _)| used.is_disjoint(&links)).unwrap_or_else(|| {
+            rounds.push((HashSet::new(), (0..ranks).map(|_| Vec::new()).collect()));
+            rounds.len() - 1
+        });
+        let (used, round) = &mut rounds[free];
+        used.extend(links);
+
+        let place = |rank| ring.iter().position(|&it| it == rank).expect("a ring holds every rank");
+        let own = place(rank);
+        for chunk in (number..chunks).step_by(rings.len()) {
+            let hops = (own + ranks - place(owner(chunk))) % ranks;
+            let next = Child { rank: ring[(own + 1) % ranks], is_leaf: hops + 2 == ranks };
+            round[hops].push(Node {
+                chunk,
+                parent: (hops > 0).then(|| ring[(own + ranks - 1) % ranks]),
+                children: Vec::from_iter((hops + 1 < ranks).then_some(next)),
+            });
+        }
+    }
+    Some(forest::plan(collective, chunks, rounds.into_iter().map(|(_, round)| round)))
 }

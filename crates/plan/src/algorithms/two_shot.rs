@@ -4,11 +4,10 @@
 
 use super::{Exchange, Place};
 use crate::Operand::{Input, Link, Output};
-use crate::{Action, Collective, Plan, Step};
+use crate::{Collective, Plan, Step};
 
 pub(super) fn plan(collective: Collective, place: Place) -> Option<Plan> {
     let Place { ranks, rank } = place;
-    let finish = |to: Vec<_>| vec![Step::new(Action::Finish, rank, place.everyone(Input(rank)), to)];
     let all_but =
         |skipped| place.peers().filter(move |&peer| peer != skipped).map(Link).chain([Output(rank)]);
 
@@ -17,9 +16,9 @@ pub(super) fn plan(collective: Collective, place: Place) -> Option<Plan> {
             return Some(Exchange { deals: true, folds: true, collects: true }.plan(place));
         }
         Collective::Reduce(root) if root == rank => {
-            vec![place.deal(), finish(vec![Output(rank)]), place.collect()]
+            vec![place.deal(), place.finish(rank, [Output(rank)]), place.collect()]
         }
-        Collective::Reduce(root) => vec![place.deal(), finish(vec![Link(root)])],
+        Collective::Reduce(root) => vec![place.deal(), place.finish(rank, [Link(root)])],
         Collective::Broadcast(root) if root == rank => {
             let deal = place.peers().map(|peer| Step::copy(peer, Input(peer), [Link(peer), Output(peer)]));
             vec![deal.collect(), vec![Step::copy(rank, Input(rank), all_but(root))]]

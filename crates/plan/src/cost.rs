@@ -1,0 +1,145 @@
+//! The cost model. It reads all ranks' plans once, and then gives the time of a call of any size.
+//!
+//! A call takes the longer of two times. Its *lanes* each run the plan tile after tile, and wait for messages and
+//! credits; a few tiles played on a clock give that. Its *links* must carry all messages; the busiest wire gives
+//! that. Times are in µs.
+
+use std::collections::VecDeque;
+
+use crate::{MIN_SLOTS, Plan, Stage, Wiring};
+
+/// Enough to fill every link, and then to see the pace that the credits allow.
+const PLAYED_TILES: usize = 2 * MIN_SLOTS;
+/// The double binary tree gives a rank at most this many peers.
+const UNCROWDED_PEERS: usize = 6;
+/// The share of the network's speed that is left to a rank with more, whose flows meet others in the switches.
+const CROWDED_SHARE: f64 = 0.8;
+
+/// How an executor runs a protocol.
+#[derive(Clone, Copy, Debug)]
+pub struct Pace {
+    /// The time of a stage that moves nothing.
+    pub stage: f64,
+    /// What the protocol adds to the latency of a message.
+    pub signal: f64,
+    /// Of one lane, in GB/s of what it reads or writes, whichever is more.
+    pub speed: f64,
+    /// The largest tile.
+    pub slot_bytes: usize,
+}
+
+/// How a call falls into tiles.
+#[derive(Clone, Copy, Debug)]
+pub struct Tiling {
+    pub tiles: usize,
+    /// Of one message, with its flags.
+    pub bytes: usize,
+    pub lanes: usize,
+}
+
+/// A time with empty tiles, and with tiles that fill their slots.
+type Times = [f64; 2];
+
+fn later(a: Times, b: Times) -> Times {
+    [a[0].max(b[0]), a[1].max(b[1])]
+}
+
+fn after(time: Times, fixed: f64, when_full: f64) -> Times {
+    [time[0] + fixed, time[1] + fixed + when_full]
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Cost {
+    /// Until all ranks are done with a lane's first tile.
+    first: Times,
+    /// For each further tile.
+    further: Times,
+    slot_bytes: usize,
+    /// What a tile's messages take of the busiest wire, for each byte of the tile.
+    per_byte: f64,
+    /// What they take of the busiest pump.
+    toll: f64,
+}
+
+impl Cost {
+    /// The plans must be those of all ranks, and free of deadlock.
+    pub fn new(plans: &[Plan], wiring: &Wiring, pace: Pace) -> Self {
+        let (mut traffic, mut toll) = (Vec::new(), 0f64);
+        for (rank, (plan, paths)) in plans.iter().zip(wiring.paths.chunks(wiring.ranks)).enumerate() {
+            let mut messages = vec![0.0; wiring.ranks];
+            plan.stages.iter().flat_map(Stage::sends).for_each(|peer| messages[peer] += 1.0);
+            let peers = || (0..wiring.ranks).filter(|&peer| messages[peer] > 0.0);
+            let is_far = |&peer: &usize| paths[peer].toll > 0.0;
+            let share = if peers().filter(is_far).count() > UNCROWDED_PEERS { CROWDED_SHARE } else { 1.0 };
+            traffic
+                .extend(peers().map(|it| (rank, it, messages[it] / if is_far(&it) { share } else { 1.0 })));
+            toll = toll.max(peers().map(|peer| paths[peer].toll * messages[peer]).sum());
+        }
+        let ends = play(plans, wiring, pace);
+        let further =
+            |size: usize| (ends[PLAYED_TILES - 1][size] - ends[MIN_SLOTS - 1][size]) / MIN_SLOTS as f64;
+        Self {
+            first: ends[0],
+            further: [0, 1].map(further),
+            slot_bytes: pace.slot_bytes,
+            per_byte: wiring.busiest(traffic.into_iter()),
+            toll,
+        }
+    }
+
+    pub fn time(&self, tiling: Tiling) -> f64 {
+        let fill = tiling.bytes as f64 / self.slot_bytes as f64;
+        let at_size = |[empty, full]: Times| empty + (full - empty) * fill;
+        let further = (tiling.tiles.div_ceil(tiling.lanes) - 1) as f64;
+        (at_size(self.first) + further * at_size(self.further)).max(self.link_time(tiling))
+    }
+
+    /// The time if the ranks had lanes enough to keep the links busy.
+    pub fn link_time(&self, tiling: Tiling) -> f64 {
+        self.first[0] + tiling.tiles as f64 * self.toll.max(tiling.bytes as f64 * self.per_byte)
+    }
+}
+
+/// Plays one lane of every rank, with the wires to itself. Returns when the last rank ends each tile.
+fn play(plans: &[Plan], wiring: &Wiring, pace: Pace) -> [Times; PLAYED_TILES] {
+    let (ranks, slot_bytes) = (wiring.ranks, pace.slot_bytes as f64);
+    // For each link, when its messages arrive, and when its free slots are known to the sender.
+    let mut messages = vec![VecDeque::new(); ranks * ranks];
+    let mut credits = vec![VecDeque::from([[0.0; 2]; MIN_SLOTS]); ranks * ranks];
+    let (mut clocks, mut done) = (vec![[0.0; 2]; ranks], vec![0; ranks]);
+    let (mut ends, mut moved) = ([[0.0; 2]; PLAYED_TILES], true);
+    while std::mem::take(&mut moved) {
+        for (rank, Plan { stages, .. }) in plans.iter().enumerate() {
+            while done[rank] < PLAYED_TILES * stages.len() {
+                let (tile, stage) = (done[rank] / stages.len(), &stages[done[rank] % stages.len()]);
+                let inward = || stage.receives().map(|peer| peer * ranks + rank);
+                let outward = || stage.sends().map(|peer| rank * ranks + peer);
+                let mut needed = (inward().map(|link| messages[link].front()))
+                    .chain(outward().map(|link| credits[link].front()));
+                let Some(start) = needed.try_fold(clocks[rank], |time, next| Some(later(time, *next?)))
+                else {
+                    break;
+                };
+                let tiles: usize =
+                    stage.steps.iter().map(|it| it.sources.len().max(it.destinations.len())).sum();
+                let end = after(start, pace.stage, tiles as f64 * slot_bytes * 1e-3 / pace.speed);
+                for link in inward() {
+                    messages[link].pop_front();
+                    credits[link].push_back(after(end, wiring.paths[link].latency, 0.0));
+                }
+                for link in outward() {
+                    let path = &wiring.paths[link];
+                    credits[link].pop_front();
+                    messages[link].push_back(after(
+                        end,
+                        pace.signal + path.latency,
+                        slot_bytes * path.per_byte,
+                    ));
+                }
+                (clocks[rank], ends[tile], moved) = (end, later(ends[tile], end), true);
+                done[rank] += 1;
+            }
+        }
+    }
+    ends
+}

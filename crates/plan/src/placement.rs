@@ -1,0 +1,67 @@
+//! Where a communicator's ranks lie: their hosts, and the rings that follow the links within each.
+
+use serde::{Deserialize, Serialize};
+
+/// The most ranks for which one rank carries data between hosts. More would make its plans too long.
+const MOST_RELAYED: usize = 16;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Host {
+    /// Ranks in the same place on equal hosts share a rail of the network.
+    pub ranks: Vec<usize>,
+    /// The first this many ranks carry the host's data between hosts.
+    pub rails: usize,
+    /// Each holds all the host's ranks, and its reverse is as good. A ring that comes twice carries twice as much.
+    pub rings: Vec<Vec<usize>>,
+}
+
+impl Host {
+    /// A host of which nothing more is known.
+    pub fn plain(ranks: Vec<usize>) -> Self {
+        Self { rails: ranks.len(), rings: vec![ranks.clone()], ranks }
+    }
+}
+
+/// It must be the same on every rank.
+#[derive(Clone, Debug)]
+pub struct Placement {
+    pub(crate) hosts: Vec<Host>,
+    /// Through all ranks, host by host.
+    pub(crate) rings: Vec<Vec<usize>>,
+}
+
+impl Placement {
+    /// The hosts must hold each rank once.
+    pub fn new(mut hosts: Vec<Host>) -> Self {
+        for host in &mut hosts {
+            host.rails = host.rails.clamp(host.ranks.len().div_ceil(MOST_RELAYED), host.ranks.len());
+        }
+        let rings = hosts.iter().map(|host| host.rings.len()).max().unwrap_or(0);
+        Self { rings: (0..rings).map(|number| join_rings(&hosts, number)).collect(), hosts }
+    }
+
+    /// One host, with its ring in rank order.
+    pub fn flat(ranks: usize) -> Self {
+        Self::new(vec![Host::plain((0..ranks).collect())])
+    }
+
+    pub fn ranks(&self) -> usize {
+        self.rings[0].len()
+    }
+}
+
+/// Each ring enters the hosts on another rail. Every second host is crossed backwards, so that a ring
+/// leaves one host on the rail on which it enters the next.
+fn join_rings(hosts: &[Host], number: usize) -> Vec<usize> {
+    let part = |(at, host): (usize, &Host)| {
+        let mut ring = host.rings[number % host.rings.len()].clone();
+        let entry = ring.iter().position(|&rank| rank == host.ranks[number % host.rails]);
+        ring.rotate_left(entry.expect("a ring holds all its host's ranks"));
+        if at % 2 == 1 {
+            ring.reverse();
+        }
+        ring
+    };
+    let parts = hosts.iter().enumerate().map(part);
+    if number.is_multiple_of(2) { parts.flatten().collect() } else { parts.rev().flatten().collect() }
+}

@@ -1,0 +1,113 @@
+//! The wires between a communicator's ranks, and what the cost model holds true of each kind.
+//!
+//! Times are in µs and speeds in GB/s, for one direction. docs/algorithms.md says where each number is from.
+
+use std::hash::Hash;
+
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Medium {
+    /// That of one GPU, or of the host.
+    Memory,
+    NvLink,
+    NvSwitch,
+    Pcie,
+    BetweenCpus,
+    Rdma,
+    Tcp,
+}
+
+impl Medium {
+    /// The share of its nominal speed that a wire gives to data.
+    fn efficiency(self) -> f64 {
+        match self {
+            Self::Memory => 1.0,
+            Self::NvLink | Self::BetweenCpus | Self::Rdma => 0.9,
+            Self::NvSwitch => 0.77,
+            Self::Pcie | Self::Tcp => 0.8,
+        }
+    }
+
+    /// Of a path on which this is the slowest to answer.
+    fn latency(self) -> f64 {
+        match self {
+            Self::Memory => 0.5,
+            Self::NvLink | Self::NvSwitch => 1.0,
+            Self::Pcie => 2.0,
+            Self::BetweenCpus => 3.0,
+            Self::Rdma => 8.0,
+            Self::Tcp => 40.0,
+        }
+    }
+
+    /// What the sender's pump spends on a message of any size.
+    fn toll(self) -> f64 {
+        match self {
+            Self::Rdma => 0.5,
+            Self::Tcp => 8.0,
+            _ => 0.0,
+        }
+    }
+}
+
+/// One direction of something that messages share.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Wire {
+    pub medium: Medium,
+    /// Nominal.
+    pub speed: f64,
+}
+
+/// The way from one rank to another.
+#[derive(Default)]
+pub(crate) struct Path {
+    wires: Vec<usize>,
+    pub latency: f64,
+    pub toll: f64,
+    /// On its slowest wire.
+    pub per_byte: f64,
+}
+
+pub struct Wiring {
+    pub(crate) ranks: usize,
+    /// The time that a byte takes on each wire.
+    per_byte: Vec<f64>,
+    /// By sender, then receiver.
+    pub(crate) paths: Vec<Path>,
+}
+
+impl Wiring {
+    /// `path` gives the wires from one rank to another. Those with equal keys are one wire.
+    pub fn new<Key: Hash + Eq>(ranks: usize, path: impl Fn(usize, usize) -> Vec<(Key, Wire)>) -> Self {
+        let (mut numbers, mut per_byte, mut paths) = (FxHashMap::default(), Vec::new(), Vec::new());
+        for (from, to) in (0..ranks).flat_map(|from| (0..ranks).map(move |to| (from, to))) {
+            let mut sum = Path::default();
+            for (key, Wire { medium, speed }) in if from == to { Vec::new() } else { path(from, to) } {
+                let number = *numbers.entry(key).or_insert_with(|| {
+                    per_byte.push(1e-3 / (speed * medium.efficiency()));
+                    per_byte.len() - 1
+                });
+                sum.wires.push(number);
+                sum.latency = sum.latency.max(medium.latency());
+                sum.toll = sum.toll.max(medium.toll());
+                sum.per_byte = sum.per_byte.max(per_byte[number]);
+            }
+            paths.push(sum);
+        }
+        Self { ranks, per_byte, paths }
+    }
+
+    /// The time that the busiest wire needs for these senders, receivers and bytes.
+    pub fn busiest(&self, traffic: impl Iterator<Item = (usize, usize, f64)>) -> f64 {
+        let mut loads = vec![0.0; self.per_byte.len()];
+        for (from, to, bytes) in traffic {
+            self.paths[from * self.ranks + to]
+                .wires
+                .iter()
+                .for_each(|&it| loads[it] += bytes * self.per_byte[it]);
+        }
+        loads.into_iter().fold(0.0, f64::max)
+    }
+}

@@ -1,0 +1,132 @@
+//! The algorithms on several hosts and on given rings: they are right, fit the executors, and go where they should.
+
+use allfold_plan::Algorithm::{self, Pat, RailRing, RailShot, Ring, Tree};
+use allfold_plan::{Collective, Host, MOST_CHUNKS, Placement, Plan, Stage, check};
+use fastrand::Rng;
+
+const HIERARCHICAL: [Algorithm; 4] = [Tree, RailShot, RailRing, Pat];
+
+/// Hosts of these sizes, with the ranks in any order.
+fn shuffled(sizes: &[usize], random: &mut Rng) -> Vec<Host> {
+    let mut ranks: Vec<_> = (0..sizes.iter().sum()).collect();
+    random.shuffle(&mut ranks);
+    sizes.iter().map(|&size| Host::plain(ranks.drain(..size).collect())).collect()
+}
+
+/// Gives each host some rings, which may share links, and perhaps fewer rails.
+fn irregular(mut hosts: Vec<Host>, random: &mut Rng) -> Vec<Host> {
+    for host in &mut hosts {
+        host.rings = vec![host.ranks.clone(); random.usize(1..7)];
+        host.rings.iter_mut().for_each(|ring| random.shuffle(ring));
+        host.rails = if random.bool() { host.rails } else { random.usize(1..=host.rails) };
+    }
+    hosts
+}
+
+/// The limits of the executors' encoding, and of a block's shared memory.
+fn assert_fits(plan: &Plan, ranks: usize) {
+    let (mut words, mut most_operands) = (32, 0);
+    for Stage { steps } in &plan.stages {
+        let operands: usize = steps.iter().map(|step| step.sources.len() + step.destinations.len()).sum();
+        assert!(steps.iter().all(|step| step.action == steps[0].action), "{steps:?}");
+        assert!(
+            operands < 512 && steps.iter().all(|step| step.sources.len().max(step.destinations.len()) < 256)
+        );
+        (words, most_operands) = (words + 2 + steps.len() + operands, most_operands.max(operands));
+    }
+    let shared_bytes = 4 * words + 2 * ranks * 48 + (most_operands + 8) * 16;
+    assert!(
+        plan.chunks <= MOST_CHUNKS && shared_bytes <= 48 << 10,
+        "{} chunks, {shared_bytes} B",
+        plan.chunks
+    );
+}
+
+fn prove(hosts: Vec<Host>, root: usize) {
+    let (placement, mut applied) = (Placement::new(hosts.clone()), Vec::new());
+    for algorithm in [Ring].into_iter().chain(HIERARCHICAL) {
+        let all = Collective::all(root).map(|it| Some((it, algorithm.plans(it, &placement)?)));
+        for (collective, plans) in all.iter().flatten() {
+            check(*collective, plans)
+                .unwrap_or_else(|it| panic!("{algorithm:?} {collective:?} on {hosts:?}: {it}"));
+            plans.iter().for_each(|plan| assert_fits(plan, plans.len()));
+        }
+        applied.push(all.iter().flatten().count());
+    }
+    assert_eq!(applied, if hosts.len() == 1 { [5, 1, 0, 0, 0] } else { [5, 1, 5, 5, 5] });
+}
+
+#[test]
+fn every_algorithm_is_right_on_small_clusters() {
+    for seed in 0..150 {
+        let random = &mut Rng::with_seed(seed);
+        let hosts = 1 + seed as usize % 11;
+        let sizes: Vec<_> = (0..hosts).map(|_| random.usize(1 + 1 / hosts..=2 + 8 / hosts)).collect();
+        let root = random.usize(..sizes.iter().sum::<usize>());
+        prove(irregular(shuffled(&sizes, random), random), root);
+    }
+    (2..=20).for_each(|hosts| prove(shuffled(&vec![1; hosts], &mut Rng::with_seed(0)), 1));
+}
+
+#[test]
+fn every_algorithm_is_right_on_128_ranks() {
+    let random = &mut Rng::with_seed(128);
+    for sizes in [vec![8; 16], vec![1; 128], [vec![64], vec![1; 64]].concat()] {
+        prove(shuffled(&sizes, random), 77);
+    }
+    let with_one_rail = |host| Host { rails: 1, ..host };
+    prove(shuffled(&[127, 1], random).into_iter().map(with_one_rail).collect(), 77);
+}
+
+/// The sender and receiver of each message, as a host and a place in it.
+fn messages(
+    algorithm: Algorithm,
+    collective: Collective,
+    hosts: &[Host],
+) -> (usize, Vec<[(usize, usize); 2]>) {
+    let find =
+        |rank| (0..).find_map(|at| Some((at, hosts[at].ranks.iter().position(|&it| it == rank)?))).unwrap();
+    let plans = algorithm.plans(collective, &Placement::new(hosts.into())).unwrap_or_default();
+    let sent =
+        |rank: usize| plans[rank].stages.iter().flat_map(Stage::sends).map(move |to| [rank, to].map(find));
+    (plans.first().map_or(0, |plan| plan.chunks), (0..plans.len()).flat_map(sent).collect())
+}
+
+#[test]
+fn a_chunk_enters_each_host_once_and_stays_on_its_rail() {
+    let equal = shuffled(&[4; 6], &mut Rng::with_seed(1));
+    let relayed = equal.iter().map(|host| Host { rails: 3, ..host.clone() }).collect();
+    for hosts in [equal, relayed] {
+        for (algorithm, collective) in
+            HIERARCHICAL.into_iter().flat_map(|a| Collective::all(5).map(|c| (a, c)))
+        {
+            let (chunks, mut crossings) = messages(algorithm, collective, &hosts);
+            crossings.retain(|[from, to]| from.0 != to.0);
+            let passes = if collective == Collective::AllReduce { 2 } else { 1 };
+            assert_eq!(crossings.len(), passes * chunks * 5, "{algorithm:?} {collective:?}");
+            assert!(crossings.iter().all(|[from, to]| from.1 == to.1 && from.1 < hosts[0].rails));
+        }
+    }
+}
+
+#[test]
+fn binomial_trees_span_only_powers_of_two() {
+    let (_, sent) = messages(Pat, Collective::AllGather, &shuffled(&[1; 21], &mut Rng::with_seed(2)));
+    assert_eq!(sent.len(), 21 * 20);
+    assert!(sent.iter().all(|[from, to]| ((to.0 + 21 - from.0) % 21).is_power_of_two()));
+}
+
+#[test]
+fn rings_follow_the_given_order_host_by_host() {
+    let in_order = |host: Host| {
+        let ring = [0, 2, 1, 3].map(|place| host.ranks[place]);
+        Host { rings: vec![ring.into(), ring.into_iter().rev().collect()], ..host }
+    };
+    let hosts: Vec<_> = shuffled(&[4; 4], &mut Rng::with_seed(3)).into_iter().map(in_order).collect();
+    let (chunks, sent) = messages(Ring, Collective::AllReduce, &hosts);
+    assert_eq!((chunks, sent.len()), (2 * 16, 2 * 16 * 2 * 15));
+    for [from, to] in sent {
+        let neighbours = from.0 == to.0 && (from.1 < 2) != (to.1 < 2);
+        assert!(neighbours || ((from.0 + to.0) % 2 == 1 && from.1 == to.1), "{from:?} to {to:?}");
+    }
+}
