@@ -11,6 +11,8 @@ pub struct DetectedGpu {
     pub sm: u32,
     /// The far end of each active NVLink, where it is known.
     pub nvlinks: Vec<Option<BusId>>,
+    /// The speed of its C2C links to the CPU, or zero.
+    pub c2c: f64,
 }
 
 pub(crate) fn read(folder: &Path, name: &str) -> String {
@@ -29,6 +31,11 @@ pub(crate) fn bus_id_of(folder: &Path) -> Option<BusId> {
     folder.file_name()?.to_str()?.parse().ok()
 }
 
+/// The most that a PCI device's link can do. An idle GPU slows its link down.
+pub(crate) fn link_speed(folder: &Path) -> Option<f64> {
+    pcie_speed(&read(folder, "max_link_speed"), read(folder, "max_link_width").parse().unwrap_or(0))
+}
+
 impl Machine {
     /// `sysfs` is where that is mounted.
     pub fn detect(sysfs: &Path, gpus: &[DetectedGpu]) -> Self {
@@ -40,6 +47,7 @@ impl Machine {
         }
         for gpu in gpus {
             let own = machine.find(gpu.bus_id).expect("it was placed");
+            machine.add_nvlink(own, Peer::Cpu, gpu.c2c);
             for &target in &gpu.nvlinks {
                 let peer = match target.map(|it| (machine.find(it), read(&device(it), "class"))) {
                     Some((Some(peer), _)) if matches!(machine.nodes[peer].kind, Kind::Gpu { .. }) => {
@@ -69,7 +77,7 @@ impl Machine {
                 machine.add(Kind::Nic { name }, card, None, speed);
             }
         }
-        machine
+        machine.in_order()
     }
 
     /// Adds a PCI device with the switches above it. `None` if the folder is not of a PCI device.
@@ -82,8 +90,6 @@ impl Machine {
         let real = folder.canonicalize().unwrap_or_default();
         let switch = real.ancestors().nth(2).and_then(|switch| self.place(switch));
         let parent = switch.unwrap_or_else(|| self.cpu(read(folder, "numa_node").parse().unwrap_or(-1)));
-        let speed =
-            pcie_speed(&read(folder, "max_link_speed"), read(folder, "max_link_width").parse().unwrap_or(0));
-        Some(self.add(Kind::Pci, parent, Some(bus_id), speed))
+        Some(self.add(Kind::Pci, parent, Some(bus_id), link_speed(folder)))
     }
 }

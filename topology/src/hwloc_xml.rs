@@ -40,8 +40,14 @@ impl Reader {
         object.check_room(&self.machine, 0)?;
         let cpu = self.machine.cpu(numa);
         self.peers.insert(object.get("gp_index").into(), Peer::Cpu);
+        // hwloc hangs a device of unknown place on the machine, above all its NUMA nodes.
+        let is_anywhere = object.get("type") == "Machine"
+            && object.named("object").filter_map(first_numa_node).nth(1).is_some();
         object.named("object").try_for_each(|child| match child.get("type") {
-            "Bridge" | "PCIDev" => self.read_pci(child, cpu, 0),
+            "Bridge" | "PCIDev" => {
+                let cpu = if is_anywhere { self.machine.cpu(-1) } else { cpu };
+                self.read_pci(child, cpu, 0)
+            }
             _ => self.read_processors(child, numa),
         })
     }

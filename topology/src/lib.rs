@@ -2,9 +2,11 @@
 //!
 //! Speeds are nominal, in GB/s and for one direction.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod detect;
+#[allow(unsafe_code)]
+mod hwloc;
 mod hwloc_xml;
 mod local;
 mod machine;
@@ -16,6 +18,6 @@ mod xml;
 pub use detect::DetectedGpu;
 pub use local::Local;
 pub use machine::{BusId, Kind, Machine, Node, NvLink, Peer};
-pub use paths::{Distance, Path, Uplink};
+pub use paths::{Distance, Path, Uplink, Wire};
 pub use rings::Ring;
 pub use xml::{Error, Fault};

@@ -7,8 +7,8 @@ use std::sync::{LazyLock, OnceLock};
 
 use allfold_cuda::GpuFacts;
 
-use crate::detect::{bus_id_of, entries, read};
-use crate::{DetectedGpu, Error, Kind, Machine};
+use crate::detect::{bus_id_of, entries, link_speed, read};
+use crate::{DetectedGpu, Error, Kind, Machine, Node, hwloc};
 
 const SYSFS: &str = "/sys";
 
@@ -17,6 +17,10 @@ static GPUS: LazyLock<Vec<GpuFacts>> = LazyLock::new(|| {
         .inspect_err(|error| log::info!("NVML does not describe the GPUs: {error}"))
         .unwrap_or_default()
 });
+
+fn path_in(variable: &str) -> Option<PathBuf> {
+    std::env::var_os(variable).filter(|path| !path.is_empty()).map(PathBuf::from)
+}
 
 pub struct Local {
     sysfs: PathBuf,
@@ -29,8 +33,7 @@ impl Local {
     /// Without GPUs, NVML is never loaded.
     pub fn from_environment(with_gpus: bool) -> Result<Self, Error> {
         const VARIABLE: &str = "NCCL_TOPO_FILE";
-        let file = std::env::var_os(VARIABLE).filter(|file| !file.is_empty());
-        let file = file.map(|file| Machine::load(file.as_ref())).transpose();
+        let file = path_in(VARIABLE).map(|path| Machine::load(&path)).transpose();
         let file = file.map_err(|error| Error::Variable(VARIABLE, error.into()))?;
         Ok(Self { sysfs: SYSFS.into(), with_gpus, file, machine: OnceLock::new() })
     }
@@ -48,6 +51,14 @@ impl Local {
             machine.merge(detected);
             machine
         })
+    }
+
+    /// Writes the machine to the file in `NCCL_TOPO_DUMP_FILE`, if that is set.
+    pub fn dump(&self) -> Result<(), Error> {
+        const VARIABLE: &str = "NCCL_TOPO_DUMP_FILE";
+        let Some(path) = path_in(VARIABLE) else { return Ok(()) };
+        std::fs::write(&path, self.machine().to_xml())
+            .map_err(|error| Error::Variable(VARIABLE, Error::Unwritable(path, error).into()))
     }
 
     fn gpu_facts(&self) -> &'static [GpuFacts] {
@@ -85,8 +96,31 @@ impl Local {
 
 fn detect(gpus: &[GpuFacts]) -> Machine {
     let gpu = |facts: &GpuFacts| {
+        let c2c = facts.c2c as f64 / 1e3;
         let nvlinks = facts.nvlinks.iter().map(|target| target.as_ref()?.parse().ok()).collect();
-        Some(DetectedGpu { bus_id: facts.bus_id.parse().ok()?, sm: facts.architecture, nvlinks })
+        Some(DetectedGpu { bus_id: facts.bus_id.parse().ok()?, sm: facts.architecture, nvlinks, c2c })
     };
-    Machine::detect(Path::new(SYSFS), &gpus.iter().flat_map(gpu).collect::<Vec<_>>())
+    let detected = Machine::detect(Path::new(SYSFS), &gpus.iter().flat_map(gpu).collect::<Vec<_>>());
+    let Some(mut machine) = hwloc_slots() else { return detected };
+    machine.merge(&detected);
+    machine
+}
+
+/// hwloc says where devices lie. It also lists GPUs that this process may not use, and gives the speeds that links
+/// have at the moment, so only its slots are kept.
+fn hwloc_slots() -> Option<Machine> {
+    let parsed = Machine::parse(&hwloc::export()?);
+    let found = parsed.inspect_err(|fault| log::info!("hwloc's XML is not used: {fault}")).ok()?;
+    let (mut slots, mut places) = (Machine::default(), Vec::new());
+    for Node { kind, parent, bus_id, .. } in found.nodes {
+        places.push(slots.nodes.len());
+        let speed = bus_id.and_then(|it| link_speed(&Path::new(SYSFS).join(format!("bus/pci/devices/{it}"))));
+        let kind = match kind {
+            Kind::Nic { .. } => continue,
+            Kind::Gpu { .. } => Kind::Pci,
+            other => other,
+        };
+        slots.nodes.push(Node { kind, parent: parent.map(|it| places[it]), bus_id, speed });
+    }
+    Some(slots)
 }

@@ -53,6 +53,7 @@ pub struct Node {
 pub enum Peer {
     Gpu(usize),
     Switch,
+    /// By NVLink or C2C.
     Cpu,
 }
 
@@ -98,6 +99,17 @@ pub(crate) fn known(speed: f64) -> Option<f64> {
 }
 
 impl Machine {
+    /// Stands in for a machine that cannot be detected: GPUs on one CPU, with or without an NVSwitch.
+    pub fn assumed(gpus: usize, nvswitch: bool) -> Self {
+        let mut machine = Self::default();
+        let cpu = machine.cpu(-1);
+        for bus in 0..gpus as u32 {
+            let gpu = machine.add(Kind::Gpu { sm: None }, cpu, Some(BusId([0, bus, 0, 0])), None);
+            machine.add_nvlink(gpu, Peer::Switch, if nvswitch { 12.0 * nvlink_speed(80) } else { 0.0 });
+        }
+        machine
+    }
+
     /// The GPUs in the order of their bus ids, which is how `nvidia-smi` numbers them.
     pub fn gpus(&self) -> Vec<usize> {
         let mut gpus: Vec<_> = self.all(|kind| matches!(kind, Kind::Gpu { .. })).collect();
@@ -107,6 +119,13 @@ impl Machine {
 
     pub fn nics(&self) -> Vec<usize> {
         self.all(|kind| matches!(kind, Kind::Nic { .. })).collect()
+    }
+
+    /// The NICs that carry a cluster's data, as opposed to those that serve its management.
+    pub fn fastest_nics(&self) -> Vec<usize> {
+        let speed = |nic: usize| self.nodes[nic].speed.unwrap_or(0.0);
+        let fastest = self.nics().into_iter().map(speed).fold(0.0, f64::max);
+        self.nics().into_iter().filter(|&nic| speed(nic) == fastest).collect()
     }
 
     fn all(&self, wanted: fn(&Kind) -> bool) -> impl Iterator<Item = usize> {
@@ -172,6 +191,28 @@ impl Machine {
             let peer = if let Peer::Gpu(peer) = link.peer { Peer::Gpu(place(peer)) } else { link.peer };
             self.add_nvlink(place(link.gpu), peer, link.speed);
         }
+        *self = self.in_order();
+    }
+
+    /// With each node followed by those below it, as in a file, so that equal machines compare equal.
+    pub(crate) fn in_order(&self) -> Self {
+        let mut order: Vec<_> = (0..self.nodes.len()).collect();
+        order.sort_by_cached_key(|&node| {
+            Vec::from_iter(Vec::from_iter(self.ancestry(node)).into_iter().rev())
+        });
+        let mut places = vec![0; order.len()];
+        order.iter().enumerate().for_each(|(place, &node)| places[node] = place);
+        let node = |&at: &usize| Node {
+            parent: self.nodes[at].parent.map(|it| places[it]),
+            ..self.nodes[at].clone()
+        };
+        let link = |link: &NvLink| {
+            let peer = if let Peer::Gpu(peer) = link.peer { Peer::Gpu(places[peer]) } else { link.peer };
+            NvLink { gpu: places[link.gpu], peer, ..*link }
+        };
+        let mut nvlinks: Vec<_> = self.nvlinks.iter().map(link).collect();
+        nvlinks.sort_by_key(|link| (link.gpu, link.peer));
+        Self { nodes: order.iter().map(node).collect(), nvlinks }
     }
 
     fn adopt(&mut self, detected: &Self, node: usize, places: &mut [Option<usize>]) -> usize {

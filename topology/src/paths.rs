@@ -27,10 +27,13 @@ impl Distance {
 
 /// One direction of a link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Wire {
+pub enum Wire {
     NvLink(usize, usize),
     ToSwitch(usize),
     FromSwitch(usize),
+    /// NVLink or C2C between a GPU and its CPU.
+    ToCpu(usize),
+    FromCpu(usize),
     /// Between a node and its parent.
     Up(usize),
     Down(usize),
@@ -41,7 +44,7 @@ pub(crate) enum Wire {
 pub struct Path {
     pub distance: Distance,
     /// Each with its speed.
-    pub(crate) wires: Vec<(Wire, f64)>,
+    pub wires: Vec<(Wire, f64)>,
 }
 
 impl Path {
@@ -77,10 +80,19 @@ impl Machine {
         self.pci_path(from, to)
     }
 
+    /// The path of a copy through the host's memory.
+    pub fn path_through_host(&self, from: usize, to: usize) -> Path {
+        self.tree_path(from, to, true)
+    }
+
     fn pci_path(&self, from: usize, to: usize) -> Path {
+        self.tree_path(from, to, false)
+    }
+
+    fn tree_path(&self, from: usize, to: usize, through_cpu: bool) -> Path {
         let [mut up, mut down] = [from, to].map(|node| self.ancestry(node).collect::<Vec<_>>());
         let mut top = None;
-        while up.last() == down.last() && !up.is_empty() {
+        while up.last() == down.last() && !up.is_empty() && !(through_cpu && top.is_some()) {
             top = up.pop().and(down.pop());
         }
         let cpus = top.is_none().then(|| up.pop().zip(down.pop())).flatten();
@@ -92,11 +104,17 @@ impl Machine {
             Some(_) if up.len().max(down.len()) <= 1 => Distance::OneSwitch,
             Some(_) => Distance::Switches,
         };
-        let speed = |node: usize| self.nodes[node].speed.unwrap_or(ASSUMED_PCIE);
-        let wires = (up.iter().map(|&node| (Wire::Up(node), speed(node))))
-            .chain(cpus.map(|(a, b)| (Wire::BetweenCpus(a, b), ASSUMED_BETWEEN_CPUS)))
-            .chain(down.iter().map(|&node| (Wire::Down(node), speed(node))));
-        Path { distance, wires: wires.collect() }
+        let side = |end, nodes: &[usize], direct: fn(usize) -> Wire, pci: fn(usize) -> Wire| match self
+            .nvlink(end, Peer::Cpu)
+            .filter(|_| distance >= Distance::Cpu)
+        {
+            Some(speed) => vec![(direct(end), speed)],
+            None => nodes.iter().map(|&it| (pci(it), self.nodes[it].speed.unwrap_or(ASSUMED_PCIE))).collect(),
+        };
+        let across = Vec::from_iter(cpus.map(|(a, b)| (Wire::BetweenCpus(a, b), ASSUMED_BETWEEN_CPUS)));
+        let wires =
+            [side(from, &up, Wire::ToCpu, Wire::Up), across, side(to, &down, Wire::FromCpu, Wire::Down)];
+        Path { distance, wires: wires.concat() }
     }
 
     /// For each of [`Self::gpus`]: the nearest NIC, then the fastest, then the one with the fewest GPUs so far.
@@ -124,7 +142,8 @@ impl Machine {
         shares
     }
 
-    fn uplinks_among(&self, nics: &[usize], relays: bool) -> Vec<Option<Uplink>> {
+    /// As [`Self::uplinks`], with only these NICs.
+    pub fn uplinks_among(&self, nics: &[usize], relays: bool) -> Vec<Option<Uplink>> {
         let (gpus, mut users) = (self.gpus(), vec![0; self.nodes.len()]);
         let mut choose = |options: Vec<Uplink>| {
             let slowness = |nic: usize| -(self.nodes[nic].speed.unwrap_or(0.0) * 1e3) as i64;

@@ -6,8 +6,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::paths::Wire;
-use crate::{Distance, Machine, Path};
+use crate::{Distance, Machine, Path, Peer, Wire};
 
 const MOST_STEPS: usize = 100_000;
 const MOST_CYCLES: usize = 12;
@@ -35,15 +34,22 @@ struct Search<'a> {
 impl Machine {
     /// Empty for fewer than two GPUs.
     pub fn rings(&self) -> Vec<Ring> {
-        let gpus = self.gpus();
+        self.rings_among(&self.gpus())
+    }
+
+    /// Rings through these GPUs alone. They name a GPU by its place among these.
+    pub fn rings_among(&self, gpus: &[usize]) -> Vec<Ring> {
         if gpus.len() < 2 {
             return Vec::new();
         }
         let paths: Vec<Vec<_>> =
             gpus.iter().map(|&a| gpus.iter().map(|&b| self.path(a, b)).collect()).collect();
-        let narrowest = self.nvlinks.iter().map(|link| link.speed).fold(f64::INFINITY, f64::min);
-        let in_all =
-            |gpu| self.nvlinks.iter().filter(|link| link.gpu == gpu).map(|link| link.speed).sum::<f64>();
+        let links = self.nvlinks.iter().filter(|link| match link.peer {
+            Peer::Gpu(peer) => gpus.contains(&link.gpu) && gpus.contains(&peer),
+            _ => gpus.contains(&link.gpu),
+        });
+        let narrowest = links.clone().map(|link| link.speed).fold(f64::INFINITY, f64::min);
+        let in_all = |gpu| links.clone().filter(|link| link.gpu == gpu).map(|link| link.speed).sum::<f64>();
         let poorest = gpus.iter().map(|&gpu| in_all(gpu)).fold(f64::INFINITY, f64::min);
 
         // A full mesh of an even number of GPUs needs each link in two cycles.

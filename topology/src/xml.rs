@@ -18,6 +18,8 @@ const MOST_NODES: usize = 4096;
 pub enum Error {
     #[error("cannot read {0}: {1}")]
     Unreadable(PathBuf, std::io::Error),
+    #[error("cannot write {0}: {1}")]
+    Unwritable(PathBuf, std::io::Error),
     #[error("{0}: the file has over {mib} MiB, which is too much for a topology", mib = MOST_BYTES >> 20)]
     TooLarge(PathBuf),
     #[error("{0}:{1}")]
@@ -66,7 +68,7 @@ impl Machine {
             "topology" => hwloc_xml::read(&root),
             _ => Err(root.fault("is neither NCCL's <system> nor hwloc's <topology>")),
         });
-        read.map_err(|(offset, fault)| {
+        read.map(|machine| machine.in_order()).map_err(|(offset, fault)| {
             let before = &text.as_bytes()[..offset.min(text.len())];
             let mut lines = before.split(|&byte| byte == b'\n');
             Fault {

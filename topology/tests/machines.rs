@@ -99,6 +99,30 @@ fn a_skeleton_decides_where_devices_lie() {
 }
 
 #[test]
+fn c2c_takes_the_place_of_pcie_on_the_way_to_the_cpu() {
+    let c2c = r#"<c2c bw="45000" count="10"/>"#;
+    let machine = Machine::parse(&system(&[gpu(1, c2c), gpu(2, c2c), gpu(3, "")].concat())).unwrap();
+    let gpus = machine.gpus();
+    assert_eq!([1, 2].map(|to| machine.path(gpus[0], gpus[to]).speed().round()), [450.0, 32.0]);
+    assert_eq!(check_rings(&machine), 31.51);
+}
+
+#[test]
+fn rings_among_some_gpus_use_only_their_links() {
+    let machine = mesh(8, |a, b| [0, 1, 1, 2, 2, 0, 0, 0][a ^ b]);
+    let rings = machine.rings_among(&machine.gpus()[4..]);
+    assert!(rings.iter().all(|ring| ring.order.len() == 4), "{rings:?}");
+    assert_eq!(rings.iter().map(|ring| ring.speed).sum::<f64>(), 4.0 * 25.0);
+}
+
+#[test]
+fn a_dump_keeps_names_as_text() {
+    let machine = Machine::parse(&system(&nic(1, "&quot;/&gt;&lt;gpu/&gt;&amp;"))).unwrap();
+    assert!(machine.find_nic("\"/><gpu/>&").is_some());
+    assert_eq!(Machine::parse(&machine.to_xml()).unwrap(), machine);
+}
+
+#[test]
 fn the_form_of_a_file_does_not_matter() {
     let text = system(&switch(0x2a, &[gpu(1, ""), nic(2, "eth0")]));
     let forms = [
@@ -127,6 +151,7 @@ fn a_damaged_file_is_refused_with_its_place() {
         (system(&"<a>".repeat(1_000_000)), "nesting is over 64 deep"),
         (many(129, |at| gpu(at, "")), "limit of 128 GPUs"),
         (many(5000, |at| switch(at, &[])), "limit of 4096 devices"),
+        ("<system allfold_format='2'/>".into(), "reads up to 1"),
         ("<topology/>".into(), "hwloc 1"),
         ("<topology version='2.0'>\n<distances2 name='NVLinkBandwidth'><u64values>1</u64values></distances2></topology>".into(), "2:1: <distances2> has 1 values for 0 objects"),
     ] {
@@ -177,6 +202,7 @@ fn a_machine_is_detected_from_sysfs() {
     let gpu = |at, nvlinks: &[usize]| DetectedGpu {
         bus_id: id(at).parse().unwrap(),
         sm: 90,
+        c2c: if at == 3 { 450.0 } else { 0.0 },
         nvlinks: nvlinks.iter().map(|&to| id(to).parse().ok()).collect(),
     };
     let machine = Machine::detect(root.path(), &[gpu(1, &[]), gpu(2, &[3, 3]), gpu(3, &[2, 2])]);
@@ -188,6 +214,9 @@ fn a_machine_is_detected_from_sysfs() {
     );
     assert_eq!(uplinks(&machine), ["mlx5_0", "mlx5_0", "mlx5_0 by 0000:02:00.0"]);
     assert_eq!(machine.nics().iter().map(|&nic| machine.nodes[nic].speed).collect::<Vec<_>>(), [Some(100.0)]);
+
+    assert_eq!(machine.path_through_host(gpus[2], gpus[2]).speed(), 450.0);
+    assert_eq!(Machine::parse(&machine.to_xml()).unwrap(), machine);
 
     let local = Local::new(root.path(), machine.clone());
     let cpus = |node| local.cpus_near(node);

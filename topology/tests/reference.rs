@@ -25,6 +25,7 @@ const FILES: [(&str, usize, f64); 10] = [
 fn loads(path: &Path, gpus: usize, speed: f64) {
     let machine = Machine::load(path).unwrap();
     assert_eq!((machine.gpus().len(), check_rings(&machine)), (gpus, speed));
+    assert_eq!(Machine::parse(&machine.to_xml()).unwrap(), machine);
     let text = std::fs::read_to_string(path).unwrap();
     for other in
         [text.replace('\n', "\r\n"), text.replace(">\n", "> <!-- <gpu/> -->\n\n\t"), text.replace('\n', " ")]

@@ -2,9 +2,11 @@
 
 use std::sync::LazyLock;
 
-use nvml_wrapper::Nvml;
 use nvml_wrapper::enum_wrappers::device::{P2pCapabilitiesIndex, P2pStatus};
+use nvml_wrapper::enums::device::SampleValue;
 use nvml_wrapper::error::NvmlError;
+use nvml_wrapper::structs::device::FieldId;
+use nvml_wrapper::{Device, Nvml};
 use uuid::Uuid;
 
 static NVML: LazyLock<Option<Nvml>> = LazyLock::new(|| Nvml::init().ok());
@@ -25,6 +27,8 @@ pub struct GpuFacts {
     pub architecture: u32,
     /// For each active NVLink, the bus id of its far end, if NVML tells.
     pub nvlinks: Vec<Option<String>>,
+    /// What its C2C links to the CPU carry together, in MB/s.
+    pub c2c: u64,
 }
 
 /// Every GPU of the machine that this process may use, whether CUDA sees it or not. Empty with no NVML.
@@ -44,8 +48,21 @@ pub fn gpu_facts() -> Result<Vec<GpuFacts>, NvmlError> {
                 .and_then(|it| Some(Uuid::parse_str(it.strip_prefix("GPU-")?).ok()?.into_bytes())),
             architecture: (capability.major * 10 + capability.minor) as u32,
             nvlinks: active.map(|link| link.remote_pci_info().ok().map(|info| info.bus_id)).collect(),
+            c2c: c2c(&device).unwrap_or(0),
         })
     };
     let all = (0..nvml.device_count()?).map(facts);
     all.filter(|facts| !matches!(facts, Err(NvmlError::NoPermission))).collect()
+}
+
+/// NVML gives the number of links, and the speed of one.
+fn c2c(device: &Device) -> Option<u64> {
+    const FIELDS: [FieldId; 2] = [FieldId(170), FieldId(172)];
+    let samples = device.field_values_for(&FIELDS).ok()?.into_iter();
+    let values = samples.map(|sample| match sample.ok()?.value.ok()? {
+        SampleValue::U32(value) => Some(u64::from(value)),
+        SampleValue::U64(value) => Some(value),
+        _ => None,
+    });
+    values.product()
 }

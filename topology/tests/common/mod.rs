@@ -29,6 +29,10 @@ pub fn check_rings(machine: &Machine) -> f64 {
                 carry(format!("the switch to {to}"), down);
             } else {
                 for (way, own, other) in [("up from", from, to), ("down to", to, from)] {
+                    if let Some(speed) = nvlink(own, Peer::Cpu) {
+                        carry(format!("{way} {own}"), speed);
+                        continue;
+                    }
                     for node in
                         machine.ancestry(own).filter(|&node| machine.ancestry(other).all(|it| it != node))
                     {

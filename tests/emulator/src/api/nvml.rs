@@ -4,6 +4,31 @@ use std::ffi::{CStr, c_char};
 
 use crate::machine::{Link, machine, uuid};
 
+const UNSUPPORTED: u32 = 3;
+
+fn uuid_text(gpu: usize) -> String {
+    format!("GPU-{}", uuid::Uuid::from_bytes(uuid(gpu)))
+}
+
+/// The far end of each of a GPU's NVLinks. If all pairs have NVLink, that is a switch, which has no bus id.
+fn nvlinks(gpu: usize) -> Vec<Option<usize>> {
+    let gpus = machine().gpus();
+    let peers = |gpu| (0..gpus).filter(move |&peer| peer != gpu && machine().link(gpu, peer) == Link::NvLink);
+    let has_switch = (0..gpus).all(|gpu| peers(gpu).count() == gpus - 1);
+    if has_switch { vec![None; 18] } else { peers(gpu).map(Some).collect() }
+}
+
+/// A `nvmlPciInfo_t`.
+#[repr(C)]
+pub struct PciInfo {
+    unread: [u32; 9],
+    bus_id: [u8; 32],
+}
+
+fn c_string<const ROOM: usize>(text: &str) -> [u8; ROOM] {
+    std::array::from_fn(|at| text.as_bytes().get(at).copied().unwrap_or(0))
+}
+
 #[unsafe(no_mangle)]
 pub extern "C" fn nvmlInit_v2() -> u32 {
     0
@@ -14,8 +39,7 @@ pub unsafe extern "C" fn nvmlDeviceGetHandleByUUID(name: *const c_char, device: 
     const NOT_FOUND: u32 = 6;
     // SAFETY: the caller gives a string.
     let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
-    let found =
-        (0..machine().gpus()).find(|&gpu| name == format!("GPU-{}", uuid::Uuid::from_bytes(uuid(gpu))));
+    let found = (0..machine().gpus()).find(|&gpu| name == uuid_text(gpu));
     *device = found.map_or(0, |gpu| gpu + 1);
     found.map_or(NOT_FOUND, |_| 0)
 }
@@ -27,4 +51,53 @@ pub extern "C" fn nvmlDeviceGetP2PStatus(a: usize, b: usize, capability: u32, st
     demand!(capability == NVLINK, "P2P capability {capability} is not emulated");
     *status = if machine().link(a - 1, b - 1) == Link::NvLink { 0 } else { NOT_SUPPORTED };
     0
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn nvmlDeviceGetCount_v2(count: &mut u32) -> u32 {
+    *count = machine().gpus() as u32;
+    0
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn nvmlDeviceGetHandleByIndex_v2(index: u32, device: &mut usize) -> u32 {
+    demand!((index as usize) < machine().gpus(), "there is no GPU {index}");
+    *device = index as usize + 1;
+    0
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn nvmlDeviceGetUUID(device: usize, text: &mut [u8; 41], room: u32) -> u32 {
+    demand!(room >= 41, "a UUID does not fit in {room} bytes");
+    *text = c_string(&uuid_text(device - 1));
+    0
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn nvmlDeviceGetCudaComputeCapability(
+    _device: usize,
+    major: &mut i32,
+    minor: &mut i32,
+) -> u32 {
+    (*major, *minor) = (9, 0);
+    0
+}
+
+/// The domain is one that the real machine's sysfs does not have.
+#[unsafe(no_mangle)]
+pub extern "C" fn nvmlDeviceGetPciInfo_v3(device: usize, info: &mut PciInfo) -> u32 {
+    *info = PciInfo { unread: [0; 9], bus_id: c_string(&format!("0000EEEE:{device:02X}:00.0")) };
+    0
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn nvmlDeviceGetNvLinkState(device: usize, link: u32, is_active: &mut u32) -> u32 {
+    *is_active = 1;
+    if (link as usize) < nvlinks(device - 1).len() { 0 } else { UNSUPPORTED }
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn nvmlDeviceGetNvLinkRemotePciInfo_v2(device: usize, link: u32, info: &mut PciInfo) -> u32 {
+    let peer = nvlinks(device - 1).get(link as usize).copied().flatten();
+    peer.map_or(UNSUPPORTED, |peer| nvmlDeviceGetPciInfo_v3(peer + 1, info))
 }
