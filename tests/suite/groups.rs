@@ -5,10 +5,11 @@ use std::ffi::c_int;
 use allfold::Collective;
 use allfold_harness::{Case, Operation};
 use anyhow::Result;
+use nccl::code;
 
-use crate::ok;
 use crate::staged::Staged;
-use crate::world::{LIBRARY, World};
+use crate::world::{LIBRARY, World, assert_fails};
+use crate::{ok, raw};
 
 /// Two communicators on each device, each used on two streams, in one nested group.
 pub fn span_communicators_and_streams(world: &mut World) -> Result<()> {
@@ -61,6 +62,49 @@ pub fn overlapping_transfers_complete(world: &mut World) -> Result<()> {
         }
         Ok(())
     })?;
+    world.check_all_reduce(&team)?;
+    team.destroy()
+}
+
+/// A `ncclSimInfo_t`: its size, magic, version and time.
+#[repr(C)]
+struct Simulation(usize, u32, u32, f32);
+
+/// A simulated group runs nothing, and takes longer the more it holds.
+pub fn simulation_predicts_and_runs_nothing(world: &mut World) -> Result<()> {
+    let team = world.connect()?;
+    let fresh = || Simulation(24, 0x7468_5283, 23207, -1.0);
+    let end = |info: &mut Simulation| raw!(ncclGroupSimulateEnd((&raw mut *info).cast()));
+    let predict = |calls: &[&Staged]| -> Result<f32> {
+        let mut info = fresh();
+        ok!(ncclGroupStart());
+        calls.iter().try_for_each(|call| call.enqueue())?;
+        LIBRARY.check(end(&mut info))?;
+        Ok(info.3)
+    };
+    assert_eq!(predict(&[])?, 0.0);
+    let collectives = Collective::all(1).map(Operation::Collective);
+    for operation in collectives.into_iter().chain([0, 1].map(Operation::Shift)) {
+        let [small, large] = [100, 100_000].map(|count| Staged::new(&team, team.case(operation, count)));
+        let (small, large) = (small?, large?);
+        let times = [predict(&[&small])?, predict(&[&large])?, predict(&[&small, &large])?];
+        assert!(0.0 < times[0] && times[0] < times[1] && times[1] <= times[2], "{operation:?}: {times:?}");
+        world.worker.barrier()?;
+        assert!(large.verify().is_err(), "{operation:?} has run");
+    }
+
+    let mut info = fresh();
+    assert_fails(end(&mut info), code::USAGE, "no group is open");
+    ok!(ncclGroupStart());
+    assert_fails(end(&mut Simulation(24, 0, 0, 0.0)), code::ARGUMENT, "NCCL_SIM_INFO_INITIALIZER");
+    ok!(ncclGroupStart());
+    assert_fails(raw!(ncclGroupSimulateEnd(std::ptr::null_mut())), code::ARGUMENT, "simInfo is null");
+    // An inner end only closes its level.
+    LIBRARY.group(|| {
+        ok!(ncclGroupStart());
+        LIBRARY.check(end(&mut info))
+    })?;
+    assert_eq!(info.3, -1.0);
     world.check_all_reduce(&team)?;
     team.destroy()
 }

@@ -3,15 +3,15 @@
 use std::sync::OnceLock;
 
 use allfold_exec::Program;
-use allfold_plan::{Algorithm, Collective};
+use allfold_plan::{Algorithm, Collective, Placement};
 use allfold_transports::{Direction, port_index};
 
 /// A program for each algorithm that applies.
 type ByAlgorithm = [OnceLock<Option<Box<Program>>>; Algorithm::ALL.len()];
 
 pub struct Programs {
-    ranks: usize,
-    rank: usize,
+    pub placement: Placement,
+    pub rank: usize,
     /// By root, then by collective.
     collectives: Vec<[ByAlgorithm; 8]>,
     /// By port.
@@ -19,14 +19,16 @@ pub struct Programs {
 }
 
 impl Programs {
-    pub fn new(ranks: usize, rank: usize) -> Self {
+    pub fn new(placement: Placement, rank: usize) -> Self {
+        let ranks = placement.ranks();
         let collectives = (0..ranks).map(|_| Default::default()).collect();
-        Self { ranks, rank, collectives, transfers: (0..2 * ranks).map(|_| OnceLock::new()).collect() }
+        Self { placement, rank, collectives, transfers: (0..2 * ranks).map(|_| OnceLock::new()).collect() }
     }
 
     /// `None` if the algorithm does not apply.
     pub fn collective(&self, collective: Collective, algorithm: Algorithm) -> Option<&Program> {
-        let compile = || algorithm.plan(collective, self.ranks, self.rank).map(Program::new).map(Box::new);
+        let compile =
+            || algorithm.plan(collective, &self.placement, self.rank).map(Program::new).map(Box::new);
         let by_algorithm = &self.collectives[collective.root().unwrap_or(0)][collective.index()];
         by_algorithm[algorithm as usize].get_or_init(compile).as_deref()
     }

@@ -1,7 +1,7 @@
 //! What a rank learns of its machine at init.
 
 use allfold_cuda::Context;
-use allfold_topology::{Distance, Local};
+use allfold_topology::{Distance, Local, Machine};
 
 use crate::error::{ErrorKind, Result};
 
@@ -18,8 +18,19 @@ impl Survey {
         Ok(Self { local, uuid: context.map(|context| context.device().uuid()).transpose()? })
     }
 
+    /// A dump is an aid, so init goes on without it.
+    pub fn dump(&self) {
+        self.local.dump().unwrap_or_else(|error| log::warn!("{error}"));
+    }
+
     fn gpu(&self) -> Option<usize> {
         self.local.gpu(self.uuid?)
+    }
+
+    /// The machine, and the node of each of these GPUs, if the rank can see them all.
+    pub fn locate(&self, uuids: &[[u8; 16]]) -> Option<(&Machine, Vec<usize>)> {
+        let nodes = uuids.iter().map(|&uuid| self.local.gpu(uuid)).collect::<Option<_>>()?;
+        Some((self.local.machine(), nodes))
     }
 
     /// Of these RDMA devices, those that the rank should use, best first, with their distances from its GPU.

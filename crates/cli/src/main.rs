@@ -1,6 +1,7 @@
 //! The `allfold` command.
 
 mod bench;
+mod simulate;
 mod topo;
 
 use clap::Parser;
@@ -11,14 +12,17 @@ use clap::Parser;
 enum Command {
     /// Time a collective over a range of sizes, and check its results
     Bench(bench::Options),
-    /// Describe a machine: its devices, the paths between its GPUs, their nearest NICs, and rings
+    /// Describe a machine: its devices, the paths between its GPUs, their nearest NICs, rings and trees
     Topo(topo::Options),
+    /// Predict the time of a collective on a cluster, and the algorithm that allfold would choose
+    Simulate(simulate::Options),
 }
 
 fn main() -> std::process::ExitCode {
     let outcome = match Command::parse() {
         Command::Bench(options) => bench::run(&options),
         Command::Topo(options) => topo::run(&options),
+        Command::Simulate(options) => simulate::run(&options),
     };
     outcome.map_or_else(
         |error| {

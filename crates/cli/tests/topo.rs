@@ -16,8 +16,14 @@ fn topo(name: &str, text: &str, arguments: &[&str]) -> Result<String, String> {
     let folder = env!("CARGO_TARGET_TMPDIR");
     std::fs::write(Path::new(folder).join(name), text).unwrap();
     let mut command = Command::new(env!("CARGO_BIN_EXE_allfold"));
-    let output =
-        command.current_dir(folder).env("NCCL_TOPO_FILE", name).arg("topo").args(arguments).output().unwrap();
+    let output = command
+        .current_dir(folder)
+        .env("NCCL_TOPO_FILE", name)
+        .env("NCCL_TOPO_DUMP_FILE", format!("dump-{name}"))
+        .arg("topo")
+        .args(arguments)
+        .output()
+        .unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
     if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
 }
@@ -31,16 +37,21 @@ fn a_file_is_described_as_json_and_drawn() {
         "gpus": [gpu("0000:02:00.0"), gpu("0000:03:00.0")],
         "paths": [{"gpus": [0, 1], "kind": "NVL", "speed": 150.0}],
         "rings": [{"gpus": [0, 1], "speed": 150.0}],
+        "trees": [{"parents": [null, 0]}, {"parents": [1, null]}],
     });
     assert_eq!(serde_json::from_str::<Value>(&printed).unwrap(), expected);
     let picture = std::fs::read_to_string(Path::new(env!("CARGO_TARGET_TMPDIR")).join("pair.svg")).unwrap();
-    assert!(picture.contains("Ring 0: 150.0 GB/s") && !picture.contains("<b>"), "{picture}");
+    assert!(
+        picture.contains("Ring 0: 150.0 GB/s") && picture.contains("Tree 1") && !picture.contains("<b>"),
+        "{picture}"
+    );
 }
 
 #[test]
 fn this_machine_is_merged_with_the_file_in_the_variable() {
     let printed = topo("merged.xml", PAIR, &[]).unwrap();
     assert!(printed.contains("at 0000:03:00.0") && printed.contains("NIC <b>, 50.0"), "{printed}");
+    assert_eq!(topo("unused.xml", "", &["--file", "dump-merged.xml"]).unwrap(), printed);
 }
 
 #[test]

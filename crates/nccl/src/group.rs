@@ -1,10 +1,11 @@
 //! The calling thread's open group.
 
 use std::cell::RefCell;
+use std::time::Duration;
 
 use allfold::{Call, Communicator, Group};
 
-use crate::boundary::{Failure, Result};
+use crate::boundary::{Failure, Result, code};
 use crate::jobs::{self, Job};
 
 #[derive(Default)]
@@ -28,13 +29,28 @@ pub fn start() {
     OPEN.with_borrow_mut(|open| open.depth += 1);
 }
 
-pub fn end() -> Result {
+/// Closes one level, and returns the group if that was the outermost.
+fn close() -> Result<Option<Open>> {
     require!(is_open(), USAGE, "no group is open on this thread");
-    let outermost = OPEN.with_borrow_mut(|open| {
+    Ok(OPEN.with_borrow_mut(|open| {
         open.depth -= 1;
         (open.depth == 0).then(|| std::mem::take(open))
-    });
-    let Some(Open { calls, jobs, failure, .. }) = outermost else { return Ok(()) };
+    }))
+}
+
+/// Like [`end`], but the outermost level drops its calls, and returns the time that they would take.
+pub fn simulate_end() -> Result<Option<Duration>> {
+    let Some(Open { calls, jobs, failure, .. }) = close()? else { return Ok(None) };
+    let unfit = || Failure::new(code::USAGE, "a simulated group cannot hold an init, a split or a finalize");
+    let Some(failure) = failure.or((!jobs.is_empty()).then(unfit)) else {
+        return Ok(Some(calls.simulate()?));
+    };
+    jobs.into_iter().for_each(|job| job.cancel(&failure));
+    Err(failure)
+}
+
+pub fn end() -> Result {
+    let Some(Open { calls, jobs, failure, .. }) = close()? else { return Ok(()) };
     match failure.map_or_else(|| Ok(calls.submit()?), Err) {
         Ok(()) => jobs::run(jobs),
         Err(failure) => {

@@ -2,6 +2,7 @@
 
 mod crew;
 mod host;
+mod simulate;
 mod transfers;
 
 use std::sync::{Arc, MutexGuard};
@@ -84,14 +85,19 @@ impl Group {
         Ok(())
     }
 
+    /// Puts each rank's calls in the order of their queues.
+    fn arrange(&mut self) -> Result<()> {
+        self.shares.iter_mut().try_for_each(|(rank, works)| {
+            works.sort_by_key(Work::queue);
+            join_local_transfers(rank.rank, works)
+        })
+    }
+
     /// Puts the calls of GPU ranks on their streams, and runs those of host ranks.
     pub fn submit(mut self) -> Result<()> {
         // Kernels on one stream run in turn, so all ranks must take the communicators in one order.
         self.shares.sort_by_key(|(rank, works)| (rank.id, rank.context, works[0].capture, rank.rank));
-        for (rank, works) in &mut self.shares {
-            works.sort_by_key(Work::queue);
-            join_local_transfers(rank.rank, works)?;
-        }
+        self.arrange()?;
         let shares = self.shares.iter().filter(|(_, works)| !works.is_empty());
         let members = shares.map(|(rank, works)| Member::new(rank, works)).collect::<Result<Vec<_>>>()?;
         let (mut on_gpus, mut on_host): (Vec<_>, _) =

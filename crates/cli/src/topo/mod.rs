@@ -20,7 +20,7 @@ pub struct Options {
     /// Print one JSON document
     #[arg(long)]
     json: bool,
-    /// Also draw the rings into this file
+    /// Also draw the rings and trees into this file
     #[arg(long, value_name = "OUT")]
     svg: Option<PathBuf>,
 }
@@ -28,7 +28,11 @@ pub struct Options {
 pub fn run(options: &Options) -> Result<()> {
     let machine = match &options.file {
         Some(file) => Machine::load(file)?,
-        None => Local::from_environment(true)?.machine().clone(),
+        None => {
+            let local = Local::from_environment(true)?;
+            local.dump()?;
+            local.machine().clone()
+        }
     };
     let report = Report::new(&machine);
     if let Some(path) = &options.svg {

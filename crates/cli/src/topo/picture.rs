@@ -1,14 +1,24 @@
-//! Draws each ring in a panel of its own, with the GPUs on a circle. The picture holds no text from a file.
+//! Draws each ring and tree in a panel of its own, with the GPUs on a circle. The picture holds no text from a file.
 
 use std::f64::consts::TAU;
 
-use super::report::Report;
+use super::report::{Report, Ring};
 
 const COLUMNS: usize = 3;
 const DISC: f64 = 13.0;
 
 pub fn draw(report: &Report) -> String {
-    let (gpus, panels) = (report.gpus.len(), report.rings.len().max(1));
+    let rings = report.rings.iter().enumerate().map(|(number, Ring { gpus, speed })| {
+        let arrows = gpus.iter().copied().zip(gpus.iter().copied().cycle().skip(1));
+        (format!("Ring {number}: {speed:.1} GB/s"), arrows.collect::<Vec<_>>())
+    });
+    let trees = report.trees.iter().enumerate().map(|(number, tree)| {
+        let arrows = tree.parents.iter().enumerate().filter_map(|(gpu, &parent)| Some((parent?, gpu)));
+        (format!("Tree {number}"), arrows.collect())
+    });
+    let nothing = report.rings.is_empty().then(|| ("No ring".into(), Vec::new()));
+    let contents: Vec<_> = rings.chain(trees).chain(nothing).collect();
+    let (gpus, panels) = (report.gpus.len(), contents.len());
     let radius = (gpus as f64 * 8.0).max(70.0);
     let side = 2.0 * radius + 90.0;
     let (width, height) = (side * panels.min(COLUMNS) as f64, side * panels.div_ceil(COLUMNS) as f64);
@@ -20,14 +30,12 @@ pub fn draw(report: &Report) -> String {
     );
     let place = |gpu: usize| (TAU * gpu as f64 / gpus as f64).sin_cos();
     let place = |gpu| (radius * place(gpu).0, -radius * place(gpu).1);
-    for panel in 0..panels {
-        let (ring, column, row) = (report.rings.get(panel), panel % COLUMNS, panel / COLUMNS);
-        let title = ring.map_or("No ring".into(), |ring| format!("Ring {panel}: {:.1} GB/s", ring.speed));
+    for (panel, (title, arrows)) in contents.into_iter().enumerate() {
+        let (column, row) = (panel % COLUMNS, panel / COLUMNS);
         let (x, y) = (side * (column as f64 + 0.5), side * (row as f64 + 0.5));
         svg +=
             &format!("<g transform=\"translate({x} {y})\"><text y=\"{}\">{title}</text>\n", -radius - 24.0);
-        let order = ring.map_or(&[][..], |ring| &ring.gpus);
-        for (&from, &to) in order.iter().zip(order.iter().cycle().skip(1)) {
+        for (from, to) in arrows {
             let ((x1, y1), (x2, y2)) = (place(from), place(to));
             let short = DISC / (x2 - x1).hypot(y2 - y1);
             let (x2, y2) = (x2 + (x1 - x2) * short, y2 + (y1 - y2) * short);

@@ -9,6 +9,7 @@ pub struct Report {
     pub gpus: Vec<Gpu>,
     paths: Vec<Path>,
     pub rings: Vec<Ring>,
+    pub trees: Vec<Tree>,
 }
 
 #[derive(Serialize)]
@@ -35,6 +36,30 @@ struct Path {
 pub struct Ring {
     pub gpus: Vec<usize>,
     pub speed: f64,
+}
+
+#[derive(Serialize)]
+pub struct Tree {
+    /// By GPU.
+    pub parents: Vec<Option<usize>>,
+}
+
+/// The double binary tree is laid along the first ring.
+fn trees(order: &[usize]) -> [Tree; 2] {
+    allfold_plan::double_binary_tree(order.len()).map(|by_place| {
+        let mut parents = vec![None; order.len()];
+        order.iter().zip(by_place).for_each(|(&gpu, parent)| parents[gpu] = parent.map(|place| order[place]));
+        Tree { parents }
+    })
+}
+
+impl Tree {
+    /// A GPU, with those below it in brackets.
+    fn text(&self, gpu: usize) -> String {
+        let children = (0..self.parents.len()).filter(|&child| self.parents[child] == Some(gpu));
+        let below: Vec<_> = children.map(|child| self.text(child)).collect();
+        if below.is_empty() { gpu.to_string() } else { format!("{gpu} ({})", below.join(", ")) }
+    }
 }
 
 fn rounded(speed: f64) -> f64 {
@@ -69,7 +94,9 @@ impl Report {
         });
         let rings =
             machine.rings().into_iter().map(|ring| Ring { gpus: ring.order, speed: rounded(ring.speed) });
-        Self { format: 1, gpus: gpus.collect(), paths: paths.collect(), rings: rings.collect() }
+        let rings: Vec<_> = rings.collect();
+        let trees = rings.first().into_iter().flat_map(|ring| trees(&ring.gpus)).collect();
+        Self { format: 1, gpus: gpus.collect(), paths: paths.collect(), rings, trees }
     }
 
     pub fn text(&self, machine: &Machine) -> String {
@@ -96,6 +123,12 @@ impl Report {
         }
         lines.extend((!self.rings.is_empty()).then(|| "\nRings".into()));
         lines.extend(self.rings.iter().map(|ring| format!("  {:7.1}  {:?}", ring.speed, ring.gpus)));
+        lines.extend((!self.trees.is_empty()).then(|| "\nTrees".into()));
+        for tree in &self.trees {
+            lines.extend(
+                tree.parents.iter().position(Option::is_none).map(|root| format!("  {}", tree.text(root))),
+            );
+        }
         lines.join("\n")
     }
 }

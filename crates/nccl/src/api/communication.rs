@@ -7,9 +7,29 @@ use allfold::{Call, Collective, DataType, Reduction};
 use crate::boundary::{Failure, Result, code, place};
 use crate::group;
 use crate::handle::Handle;
-use crate::types::{self, Comm, Stream};
+use crate::types::{self, Comm, Header, Stream};
 
 const SUM: c_int = 0;
+
+/// A `ncclSimInfo_t`.
+#[repr(C)]
+struct Simulation {
+    header: Header,
+    microseconds: f32,
+}
+
+/// # Safety
+/// The header must be null, or start a struct that is as long as it says.
+unsafe fn check_simulation(header: *const Header) -> Result {
+    // SAFETY: the caller vouches for the pointer.
+    let header = unsafe { header.as_ref() }.ok_or_else(|| Failure::new(code::ARGUMENT, "simInfo is null"))?;
+    require!(
+        header.magic == 0x7468_5283 && header.size >= size_of::<Simulation>(),
+        ARGUMENT,
+        "simInfo was not set up with NCCL_SIM_INFO_INITIALIZER"
+    );
+    Ok(())
+}
 
 /// # Safety
 /// As for [`allfold::Group::add`].
@@ -94,6 +114,16 @@ exports! {
 
     fn ncclGroupEnd() {
         group::end()
+    }
+
+    fn ncclGroupSimulateEnd(simInfo: *mut c_void) {
+        // SAFETY: the caller gives a `ncclSimInfo_t`, or null.
+        let checked = group::member(|| unsafe { check_simulation(simInfo.cast()) });
+        if let Some(time) = group::simulate_end().and_then(|time| checked.map(|()| time))? {
+            // SAFETY: as above, and it has been checked.
+            unsafe { (*simInfo.cast::<Simulation>()).microseconds = time.as_secs_f32() * 1e6 };
+        }
+        Ok(())
     }
 
     fn ncclRedOpCreatePreMulSum(op: *mut c_int, scalar: *const c_void, datatype: c_int, residence: c_int, comm: Comm) {

@@ -115,10 +115,4 @@ exports! {
     fn ncclCommRevoke(comm: Comm) {
         if comm.0 == 0 { Ok(()) } else { decline() }
     }
-
-    fn ncclGroupSimulateEnd() {
-        // It closes the group, and runs nothing.
-        let declined = group::member(decline);
-        declined.and(group::end())
-    }
 }

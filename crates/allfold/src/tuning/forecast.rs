@@ -1,0 +1,75 @@
+//! A communicator that is only imagined, for `allfold simulate`. It chooses by the same code as a real one.
+
+use std::collections::BTreeSet;
+
+use allfold_plan::{Collective, MOST_CHUNKS};
+use allfold_topology::{Distance, Machine};
+
+use super::Tuning;
+use super::cluster::{Cluster, Description};
+use crate::agreement::{Agreement, Gpu, Profile};
+use crate::error::{Result, ensure};
+use crate::routing::Network;
+use crate::settings::Settings;
+use crate::{Communicator, links};
+
+/// What a communicator would do. Times are in µs.
+pub struct Forecast {
+    pub algorithm: &'static str,
+    pub protocol: &'static str,
+    pub time: f64,
+    /// What the links alone would need.
+    pub link_time: f64,
+}
+
+impl Communicator {
+    /// For a rank on each GPU of `hosts` such machines, with this process's settings. A size is that of the
+    /// call's count. This serves the `allfold` command, and may change in any release.
+    #[doc(hidden)]
+    pub fn forecast(
+        machine: &Machine,
+        hosts: usize,
+        rdma: bool,
+        collective: Collective,
+        sizes: &[usize],
+    ) -> Result<Vec<Forecast>> {
+        let tuning = Tuning::imagine(machine, hosts, rdma, Settings::from_environment()?)?;
+        let forecast = |&bytes: &usize| {
+            let (algorithm, channel) = tuning.choose(collective, bytes, None);
+            let [time, link_time] = tuning.times(collective, bytes, None);
+            Forecast { algorithm: algorithm.name(), protocol: channel.protocol.name(), time, link_time }
+        };
+        Ok(sizes.iter().map(forecast).collect())
+    }
+}
+
+impl Tuning {
+    pub(super) fn imagine(machine: &Machine, hosts: usize, rdma: bool, settings: Settings) -> Result<Self> {
+        let gpus = machine.gpus();
+        let (each, ranks) = (gpus.len(), gpus.len().saturating_mul(hosts));
+        ensure!(each > 0, Argument, "the machine has no GPU: a skeleton file has only their slots");
+        ensure!(
+            (1..=MOST_CHUNKS).contains(&ranks),
+            Argument,
+            "{hosts} hosts with {each} GPUs make {ranks} ranks, but a communicator has 1 to {MOST_CHUNKS}"
+        );
+        let gpu = |rank| Gpu { uuid: [rank as u8; 16], multiprocessors: 132 };
+        let profiles: Vec<_> =
+            (0..ranks).map(|rank| Profile::new(Some(gpu(rank)), settings.clone())).collect();
+        let agreement = Agreement { hosts, ..Agreement::reach(&profiles)? };
+
+        let describe = |host| {
+            let members = gpus.iter().enumerate().map(|(at, &gpu)| (host * each + at, Some(gpu))).collect();
+            Description::new(machine, members, |_, _| settings.p2p, rdma)
+        };
+        let shares = machine.share_nics(&machine.fastest_nics());
+        let nics: BTreeSet<_> = shares.iter().flatten().map(|uplink| uplink.nic).collect();
+        let network = Network { rdma, speed: nics.iter().map(|&nic| machine.nodes[nic].speed).sum() };
+        let cluster = Cluster::new((0..hosts).map(describe).collect(), (hosts > 1).then_some(network));
+
+        let on_nvlink = |a, b| a == b || machine.path(a, b).distance <= Distance::NvSwitch;
+        let whole_lines =
+            hosts == 1 && settings.p2p && gpus.iter().all(|&a| gpus.iter().all(|&b| on_nvlink(a, b)));
+        Ok(Self::new(0, agreement, links::layout(&agreement), whole_lines, settings, cluster))
+    }
+}

@@ -1,0 +1,59 @@
+//! The choice by sizes that were measured: for one host on which ranks share a GPU or have none, and for sends.
+
+use allfold_exec::Arithmetic;
+use allfold_kernels::Protocol;
+use allfold_plan::{Algorithm, Collective};
+use allfold_transports::{Channel, Traffic};
+
+use super::Tuning;
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+
+impl Tuning {
+    pub(super) fn choose_as_measured(
+        &self,
+        collective: Collective,
+        bytes: usize,
+        arithmetic: Option<Arithmetic>,
+    ) -> (Algorithm, &Channel) {
+        use Algorithm::*;
+        let (ranks, parts) = (self.agreement.ranks, collective.parts(self.agreement.ranks));
+        // One-shot saves a hop, and pays with more bytes.
+        let most_pushed = if self.whole_lines && self.has_exchanges() { 1536 * KIB } else { 128 * KIB };
+        let one_shot = parts > 1 || bytes.saturating_mul(ranks - 1) <= most_pushed;
+        let order = if one_shot { [OneShot, TwoShot, Ring, Tree] } else { [TwoShot, Ring, Tree, OneShot] };
+        let (algorithm, program) = (order.into_iter().filter(|&it| self.is_asked_for(collective, it)))
+            .chain(order)
+            .filter(|&it| self.may_serve(collective, it))
+            .find_map(|it| Some((it, self.programs.collective(collective, it)?)))
+            .expect("one-shot always applies");
+
+        let pushed = (parts * bytes).div_ceil(program.chunks()).saturating_mul((ranks - 1).max(1));
+        let exchanges = self.has_exchanges() && program.runs_as_exchange(arithmetic);
+        (algorithm, self.channel(self.protocol(Some(collective), pushed, exchanges), exchanges))
+    }
+
+    pub(super) fn transfer_channel(&self, bytes: usize) -> &Channel {
+        self.layout.channel(Traffic::PointToPoint, self.protocol(None, bytes, false))
+    }
+
+    /// The protocol for a collective or, with none, for a send. `bytes` is what a rank pushes in one hop.
+    fn protocol(&self, collective: Option<Collective>, bytes: usize, exchanges: bool) -> Protocol {
+        use Protocol::*;
+        // LL128 spends a sixteenth of a link on flags, and saves Simple's fences and barriers.
+        let (most_for_ll, most_for_ll128) = match exchanges {
+            true if self.agreement.sharers == self.agreement.ranks => (240 * KIB, usize::MAX),
+            true => (240 * KIB, 32 * MIB),
+            false => (128 * KIB, 2 * MIB),
+        };
+        let order = match bytes {
+            // With no data there would be no flag.
+            0 => return Simple,
+            _ if bytes <= most_for_ll => [Ll, Ll128, Simple],
+            _ if bytes <= most_for_ll128 => [Ll128, Simple, Ll],
+            _ => [Simple, Ll128, Ll],
+        };
+        self.protocols(collective, order).next().unwrap_or(Simple)
+    }
+}

@@ -1,0 +1,163 @@
+//! The algorithm and protocol for each call. Only the call and what the ranks agreed at init may enter the choice.
+
+mod cluster;
+mod forecast;
+mod measured;
+mod model;
+#[cfg(test)]
+mod tests;
+
+use allfold_control::Rendezvous;
+use allfold_exec::{Arithmetic, Partition, Program, Task};
+use allfold_kernels::Protocol;
+use allfold_plan::{Algorithm, Collective};
+use allfold_transports::{Channel, Layout, Traffic};
+
+use self::cluster::Cluster;
+use self::model::Tables;
+use crate::agreement::{Agreement, Profile};
+use crate::call::{Operation, Work};
+use crate::error::Result;
+use crate::programs::Programs;
+use crate::routing::Fabric;
+use crate::settings::Settings;
+use crate::survey::Survey;
+
+/// Picks for each call. It gives the same answer on every rank.
+pub struct Tuning {
+    agreement: Agreement,
+    layout: Layout,
+    whole_lines: bool,
+    /// Rank 0's.
+    settings: Settings,
+    cluster: Cluster,
+    programs: Programs,
+    tables: Box<Tables>,
+}
+
+/// What init has found out. All but `rank` and `survey` is the same on every rank.
+pub struct Findings<'a> {
+    pub rank: usize,
+    pub survey: &'a Survey,
+    pub profiles: &'a [Profile],
+    pub agreement: Agreement,
+    pub layout: Layout,
+    pub fabric: Fabric,
+}
+
+impl Tuning {
+    pub fn agree(findings: Findings, meeting: &mut Rendezvous) -> Result<Self> {
+        if findings.rank == 0 {
+            findings.survey.dump();
+        }
+        let cluster = Cluster::agree(&findings, meeting)?;
+        let Findings { rank, profiles, agreement, layout, fabric, .. } = findings;
+        Ok(Self::new(rank, agreement, layout, fabric.whole_lines, profiles[0].settings.clone(), cluster))
+    }
+
+    fn new(
+        rank: usize,
+        agreement: Agreement,
+        layout: Layout,
+        whole_lines: bool,
+        settings: Settings,
+        cluster: Cluster,
+    ) -> Self {
+        let programs = Programs::new(cluster.placement(), rank);
+        Self { agreement, layout, whole_lines, settings, cluster, programs, tables: Box::default() }
+    }
+
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// Selects a program and links for the work.
+    pub fn bind(&self, work: &Work) -> Task<'_> {
+        let Work { input, output, bytes, arithmetic, .. } = *work;
+        let (program, channel, parts) = match work.operation {
+            Operation::Transfer(peer, direction) => {
+                (self.programs.transfer(peer, direction), self.transfer_channel(bytes), 1)
+            }
+            Operation::Collective(collective) => {
+                let (algorithm, channel) = self.choose(collective, bytes, arithmetic);
+                (self.program(collective, algorithm), channel, collective.parts(self.agreement.ranks))
+            }
+        };
+        let partition = Partition::new(bytes, parts, program.chunks(), channel);
+        Task { program, channel, partition, input, output, arithmetic }
+    }
+
+    fn program(&self, collective: Collective, algorithm: Algorithm) -> &Program {
+        self.programs.collective(collective, algorithm).expect("only an algorithm that applies is chosen")
+    }
+
+    /// `bytes` is those of the call's count.
+    fn choose(
+        &self,
+        collective: Collective,
+        bytes: usize,
+        arithmetic: Option<Arithmetic>,
+    ) -> (Algorithm, &Channel) {
+        let Agreement { ranks, hosts, host_ranks, sharers, .. } = self.agreement;
+        if hosts == 1 && (ranks == 1 || host_ranks > 0 || sharers > 1) {
+            self.choose_as_measured(collective, bytes, arithmetic)
+        } else {
+            self.choose_by_model(collective, bytes, arithmetic)
+        }
+    }
+
+    /// Whether `ALLFOLD_REPRODUCIBLE` lets an algorithm serve.
+    fn may_serve(&self, collective: Collective, algorithm: Algorithm) -> bool {
+        !self.settings.reproducible || algorithm.keeps_rank_order(collective)
+    }
+
+    /// Whether `NCCL_ALGO` does. It gives way if it allows none that applies.
+    fn is_asked_for(&self, collective: Collective, algorithm: Algorithm) -> bool {
+        self.settings.algorithms.allows(Some(collective), algorithm as usize)
+    }
+
+    /// The protocols that the links can carry, in the given order, but only those of `NCCL_PROTO` if it has any.
+    fn protocols(
+        &self,
+        collective: Option<Collective>,
+        order: [Protocol; 3],
+    ) -> impl Iterator<Item = Protocol> {
+        let met = self.meets_protocols(collective);
+        let allowed = move |protocol| !met || self.settings.protocols.allows(collective, protocol as usize);
+        order.into_iter().filter(move |&protocol| self.can_use(protocol) && allowed(protocol))
+    }
+
+    fn meets_protocols(&self, collective: Option<Collective>) -> bool {
+        Protocol::ALL
+            .iter()
+            .any(|&it| self.can_use(it) && self.settings.protocols.allows(collective, it as usize))
+    }
+
+    /// Whether the links can carry a protocol.
+    fn can_use(&self, protocol: Protocol) -> bool {
+        self.layout.channel(Traffic::Collective, protocol).queues.lanes > 0
+            && (protocol != Protocol::Ll128 || self.whole_lines)
+    }
+
+    /// Whether the communicator has links for exchanges.
+    fn has_exchanges(&self) -> bool {
+        self.layout.lanes(Traffic::Exchange) > 0
+    }
+
+    /// `exchanges` is whether the program and its arithmetic can run as an exchange.
+    fn channel(&self, protocol: Protocol, exchanges: bool) -> &Channel {
+        let exchanges = exchanges && self.has_exchanges() && protocol != Protocol::Simple;
+        self.layout.channel(if exchanges { Traffic::Exchange } else { Traffic::Collective }, protocol)
+    }
+
+    /// Says so if `NCCL_PROTO` allows nothing that the links can carry.
+    pub fn warn_of_unmet_choice(&self) {
+        if !Collective::all(0).map(Some).into_iter().chain([None]).all(|it| self.meets_protocols(it)) {
+            log::warn!(
+                "NCCL_PROTO={} cannot be met, so another protocol is used: LL needs every rank on a GPU of one host, \
+                 and LL128 needs P2P within one GPU or over NVLink",
+                self.settings.protocols.text
+            );
+        }
+    }
+}

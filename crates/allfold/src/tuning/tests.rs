@@ -1,0 +1,171 @@
+use allfold_exec::{DataType, Reduction};
+use allfold_plan::Algorithm::*;
+use allfold_topology::Machine;
+
+use super::cluster::Description;
+use super::*;
+use crate::agreement::Gpu;
+use crate::links;
+use crate::settings::tests::with;
+
+type Variables<'a> = &'a [(&'a str, &'a str)];
+
+const HGX: &str = include_str!("../../../../topology/machines/8xh200.xml");
+const TWO_SOCKETS: &str = include_str!("../../../../topology/machines/8xrtx4090.xml");
+
+/// Ranks that all lie on one GPU, or all on the host.
+fn together(ranks: usize, on_gpu: bool, variables: Variables) -> Tuning {
+    let (settings, machine) = (with(variables).unwrap(), Machine::assumed(1, false));
+    let gpu = on_gpu.then_some(Gpu { uuid: [0; 16], multiprocessors: 132 });
+    let agreement = Agreement::reach(&vec![Profile::new(gpu, settings.clone()); ranks]).unwrap();
+    let members = (0..ranks).map(|rank| (rank, on_gpu.then(|| machine.gpus()[0]))).collect();
+    let cluster = Cluster::new(vec![Description::new(&machine, members, |_, _| on_gpu, false)], None);
+    Tuning::new(0, agreement, links::layout(&agreement), on_gpu, settings, cluster)
+}
+
+fn imagine(text: &str, hosts: usize, variables: Variables) -> Tuning {
+    Tuning::imagine(&Machine::parse(text).unwrap(), hosts, true, with(variables).unwrap()).unwrap()
+}
+
+/// Eight GPUs with one or two NVLinks to four others.
+fn cube_mesh() -> String {
+    let links = |a: usize| (1..5).map(move |bits| (a ^ bits, [0, 1, 1, 2, 2][bits]));
+    let link = |(to, count)| format!(r#"<nvlink target="0:{to}:0.0" count="{count}"/>"#);
+    let gpu = |at| {
+        format!(
+            r#"<pci busid="0:{at}:0.0"><gpu sm="70">{}</gpu></pci>"#,
+            String::from_iter(links(at).map(link))
+        )
+    };
+    format!(r#"<system><cpu numaid="0">{}</cpu></system>"#, String::from_iter((0..8).map(gpu)))
+}
+
+/// The algorithms for every size, without repeats.
+fn algorithms(tuning: &Tuning, collective: Collective) -> Vec<Algorithm> {
+    let mut all: Vec<_> = (0..63).map(|power| tuning.choose(collective, 1 << power >> 7, None).0).collect();
+    all.dedup();
+    all
+}
+
+#[test]
+fn the_measured_choices_hold() {
+    use Collective::*;
+    use Protocol::*;
+    use Traffic::{Collective as Interpreted, Exchange};
+    const KIB: usize = 1 << 10;
+    // The last size of one choice, and the choices on both sides of it.
+    for (ranks, on_gpu, collective, data_type, last, expected) in [
+        (2, true, AllReduce, DataType::F32, 240 * KIB, [(OneShot, Ll, Exchange), (OneShot, Ll128, Exchange)]),
+        (
+            4,
+            true,
+            AllReduce,
+            DataType::F32,
+            512 * KIB,
+            [(OneShot, Ll128, Exchange), (TwoShot, Ll128, Exchange)],
+        ),
+        (8, true, AllReduce, DataType::F32, 1 << 34, [(TwoShot, Ll128, Exchange); 2]),
+        (5, true, AllGather, DataType::F32, 60 * KIB, [(OneShot, Ll, Exchange), (OneShot, Ll128, Exchange)]),
+        (
+            2,
+            true,
+            AllReduce,
+            DataType::U8,
+            128 * KIB,
+            [(OneShot, Ll, Interpreted), (OneShot, Ll128, Interpreted)],
+        ),
+        (
+            2,
+            true,
+            Broadcast(1),
+            DataType::F32,
+            4096 * KIB,
+            [(TwoShot, Ll128, Interpreted), (TwoShot, Simple, Interpreted)],
+        ),
+        (
+            17,
+            true,
+            AllReduce,
+            DataType::F32,
+            8 * KIB,
+            [(OneShot, Ll, Interpreted), (TwoShot, Ll, Interpreted)],
+        ),
+        (
+            3,
+            false,
+            AllReduce,
+            DataType::F32,
+            64 * KIB,
+            [(OneShot, Simple, Interpreted), (TwoShot, Simple, Interpreted)],
+        ),
+        (3, false, ReduceScatter, DataType::F32, 1 << 30, [(OneShot, Simple, Interpreted); 2]),
+    ] {
+        let tuning = together(ranks, on_gpu, &[]);
+        let arithmetic = collective.reduces().then(|| Arithmetic::new(data_type, Reduction::Sum, ranks));
+        let choices = [last, last + 4].map(|bytes| tuning.choose(collective, bytes, arithmetic));
+        assert_eq!(
+            choices.map(|(it, channel)| (it, channel.protocol, channel.traffic)),
+            expected,
+            "{ranks} ranks"
+        );
+    }
+}
+
+#[test]
+fn fully_connected_ranks_fold_in_rank_order_unless_told_otherwise() {
+    assert_eq!(algorithms(&imagine(HGX, 1, &[]), Collective::AllReduce), [OneShot, TwoShot]);
+    assert_eq!(algorithms(&imagine(HGX, 1, &[]), Collective::ReduceScatter), [OneShot]);
+    assert_eq!(algorithms(&imagine(HGX, 1, &[("NCCL_ALGO", "Ring")]), Collective::AllReduce), [Ring]);
+    assert_eq!(algorithms(&imagine(HGX, 1, &[("NCCL_ALGO", "Tree")]), Collective::ReduceScatter), [OneShot]);
+}
+
+#[test]
+fn reproducible_folds_outrank_everything() {
+    for variables in
+        [&[("ALLFOLD_REPRODUCIBLE", "1"), ("NCCL_ALGO", "Ring")][..], &[("ALLFOLD_REPRODUCIBLE", "1")]]
+    {
+        for tuning in
+            [together(4, false, variables), imagine(&cube_mesh(), 1, variables), imagine(HGX, 3, variables)]
+        {
+            for collective in Collective::all(1) {
+                assert!(algorithms(&tuning, collective).iter().all(|it| it.keeps_rank_order(collective)));
+            }
+            assert!(variables.len() == 1 || algorithms(&tuning, Collective::AllGather) == [Ring]);
+        }
+    }
+}
+
+#[test]
+fn large_calls_take_rings_where_direct_paths_are_slow() {
+    for text in [&cube_mesh(), TWO_SOCKETS] {
+        let chosen = algorithms(&imagine(text, 1, &[]), Collective::AllReduce);
+        assert_eq!((chosen[0], chosen[chosen.len() - 1]), (OneShot, Ring));
+    }
+    let plans = Ring.plans(Collective::AllReduce, &imagine(&cube_mesh(), 1, &[]).programs.placement).unwrap();
+    for (rank, plan) in plans.iter().enumerate() {
+        let sent =
+            |bits| plan.stages.iter().flat_map(|it| it.sends()).filter(|peer| peer ^ rank == bits).count();
+        assert_eq!([1, 2, 3, 4, 5, 6, 7].map(sent), [1, 1, 2, 2, 0, 0, 0].map(|links| links * sent(1)));
+    }
+}
+
+#[test]
+fn a_gpu_with_no_near_nic_sends_through_a_neighbour() {
+    let without = |line: &&str| !["mlx5_0", "mlx5_5"].iter().any(|name| line.contains(name));
+    let tuning = imagine(&String::from_iter(HGX.lines().filter(without)), 2, &[]);
+    for collective in [Collective::AllReduce, Collective::AllGather] {
+        let plans = RailShot.plans(collective, &tuning.programs.placement).unwrap();
+        let crosses = |rank: usize| plans[rank].stages.iter().flat_map(|it| it.sends()).any(|peer| peer >= 8);
+        assert_eq!(Vec::from_iter((0..8).filter(|&rank| !crosses(rank))), [0, 5]);
+    }
+}
+
+#[test]
+fn every_rank_chooses_alike_whatever_the_root() {
+    let choices = |rank, root| {
+        let mut tuning = imagine(HGX, 2, &[]);
+        tuning.programs = Programs::new(tuning.cluster.placement(), rank);
+        Collective::all(root).map(|collective| algorithms(&tuning, collective))
+    };
+    assert_eq!(choices(0, 0), choices(11, 5));
+}

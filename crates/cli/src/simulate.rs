@@ -1,0 +1,106 @@
+//! `allfold simulate`. docs/algorithms.md describes the JSON.
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use allfold::{Collective, Communicator};
+use allfold_topology::Machine;
+use anyhow::{Result, anyhow, ensure};
+use clap::Args;
+use serde::Serialize;
+
+const MOST_BYTES: u64 = 1 << 40;
+
+#[derive(Args)]
+pub struct Options {
+    /// all_reduce, reduce, broadcast, all_gather, reduce_scatter, alltoall, gather or scatter
+    #[arg(value_parser = collective, default_value = "all_reduce")]
+    collective: Collective,
+    /// One host, in NCCL's XML or hwloc's. Each of its GPUs gets a rank
+    #[arg(long)]
+    file: PathBuf,
+    /// The number of such hosts
+    #[arg(long, default_value = "1", value_name = "N")]
+    hosts: usize,
+    /// Join the hosts by TCP [default: RDMA]
+    #[arg(long)]
+    tcp: bool,
+    /// The sizes of the largest buffer
+    #[arg(long, value_parser = size, value_delimiter = ',', default_value = "1K,4K,16K,64K,256K,1M,4M,16M,64M,256M,1G")]
+    sizes: Vec<usize>,
+    /// Print one JSON document
+    #[arg(long)]
+    json: bool,
+}
+
+fn collective(text: &str) -> Result<Collective> {
+    let named = |it: &Collective| it.name().eq_ignore_ascii_case(&text.replace('_', ""));
+    Collective::all(0).into_iter().find(named).ok_or_else(|| anyhow!("there is no such collective"))
+}
+
+fn size(text: &str) -> Result<usize> {
+    let bytes = parse_size::Config::new().with_binary().parse_size(text.trim())?;
+    ensure!((1..=MOST_BYTES).contains(&bytes), "a size is from 1 to 1T");
+    Ok(bytes.try_into()?)
+}
+
+#[derive(Serialize)]
+struct Report {
+    format: u32,
+    ranks: usize,
+    predictions: Vec<Row>,
+}
+
+#[derive(Serialize)]
+struct Row {
+    size: usize,
+    algorithm: &'static str,
+    protocol: &'static str,
+    time_us: f64,
+    links_us: f64,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let Options { collective, hosts, tcp, .. } = *options;
+    let machine = Machine::load(&options.file)?;
+    let ranks = machine.gpus().len().saturating_mul(hosts);
+    let counts: Vec<_> =
+        options.sizes.iter().map(|size| size.div_ceil(collective.parts(ranks.max(1)))).collect();
+    let forecasts = Communicator::forecast(&machine, hosts, !tcp, collective, &counts)?;
+    let rounded = |time: f64| (time * 10.0).round() / 10.0;
+    let rows = options.sizes.iter().zip(forecasts).map(|(&size, it)| Row {
+        size,
+        algorithm: it.algorithm,
+        protocol: it.protocol,
+        time_us: rounded(it.time),
+        links_us: rounded(it.link_time),
+    });
+    let report = Report { format: 1, ranks, predictions: rows.collect() };
+    let text = if options.json { serde_json::to_string_pretty(&report)? } else { table(options, &report) };
+    Ok(writeln!(std::io::stdout(), "{text}")?)
+}
+
+fn table(options: &Options, report: &Report) -> String {
+    let hosts = match options.hosts {
+        1 => "one host".into(),
+        hosts => format!("{hosts} hosts joined by {}", if options.tcp { "TCP" } else { "RDMA" }),
+    };
+    let mut text = format!(
+        "A prediction, not a measurement: {} on {} ranks, {hosts}.\n\n{:>13}  {:<9} {:<8} {:>12} {:>12} {:>12}",
+        options.collective.name(),
+        report.ranks,
+        "size (B)",
+        "algorithm",
+        "protocol",
+        "time (us)",
+        "links (us)",
+        "algbw (GB/s)"
+    );
+    for Row { size, algorithm, protocol, time_us, links_us } in &report.predictions {
+        let speed = *size as f64 / time_us / 1e3;
+        text += &format!(
+            "\n{size:>13}  {algorithm:<9} {protocol:<8} {time_us:>12.1} {links_us:>12.1} {speed:>12.2}"
+        );
+    }
+    text
+}
