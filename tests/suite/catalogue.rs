@@ -110,6 +110,7 @@ impl Catalogue {
         add("groups_span_communicators", &[processes(3), two_by_two], groups::span_communicators_and_streams);
         add("transfers_match_in_order", &[processes(3), one_thread(4)], groups::transfers_match_in_order);
         add("overlapping_transfers_complete", &[processes(3)], groups::overlapping_transfers_complete);
+        add("simulation", &[processes(3), one_thread(4)], groups::simulation_predicts_and_runs_nothing);
         add("split", &[processes(5), two_by_two], life_cycle::split);
         add("every_config_layout", &[processes(2)], life_cycle::every_config_layout);
         add("nonblocking", &[one_thread(3)], life_cycle::nonblocking);
@@ -125,6 +126,7 @@ impl Catalogue {
             _ = self.add(title, start, test).across(Network::Loopback, hosts).logs("by TCP on lo")
         };
         add("every_call", processes(4), TWO_BY_TWO, properties::every_call);
+        add("every_algorithm", processes(6), UNEQUAL, network::every_algorithm);
         add("mix", two_by_two, A_HOST_EACH, mix::run);
         add("split", processes(5), UNEQUAL, life_cycle::split);
         add("transfers_match_in_order", processes(3), UNEQUAL, groups::transfers_match_in_order);
@@ -188,7 +190,8 @@ impl Catalogue {
             .logs("no GID at NCCL_IB_GID_INDEX=9");
         self.on_soft_roce("exit_loses_nothing", 2, network::exit_loses_nothing).logs("by RDMA");
         self.on_soft_roce("a_peer_that_has_left_is_named", 2, network::a_peer_that_has_left_is_named)
-            .with(&[("NCCL_IB_TIMEOUT", "15")])
+            // Soft-RoCE takes the default of 7 retries to mean no end.
+            .with(&[("NCCL_IB_TIMEOUT", "15"), ("NCCL_IB_RETRY_CNT", "5")])
             .logs("the peer did not answer");
         self.on_soft_roce("too_little_locked_memory", 2, network::too_little_locked_memory);
     }

@@ -90,7 +90,7 @@ pub fn simulation_predicts_and_runs_nothing(world: &mut World) -> Result<()> {
         let times = [predict(&[&small])?, predict(&[&large])?, predict(&[&small, &large])?];
         assert!(0.0 < times[0] && times[0] < times[1] && times[1] <= times[2], "{operation:?}: {times:?}");
         world.worker.barrier()?;
-        assert!(large.verify().is_err(), "{operation:?} has run");
+        assert!(large.is_untouched()?, "{operation:?} has run");
     }
 
     let mut info = fresh();

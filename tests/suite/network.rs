@@ -30,6 +30,15 @@ pub fn every_collective(world: &mut World) -> Result<()> {
     team.destroy()
 }
 
+pub fn every_algorithm(world: &mut World) -> Result<()> {
+    ["OneShot", "TwoShot", "Ring", "Tree", "RailShot", "RailRing", "PAT"].into_iter().try_for_each(
+        |algorithm| {
+            set("NCCL_ALGO", algorithm);
+            every_collective(world).context(algorithm)
+        },
+    )
+}
+
 fn count(path: &str) -> Result<u64> {
     Ok(std::fs::read_to_string(path).with_context(|| path.to_owned())?.trim().parse()?)
 }

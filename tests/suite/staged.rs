@@ -55,6 +55,14 @@ impl Staged {
         }
     }
 
+    pub fn is_untouched(&self) -> Result<bool> {
+        let mut regions =
+            self.shares.iter().flat_map(|it| it.regions.iter().map(|region| (&it.member.site, region)));
+        regions.try_fold(true, |all, (site, it)| {
+            Ok(all && site.read(&it.buffer, 0, it.before.len())? == it.before)
+        })
+    }
+
     /// The output must be right, and every other byte unchanged.
     pub fn verify(&self) -> Result<()> {
         for Share { member, regions, output, .. } in &self.shares {

@@ -54,8 +54,9 @@ impl Tuning {
             "{hosts} hosts with {each} GPUs make {ranks} ranks, but a communicator has 1 to {MOST_CHUNKS}"
         );
         let gpu = |rank| Gpu { uuid: [rank as u8; 16], multiprocessors: 132 };
-        let profiles: Vec<_> =
-            (0..ranks).map(|rank| Profile::new(Some(gpu(rank)), settings.clone())).collect();
+        let profiles: Vec<_> = (0..ranks)
+            .map(|rank| Profile::new((rank / each) as u64, Some(gpu(rank)), settings.clone()))
+            .collect();
         let agreement = Agreement { hosts, ..Agreement::reach(&profiles)? };
 
         let describe = |host| {

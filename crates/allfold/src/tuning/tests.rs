@@ -17,7 +17,7 @@ const TWO_SOCKETS: &str = include_str!("../../../../topology/machines/8xrtx4090.
 fn together(ranks: usize, on_gpu: bool, variables: Variables) -> Tuning {
     let (settings, machine) = (with(variables).unwrap(), Machine::assumed(1, false));
     let gpu = on_gpu.then_some(Gpu { uuid: [0; 16], multiprocessors: 132 });
-    let agreement = Agreement::reach(&vec![Profile::new(gpu, settings.clone()); ranks]).unwrap();
+    let agreement = Agreement::reach(&vec![Profile::new(0, gpu, settings.clone()); ranks]).unwrap();
     let members = (0..ranks).map(|rank| (rank, on_gpu.then(|| machine.gpus()[0]))).collect();
     let cluster = Cluster::new(vec![Description::new(&machine, members, |_, _| on_gpu, false)], None);
     Tuning::new(0, agreement, links::layout(&agreement), on_gpu, settings, cluster)

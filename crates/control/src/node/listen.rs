@@ -10,7 +10,7 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use super::handshake::Stream;
-use super::mailbox::{Letter, Mail};
+use super::mailbox::Letter;
 use super::{Node, Way, lock};
 use crate::contact::{Name, Place};
 use crate::protocol::{Answer, Visit};
@@ -88,18 +88,14 @@ impl Node {
     async fn serve(&'static self, mut stream: Stream) -> io::Result<()> {
         let (name, note) = stream.answer(|name| self.key_of(name)).await?;
         let tray = lock(&self.trays).get(&name).cloned();
-        let reply = match tray {
-            Some(tray) => {
-                tray.put(Mail::Call { socket: stream.socket()?, note: Letter(note) });
-                Vec::new()
-            }
+        match tray {
+            Some(tray) => tray.accept(stream.socket()?, Letter(note)),
             None if self.door_key(name).is_some() => {
                 let (meeting, visit) = decode(&note)?;
-                encode(&self.keep_door((name, meeting), visit).await)
+                stream.reply(&encode(&self.keep_door((name, meeting), visit).await)).await
             }
-            None => return Ok(()),
-        };
-        stream.reply(&reply).await
+            None => Ok(()),
+        }
     }
 
     async fn keep_door(&'static self, meeting: (Name, Name), visit: Visit) -> Answer {

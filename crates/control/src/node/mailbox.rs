@@ -6,13 +6,14 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 
 use rustix::event::{EventfdFlags, eventfd};
+use rustix::net::SendFlags;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::task::JoinSet;
 
 use super::{Node, Way, lock};
 use crate::contact::{Contact, Key, random};
-use crate::wire::{decode, encode};
+use crate::wire::{decode, encode, frame};
 
 /// Sockets have passed the handshake, and do not block.
 pub enum Mail {
@@ -43,9 +44,23 @@ pub(super) struct Tray {
 }
 
 impl Tray {
-    pub fn put(&self, mail: Mail) {
+    fn put(&self, mail: Mail) {
         lock(&self.mail).push_back(mail);
+        self.ring();
+    }
+
+    fn ring(&self) {
         _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+    }
+
+    /// Ends a handshake. A caller that has the reply knows that the owner will find the call, and the lock keeps
+    /// the owner from writing before the reply.
+    pub fn accept(&self, socket: OwnedFd, note: Letter) -> io::Result<()> {
+        let mut mail = lock(&self.mail);
+        self.ring();
+        rustix::net::send(&socket, &frame(&[]), SendFlags::NOSIGNAL)?;
+        mail.push_back(Mail::Call { socket, note });
+        Ok(())
     }
 }
 
