@@ -190,9 +190,9 @@ impl Scenario {
         let outcome = ranks::launch(id, commands, self.start.threads, TIME_LIMIT);
         let text = std::fs::read_to_string(&messages)?;
         outcome.or_else(|error| bail!("{error}\n{text}"))?;
-        self.words
-            .iter()
-            .try_for_each(|words| Ok(ensure!(text.contains(words), "expected {words:?} in\n{text}")))
+        let missing: Vec<_> = self.words.iter().filter(|&words| !text.contains(words)).collect();
+        ensure!(missing.is_empty(), "expected {missing:?} in\n{text}");
+        Ok(())
     }
 
     /// Starts a process on its host.

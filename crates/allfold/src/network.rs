@@ -77,8 +77,9 @@ impl Networking<'_, '_> {
             offers[self.rank].nics[kind].iter().take(stripes).map(|nic| nic.0.as_str()).collect();
         let cpus = |stripe: usize| self.survey.cpus_near(stripe.checked_rem(names.len()).map(|at| names[at]));
         let ignores = self.settings.ignores_affinity;
-        let (buffers, wires, place) =
+        let (buffers, wires) =
             net::near(cpus(0).as_deref(), ignores, || self.wire(&ports, is_near, stripes))?;
+        let place = if buffers.are_on_gpu() { "GPU" } else { "host" };
         buffers.routes().for_each(|(peer, route)| routes[peer] = route);
 
         let mailboxes = (0..stripes).map(|_| Mailbox::open(true)).collect::<io::Result<Vec<_>>>()?;
@@ -141,7 +142,7 @@ impl Networking<'_, '_> {
         ports: &[Box<dyn Port>],
         is_near: bool,
         stripes: usize,
-    ) -> Result<(Buffers, Vec<Box<dyn Wire>>, &'static str)> {
+    ) -> Result<(Buffers, Vec<Box<dyn Wire>>)> {
         let peers: Vec<_> =
             (0..self.hosts.len()).filter(|&peer| self.hosts[peer] != self.hosts[self.rank]).collect();
         let (context, stream) = self.gpu.unzip();
@@ -151,7 +152,7 @@ impl Networking<'_, '_> {
             let mut by_port = wires.collect::<io::Result<Vec<_>>>()?;
             let mut wire = |stripe: usize| by_port.get_mut(stripe % ports.len().max(1))?.pop();
             let wires = (0..stripes).map(|stripe| wire(stripe).unwrap_or_else(|| Box::new(Tcp))).collect();
-            Result::Ok((buffers, wires, if on_gpu { "GPU" } else { "host" }))
+            Result::Ok((buffers, wires))
         };
         if !(is_near && context.is_some() && !ports.is_empty()) {
             return attempt(false);

@@ -77,6 +77,10 @@ impl Buffers {
         Ok(Self { peers: peers.to_vec(), layout: layout.clone(), counters, slots })
     }
 
+    pub fn are_on_gpu(&self) -> bool {
+        matches!(self.slots, Slots::Gpu(_))
+    }
+
     /// Each peer with its route, which is good while the buffers live.
     pub fn routes(&self) -> impl Iterator<Item = (usize, Route)> {
         let slots = match &self.slots {
