@@ -9,6 +9,8 @@ pub(crate) const LINE: usize = 128;
 /// so that every run crosses it early. The gap lets each slot be written once before it.
 pub(crate) const FIRST_COUNT: u64 = (1 << 32) - 12;
 
+const LARGEST_PAGE: usize = 64 << 10;
+
 /// Each kind of traffic has links of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Traffic {
@@ -17,6 +19,9 @@ pub enum Traffic {
     Exchange,
     /// Sends and receives, which need no order against collectives.
     PointToPoint,
+    /// Collectives along rings, trees and rails that span hosts. These use few pairs, so their links can be large.
+    /// They come last in an inbox, and the other pairs of hosts' ranks do without them.
+    Wide,
 }
 
 /// An end of a link.
@@ -58,13 +63,15 @@ pub struct Channel {
     pub first_port: usize,
     /// Ports from one lane to the next.
     pub port_pitch: usize,
+    /// The bytes at the start of each slot that say which call it belongs to.
+    pub label_bytes: usize,
     offset: usize,
 }
 
 impl Channel {
     /// The bytes of data that a slot holds.
     pub fn slot_payload(&self) -> usize {
-        self.queues.slot_bytes / UNIT_BYTES * self.protocol.unit_payload()
+        (self.queues.slot_bytes - self.label_bytes) / UNIT_BYTES * self.protocol.unit_payload()
     }
 }
 
@@ -100,10 +107,9 @@ pub struct Layout {
 
 impl Layout {
     pub fn new(ranks: usize, queues: impl Fn(Traffic, Protocol) -> Queues) -> Self {
-        const LARGEST_PAGE: usize = 64 << 10;
         // The first line is for the probe.
         let (mut channels, mut offset, mut first_port) = (Vec::new(), LINE, 0);
-        for traffic in [Traffic::Collective, Traffic::Exchange, Traffic::PointToPoint] {
+        for traffic in [Traffic::Collective, Traffic::Exchange, Traffic::PointToPoint, Traffic::Wide] {
             for protocol in Protocol::ALL {
                 let queues = queues(traffic, protocol);
                 channels.push(Channel {
@@ -112,6 +118,7 @@ impl Layout {
                     queues,
                     first_port,
                     port_pitch: 2 * ranks,
+                    label_bytes: 0,
                     offset,
                 });
                 offset += queues.lanes * queues.lane_bytes();
@@ -119,6 +126,19 @@ impl Layout {
             }
         }
         Self { channels, inbox_bytes: offset.next_multiple_of(LARGEST_PAGE) }
+    }
+
+    /// For host ranks, whose slots start with a label. The slots must have a unit to spare.
+    pub fn labelled(mut self) -> Self {
+        self.channels.iter_mut().for_each(|channel| channel.label_bytes = LINE);
+        self
+    }
+
+    /// The layout of a pair with no wide links.
+    pub(crate) fn narrow(&self) -> Self {
+        let end = self.channel(Traffic::Wide, Protocol::ALL[0]).offset;
+        let channels = self.channels.iter().copied().filter(|channel| channel.traffic != Traffic::Wide);
+        Self { channels: channels.collect(), inbox_bytes: end.next_multiple_of(LARGEST_PAGE) }
     }
 
     pub fn channel(&self, traffic: Traffic, protocol: Protocol) -> &Channel {

@@ -50,20 +50,17 @@ pub fn connect(builder: &Builder, meeting: &mut Rendezvous) -> Result<Rank> {
         holdings: &mut holdings,
     }
     .run()?;
-    if agreement.hosts > 1 {
-        let settings = &NetworkSettings::from_environment()?;
-        let networking = Networking {
-            rank,
-            hosts: &hosts,
-            settings,
-            survey: &survey,
-            layout: &layout,
-            gpu,
-            abort,
-            meeting,
-        };
-        (holdings.pumps, fabric.network) = Some(networking.run(&mut routes)?).unzip();
-    }
+    let networking =
+        |settings| Networking { rank, hosts: &hosts, settings, survey: &survey, layout: &layout, gpu };
+    let uplink =
+        (agreement.hosts > 1).then(|| networking(NetworkSettings::from_environment()?).agree(meeting));
+    let uplink = uplink.transpose()?;
+    fabric.network = uplink.as_ref().map(|uplink| uplink.network);
+    let findings =
+        Findings { rank, survey: &survey, profiles: &profiles, agreement, layout: layout.clone(), fabric };
+    let tuning = Tuning::agree(findings, meeting)?;
+    holdings.pumps =
+        uplink.map(|it| it.start(&tuning.wide_peers(), abort, &mut routes, meeting)).transpose()?;
     let ports = layout.ports(&routes);
 
     let engine = match gpu {
@@ -85,10 +82,6 @@ pub fn connect(builder: &Builder, meeting: &mut Rendezvous) -> Result<Rank> {
         }
     };
     let unasked_sharing = agreement.sharers > 1 && settings.sharing.is_none();
-    let tuning = Tuning::agree(
-        Findings { rank, survey: &survey, profiles: &profiles, agreement, layout, fabric },
-        meeting,
-    )?;
     if rank == 0 {
         tuning.warn_of_unmet_choice();
         if unasked_sharing {

@@ -15,43 +15,54 @@ const CACHED_BYTES: usize = 32 * MIB;
 pub fn layout(agreement: &Agreement) -> Layout {
     let Agreement { ranks, hosts, host_ranks, sharers, ctas, link_bytes } = *agreement;
     let peers = (ranks - 1).max(1);
-    Layout::new(ranks, |traffic, protocol| {
+    let is_labelled = host_ranks == ranks;
+    let layout = Layout::new(ranks, |traffic, protocol| {
         // The CPU executor and the pumps speak Simple only.
-        if (host_ranks > 0 || hosts > 1) && protocol != Protocol::Simple {
+        if ((host_ranks > 0 || hosts > 1) && protocol != Protocol::Simple)
+            || (hosts == 1 && traffic == Traffic::Wide)
+        {
             return Queues::default();
         }
         let queues = |lanes: usize, slots: usize, bytes: usize| {
             let units = (bytes.min(link_bytes) / (lanes * slots * UNIT_BYTES)).clamp(1, 256);
             // Warps take four units at a time.
-            Queues { lanes, slots, slot_bytes: if units > 4 { units / 4 * 4 } else { units } * UNIT_BYTES }
+            let units = if units > 4 { units / 4 * 4 } else { units };
+            Queues { lanes, slots, slot_bytes: (units + usize::from(is_labelled)) * UNIT_BYTES }
         };
         // A send to every peer, a receive from every peer and a local copy fit in one launch.
         let transfer_lanes = (ctas * TEAMS_PER_BLOCK / (2 * peers + 1)).clamp(1, ctas);
         if hosts > 1 {
             // A network needs large messages, so lanes give way before slots do.
-            let (lanes, rank_bytes) = match traffic {
+            let (lanes, rank_bytes, pairs) = match traffic {
                 Traffic::Exchange => return Queues::default(),
-                _ if host_ranks == ranks => (4, 16 * MIB),
-                Traffic::Collective => (ctas.min(16), 32 * MIB),
-                Traffic::PointToPoint => (transfer_lanes.min(8), 16 * MIB),
+                // The ranks of its host and of its rail.
+                Traffic::Wide => {
+                    (ctas, if host_ranks == ranks { 16 } else { 64 } * MIB, ranks / hosts + hosts - 2)
+                }
+                Traffic::Collective => (ctas.min(16), 16 * MIB, peers),
+                Traffic::PointToPoint => (transfer_lanes.min(8), 16 * MIB, peers),
             };
-            let bytes = (rank_bytes / peers).max(rank_bytes / 64);
-            return queues(lanes.min(bytes / (128 * KIB)), 4, bytes);
+            let (lanes, bytes) = (if host_ranks == ranks { 4 } else { lanes }, rank_bytes / pairs.min(64));
+            return match traffic {
+                Traffic::Wide => queues(lanes.min(bytes / (64 * KIB)), 2, bytes),
+                _ => queues(lanes.min(bytes / (128 * KIB)), 4, bytes),
+            };
         } else if host_ranks == ranks {
             return queues(1, 4, 256 * KIB);
         }
         let in_cache = |rank_bytes: usize| rank_bytes.min(CACHED_BYTES / sharers);
         let (slots, rank_bytes) = match (traffic, protocol) {
             (Traffic::Exchange, _) => return exchange_queues(agreement, protocol),
-            (Traffic::Collective, Protocol::Ll) => (8, 4 * MIB),
-            (Traffic::Collective, Protocol::Ll128) => (2, in_cache(8 * MIB)),
+            (Traffic::Collective | Traffic::Wide, Protocol::Ll) => (8, 4 * MIB),
+            (Traffic::Collective | Traffic::Wide, Protocol::Ll128) => (2, in_cache(8 * MIB)),
             (Traffic::PointToPoint, Protocol::Ll) => (4, MIB),
             (Traffic::PointToPoint, Protocol::Ll128) => (2, 4 * MIB),
             (_, Protocol::Simple) => (2, in_cache(16 * MIB)),
         };
         let lanes = if traffic == Traffic::PointToPoint { transfer_lanes } else { ctas };
         queues(lanes, slots, rank_bytes / peers)
-    })
+    });
+    if is_labelled { layout.labelled() } else { layout }
 }
 
 fn has_exchanges(agreement: &Agreement) -> bool {

@@ -28,22 +28,30 @@ struct Offer {
     stripes: [usize; 2],
 }
 
-pub struct Networking<'a, 'b> {
+pub struct Networking<'a> {
     pub rank: usize,
     /// For each rank.
     pub hosts: &'a [usize],
-    pub settings: &'a NetworkSettings,
+    pub settings: NetworkSettings,
     pub survey: &'a Survey,
     pub layout: &'a Layout,
     /// The rank's context, which is current, and a stream in it.
     pub gpu: Option<(Context, Stream)>,
-    pub abort: &'a AbortWord,
-    pub meeting: &'a mut Rendezvous<'b>,
 }
 
-impl Networking<'_, '_> {
-    /// Fills in the routes to the ranks of other hosts. They are good while the pumps live.
-    pub fn run(self, routes: &mut [Route]) -> Result<(Pumps, Network)> {
+/// The way to other hosts that the ranks have agreed on.
+pub struct Uplink<'a> {
+    pub network: Network,
+    networking: Networking<'a>,
+    /// None means TCP.
+    ports: Vec<Box<dyn Port>>,
+    is_near: bool,
+    stripes: usize,
+    nics: Vec<String>,
+}
+
+impl<'a> Networking<'a> {
+    pub fn agree(self, meeting: &mut Rendezvous) -> Result<Uplink<'a>> {
         let found = match self.settings.kind {
             Some(NetworkKind::Tcp) => Ok(Vec::new()),
             _ => rdma::ports(&self.settings.rdma),
@@ -63,41 +71,19 @@ impl Networking<'_, '_> {
             self.settings.sockets.unwrap_or(TCP_STRIPES.max(interfaces.len())),
             ports.len().saturating_mul(self.settings.queue_pairs),
         ];
-        let offers = self.meeting.all_gather(Offer { rdma, forced: self.settings.kind, nics, stripes })?;
+        let offers = meeting.all_gather(Offer { rdma, forced: self.settings.kind, nics, stripes })?;
         let uses_rdma = self.agree_on_rdma(&offers)?;
         let kind = usize::from(uses_rdma);
         let stripes = offers
             .iter()
             .map(|offer| offer.stripes[kind])
             .fold(1, usize::max)
-            .min(self.layout.lanes(Traffic::Collective));
+            .min(self.layout.lanes(Traffic::Wide));
         ports.truncate(if uses_rdma { stripes } else { 0 });
 
-        let names: Vec<_> =
-            offers[self.rank].nics[kind].iter().take(stripes).map(|nic| nic.0.as_str()).collect();
-        let cpus = |stripe: usize| self.survey.cpus_near(stripe.checked_rem(names.len()).map(|at| names[at]));
-        let ignores = self.settings.ignores_affinity;
-        let (buffers, wires) =
-            net::near(cpus(0).as_deref(), ignores, || self.wire(&ports, is_near, stripes))?;
-        let place = if buffers.are_on_gpu() { "GPU" } else { "host" };
-        buffers.routes().for_each(|(peer, route)| routes[peer] = route);
-
-        let mailboxes = (0..stripes).map(|_| Mailbox::open(true)).collect::<io::Result<Vec<_>>>()?;
-        let contacts =
-            self.meeting.all_gather(mailboxes.iter().map(Mailbox::contact).cloned().collect::<Vec<_>>())?;
-        let mut pumps = Pumps::new(self.rank, buffers, self.abort);
-        for (number, (wire, mailbox)) in wires.into_iter().zip(mailboxes).enumerate() {
-            let stripe =
-                Stripe { wire, mailbox, contacts: contacts.iter().map(|it| it[number].clone()).collect() };
-            net::near(cpus(number).as_deref(), ignores, || pumps.start(stripe, stripes))?;
-        }
-        log::info!(
-            "rank {} reaches other hosts by {} on {}, in {stripes} stripes through {place} memory",
-            self.rank,
-            ["TCP", "RDMA"][kind],
-            names.join(", ")
-        );
-        Ok((pumps, Network { rdma: uses_rdma, speed: self.slowest_host(&offers, kind) }))
+        let nics = offers[self.rank].nics[kind].iter().take(stripes).map(|nic| nic.0.clone()).collect();
+        let network = Network { rdma: uses_rdma, speed: self.slowest_host(&offers, kind) };
+        Ok(Uplink { network, networking: self, ports, is_near, stripes, nics })
     }
 
     /// The ports that this rank should use, and whether all are near enough to its GPU to reach its memory.
@@ -136,18 +122,62 @@ impl Networking<'_, '_> {
         Ok(false)
     }
 
+    fn slowest_host(&self, offers: &[Offer], kind: usize) -> Option<f64> {
+        let of_host = |host: usize| {
+            let on_host = offers.iter().zip(self.hosts).filter(|(_, other)| **other == host);
+            let nics: std::collections::BTreeMap<_, _> =
+                on_host.flat_map(|(offer, _)| offer.nics[kind].clone()).collect();
+            nics.into_values().sum::<Option<f64>>().filter(|&speed| speed > 0.0)
+        };
+        (0..=*self.hosts.iter().max()?).try_fold(f64::INFINITY, |least, host| Some(least.min(of_host(host)?)))
+    }
+}
+
+impl Uplink<'_> {
+    /// Fills in the routes to the ranks of other hosts. They are good while the pumps live. `wide` tells for each
+    /// rank whether it needs wide links.
+    pub fn start(
+        self,
+        wide: &[bool],
+        abort: &AbortWord,
+        routes: &mut [Route],
+        meeting: &mut Rendezvous,
+    ) -> Result<Pumps> {
+        let Self { networking: Networking { rank, survey, ref settings, .. }, stripes, ref nics, .. } = self;
+        let cpus =
+            |stripe: usize| survey.cpus_near(stripe.checked_rem(nics.len()).map(|at| nics[at].as_str()));
+        let ignores = settings.ignores_affinity;
+        let (buffers, wires) = net::near(cpus(0).as_deref(), ignores, || self.wire(wide))?;
+        let place = if buffers.are_on_gpu() { "GPU" } else { "host" };
+        buffers.routes().for_each(|(peer, route)| routes[peer] = route);
+
+        let mailboxes = (0..stripes).map(|_| Mailbox::open(true)).collect::<io::Result<Vec<_>>>()?;
+        let contacts =
+            meeting.all_gather(mailboxes.iter().map(Mailbox::contact).cloned().collect::<Vec<_>>())?;
+        let mut pumps = Pumps::new(rank, buffers, abort);
+        for (number, (wire, mailbox)) in wires.into_iter().zip(mailboxes).enumerate() {
+            let stripe =
+                Stripe { wire, mailbox, contacts: contacts.iter().map(|it| it[number].clone()).collect() };
+            net::near(cpus(number).as_deref(), ignores, || pumps.start(stripe, stripes))?;
+        }
+        log::info!(
+            "rank {rank} reaches other hosts by {} on {}, in {stripes} stripes through {place} memory",
+            if self.network.rdma { "RDMA" } else { "TCP" },
+            nics.join(", ")
+        );
+        Ok(pumps)
+    }
+
     /// Makes the buffers, on the GPU if that works, and a wire for each stripe. With no ports that is TCP.
-    fn wire(
-        &self,
-        ports: &[Box<dyn Port>],
-        is_near: bool,
-        stripes: usize,
-    ) -> Result<(Buffers, Vec<Box<dyn Wire>>)> {
-        let peers: Vec<_> =
-            (0..self.hosts.len()).filter(|&peer| self.hosts[peer] != self.hosts[self.rank]).collect();
-        let (context, stream) = self.gpu.unzip();
+    fn wire(&self, wide: &[bool]) -> Result<(Buffers, Vec<Box<dyn Wire>>)> {
+        let Self {
+            networking: Networking { rank, hosts, layout, gpu, .. }, ref ports, is_near, stripes, ..
+        } = *self;
+        let remote = (0..hosts.len()).filter(|&peer| hosts[peer] != hosts[rank]);
+        let peers: Vec<_> = remote.map(|peer| (peer, wide[peer])).collect();
+        let (context, stream) = gpu.unzip();
         let attempt = |on_gpu| {
-            let buffers = Buffers::new(self.layout, &peers, context, on_gpu)?;
+            let buffers = Buffers::new(layout, &peers, context, on_gpu)?;
             let wires = ports.iter().map(|port| port.wires(&buffers, stream, stripes.div_ceil(ports.len())));
             let mut by_port = wires.collect::<io::Result<Vec<_>>>()?;
             let mut wire = |stripe: usize| by_port.get_mut(stripe % ports.len().max(1))?.pop();
@@ -160,22 +190,9 @@ impl Networking<'_, '_> {
         attempt(true).or_else(|error| {
             static WARNED: std::sync::Once = std::sync::Once::new();
             WARNED.call_once(|| {
-                log::warn!(
-                    "rank {} cannot use GPUDirect RDMA, and goes through host memory: {error}",
-                    self.rank
-                )
+                log::warn!("rank {rank} cannot use GPUDirect RDMA, and goes through host memory: {error}")
             });
             attempt(false)
         })
-    }
-
-    fn slowest_host(&self, offers: &[Offer], kind: usize) -> Option<f64> {
-        let of_host = |host: usize| {
-            let on_host = offers.iter().zip(self.hosts).filter(|(_, other)| **other == host);
-            let nics: std::collections::BTreeMap<_, _> =
-                on_host.flat_map(|(offer, _)| offer.nics[kind].clone()).collect();
-            nics.into_values().sum::<Option<f64>>().filter(|&speed| speed > 0.0)
-        };
-        (0..=*self.hosts.iter().max()?).try_fold(f64::INFINITY, |least, host| Some(least.min(of_host(host)?)))
     }
 }

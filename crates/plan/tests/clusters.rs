@@ -44,12 +44,19 @@ fn assert_fits(plan: &Plan, ranks: usize) {
 
 fn prove(hosts: Vec<Host>, root: usize) {
     let (placement, mut applied) = (Placement::new(hosts.clone()), Vec::new());
+    // A sample, since each takes a plan for every root.
+    let ranks = (0..placement.ranks()).step_by(1 + placement.ranks() / 12);
+    let neighbours: Vec<_> = ranks.map(|rank| (rank, Algorithm::neighbours(&placement, rank))).collect();
     for algorithm in [Ring].into_iter().chain(HIERARCHICAL) {
         let all = Collective::all(root).map(|it| Some((it, algorithm.plans(it, &placement)?)));
         for (collective, plans) in all.iter().flatten() {
             check(*collective, plans)
                 .unwrap_or_else(|it| panic!("{algorithm:?} {collective:?} on {hosts:?}: {it}"));
             plans.iter().for_each(|plan| assert_fits(plan, plans.len()));
+            for (rank, linked) in &neighbours {
+                let mut peers = plans[*rank].stages.iter().flat_map(|it| it.sends().chain(it.receives()));
+                assert!(peers.all(|peer| linked[peer]), "{algorithm:?} {collective:?} on {hosts:?}");
+            }
         }
         applied.push(all.iter().flatten().count());
     }

@@ -46,9 +46,8 @@ pub trait Connection {
 
 /// The copies of the inboxes that a rank shares with its remote peers: for each, its own and then the peer's.
 pub struct Buffers {
-    /// The remote ranks, ascending.
-    peers: Vec<usize>,
-    layout: Layout,
+    /// The remote ranks, ascending, each with the layout of its pair.
+    peers: Vec<(usize, Layout)>,
     counters: HostView,
     slots: Slots,
 }
@@ -60,21 +59,23 @@ enum Slots {
 }
 
 impl Buffers {
-    /// `context` is that of the rank. Only with it can the slots be `on_gpu`.
+    /// Each peer comes with whether it has wide links. `context` is that of the rank. Only with it can the slots be `on_gpu`.
     pub fn new(
         layout: &Layout,
-        peers: &[usize],
+        peers: &[(usize, bool)],
         context: Option<Context>,
         on_gpu: bool,
     ) -> Result<Self, Error> {
         let host = |bytes| HostView::new(Arc::new(MmapOptions::new().len(bytes).map_anon()?.into()), context);
-        let bytes = 2 * peers.len() * layout.inbox_bytes();
+        let of_pair = |is_wide| if is_wide { layout.clone() } else { layout.narrow() };
+        let peers: Vec<_> = peers.iter().map(|&(peer, is_wide)| (peer, of_pair(is_wide))).collect();
+        let bytes = both_ways(&peers, Layout::inbox_bytes);
         let slots = match context.filter(|_| on_gpu) {
             Some(context) => Slots::Gpu(DeviceMemory::new(context, bytes)?),
             None => Slots::Host(host(bytes)?),
         };
-        let counters = host(2 * peers.len() * layout.counter_bytes())?;
-        Ok(Self { peers: peers.to_vec(), layout: layout.clone(), counters, slots })
+        let counters = host(both_ways(&peers, Layout::counter_bytes))?;
+        Ok(Self { peers, counters, slots })
     }
 
     pub fn are_on_gpu(&self) -> bool {
@@ -87,11 +88,11 @@ impl Buffers {
             Slots::Host(view) => view.address(),
             Slots::Gpu(memory) => memory.address(),
         };
-        self.routes_from(slots, self.counters.address())
+        self.routes_from(slots, self.counters.address()).map(|(peer, _, route)| (peer, route))
     }
 
     /// As the CPU and the NIC see them.
-    fn pump_routes(&self) -> impl Iterator<Item = (usize, Route)> {
+    fn pump_routes(&self) -> impl Iterator<Item = (usize, &Layout, Route)> {
         self.routes_from(self.slot_range().0, self.counters.host_address())
     }
 
@@ -100,16 +101,30 @@ impl Buffers {
             Slots::Host(view) => view.host_address(),
             Slots::Gpu(memory) => memory.address(),
         };
-        (address, 2 * self.peers.len() * self.layout.inbox_bytes())
+        (address, both_ways(&self.peers, Layout::inbox_bytes))
     }
 
-    fn routes_from(&self, slots: u64, counters: u64) -> impl Iterator<Item = (usize, Route)> {
-        self.peers.iter().enumerate().map(move |(at, &peer)| {
-            let pair = |first: u64, bytes: usize| [0, 1].map(|half| first + ((2 * at + half) * bytes) as u64);
-            let [inbox, outbox] = pair(slots, self.layout.inbox_bytes());
-            (peer, Route { inbox, outbox, pumped: Some(pair(counters, self.layout.counter_bytes())) })
+    fn routes_from(
+        &self,
+        mut slots: u64,
+        mut counters: u64,
+    ) -> impl Iterator<Item = (usize, &Layout, Route)> {
+        self.peers.iter().map(move |(peer, layout)| {
+            let pair = |next: &mut u64, bytes: usize| {
+                [(); 2].map(|()| std::mem::replace(next, *next + bytes as u64))
+            };
+            let [inbox, outbox] = pair(&mut slots, layout.inbox_bytes());
+            (
+                *peer,
+                layout,
+                Route { inbox, outbox, pumped: Some(pair(&mut counters, layout.counter_bytes())) },
+            )
         })
     }
+}
+
+fn both_ways(peers: &[(usize, Layout)], bytes: fn(&Layout) -> usize) -> usize {
+    peers.iter().map(|(_, layout)| 2 * bytes(layout)).sum()
 }
 
 /// Runs `body` on some CPUs, so that the pages that it touches and the threads that it starts are near them.

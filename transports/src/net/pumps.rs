@@ -74,11 +74,11 @@ impl Pumps {
     /// Starts the next of `stripes` pumps. Every rank must have as many.
     pub fn start(&mut self, Stripe { wire, mailbox, contacts }: Stripe, stripes: usize) -> io::Result<()> {
         let (rank, stripe, signals) = (self.rank, self.running.len(), Arc::new(Signals::new()?));
-        let peers = self.buffers.pump_routes().map(|(peer, route)| {
+        let peers = self.buffers.pump_routes().map(|(peer, layout, route)| {
             // Small calls use lane 0 only, which lies in another stripe for each pair.
             let wanted = |lane| (lane + rank + peer) % stripes == stripe;
             // SAFETY: the buffers are dropped after the thread has ended.
-            let mirror = unsafe { Mirror::new(&self.buffers.layout, route, wanted) };
+            let mirror = unsafe { Mirror::new(layout, route, wanted) };
             Peer { rank: peer, contact: contacts[peer].clone(), mirror }
         });
         let pump = Pump {

@@ -22,6 +22,10 @@ pub struct Settings {
     pub orders_graphs: bool,
     /// Whether every fold must be in rank order.
     pub reproducible: bool,
+    /// Whether a GPU with no near NIC may send through an NVLink neighbour.
+    pub relays: bool,
+    /// Whether data may pass between different NICs of two hosts where it need not.
+    pub crosses_rails: bool,
     /// Ranks that differ in this count as being on different hosts.
     pub host: String,
 }
@@ -45,6 +49,8 @@ impl Settings {
             shared_memory: flag("NCCL_SHM_DISABLE")? != Some(true),
             sharing: flag("NCCL_MULTI_RANK_GPU_ENABLE")?,
             orders_graphs: flag("NCCL_GRAPH_MIXING_SUPPORT")? != Some(false),
+            relays: flag("NCCL_PXN_DISABLE")? != Some(true),
+            crosses_rails: flag("NCCL_CROSS_NIC")? != Some(false),
             host: text("NCCL_HOSTID"),
             reproducible: flag("ALLFOLD_REPRODUCIBLE")? == Some(true),
         })
@@ -90,8 +96,8 @@ pub struct Choices {
 }
 
 impl Choices {
-    /// Names and collectives that NCCL has and allfold lacks.
-    const FOREIGN: [&str; 5] = ["CollNetChain", "CollNetDirect", "NVLS", "NVLSTree", "PAT"];
+    /// Algorithms that NCCL has and allfold lacks.
+    const FOREIGN: [&str; 4] = ["CollNetChain", "CollNetDirect", "NVLS", "NVLSTree"];
 
     fn parse(variable: &str, text: String, known: &[&str]) -> Result<Self> {
         let find = |names: &[&str], word: &str| names.iter().position(|name| name.eq_ignore_ascii_case(word));

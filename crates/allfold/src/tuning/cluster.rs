@@ -43,12 +43,13 @@ impl Description {
         mut members: Vec<Member>,
         p2p: impl Fn(usize, usize) -> bool,
         rdma: bool,
+        relays: bool,
     ) -> Self {
         let (all, nics) = (machine.gpus(), machine.fastest_nics());
         let number = |gpu: Option<usize>| all.iter().position(|&it| Some(it) == gpu);
         // A GPU with no NIC near it leaves the network to an NVLink neighbour that has one.
         let uplinks = machine.uplinks_among(&nics, rdma);
-        let is_relayed = |gpu| number(gpu).and_then(|at| uplinks[at]?.relay).is_some();
+        let is_relayed = |gpu| relays && number(gpu).and_then(|at| uplinks[at]?.relay).is_some();
         members.sort_by_cached_key(|&(rank, gpu)| (is_relayed(gpu), number(gpu), rank));
         let rails = members.iter().take_while(|it| is_relayed(it.1) == is_relayed(members[0].1)).count();
 
@@ -164,6 +165,7 @@ impl Cluster {
                 members,
                 |a, b| fabric.p2p[a][b],
                 fabric.network.is_some_and(|it| it.rdma),
+                profiles[0].settings.relays,
             )
         };
         let hosts = match is_plain {

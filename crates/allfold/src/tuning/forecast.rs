@@ -61,7 +61,7 @@ impl Tuning {
 
         let describe = |host| {
             let members = gpus.iter().enumerate().map(|(at, &gpu)| (host * each + at, Some(gpu))).collect();
-            Description::new(machine, members, |_, _| settings.p2p, rdma)
+            Description::new(machine, members, |_, _| settings.p2p, rdma, settings.relays)
         };
         let shares = machine.share_nics(&machine.fastest_nics());
         let nics: BTreeSet<_> = shares.iter().flatten().map(|uplink| uplink.nic).collect();

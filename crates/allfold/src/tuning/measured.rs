@@ -31,7 +31,7 @@ impl Tuning {
 
         let pushed = (parts * bytes).div_ceil(program.chunks()).saturating_mul((ranks - 1).max(1));
         let exchanges = self.has_exchanges() && program.runs_as_exchange(arithmetic);
-        (algorithm, self.channel(self.protocol(Some(collective), pushed, exchanges), exchanges))
+        (algorithm, self.channel(algorithm, self.protocol(Some(collective), pushed, exchanges), exchanges))
     }
 
     pub(super) fn transfer_channel(&self, bytes: usize) -> &Channel {

@@ -71,6 +71,11 @@ impl Tuning {
         &self.layout
     }
 
+    /// For each rank, whether this one needs wide links with it.
+    pub fn wide_peers(&self) -> Vec<bool> {
+        Algorithm::neighbours(&self.programs.placement, self.programs.rank)
+    }
+
     /// Selects a program and links for the work.
     pub fn bind(&self, work: &Work) -> Task<'_> {
         let Work { input, output, bytes, arithmetic, .. } = *work;
@@ -145,9 +150,13 @@ impl Tuning {
     }
 
     /// `exchanges` is whether the program and its arithmetic can run as an exchange.
-    fn channel(&self, protocol: Protocol, exchanges: bool) -> &Channel {
-        let exchanges = exchanges && self.has_exchanges() && protocol != Protocol::Simple;
-        self.layout.channel(if exchanges { Traffic::Exchange } else { Traffic::Collective }, protocol)
+    fn channel(&self, algorithm: Algorithm, protocol: Protocol, exchanges: bool) -> &Channel {
+        let traffic = match self.agreement.hosts {
+            2.. if !algorithm.is_direct() => Traffic::Wide,
+            _ if exchanges && self.has_exchanges() && protocol != Protocol::Simple => Traffic::Exchange,
+            _ => Traffic::Collective,
+        };
+        self.layout.channel(traffic, protocol)
     }
 
     /// Says so if `NCCL_PROTO` allows nothing that the links can carry.

@@ -63,7 +63,7 @@ impl Tuning {
         let exchanges = runs_as_exchange(Algorithm::OneShot);
         let table = &self.tables.choices[collective.index()][usize::from(exchanges)];
         let (algorithm, protocol) = table.get_or_init(|| self.tabulate(collective, exchanges))[row(bytes)];
-        (algorithm, self.channel(protocol, runs_as_exchange(algorithm)))
+        (algorithm, self.channel(algorithm, protocol, runs_as_exchange(algorithm)))
     }
 
     fn tabulate(&self, collective: Collective, exchanges: bool) -> Table {
@@ -80,11 +80,17 @@ impl Tuning {
             algorithms.retain(|it| it.keeps_rank_order(collective));
         }
 
+        let keeps_to_rails = |it: &Algorithm| !it.is_direct() && *it != Algorithm::Ring;
+        if self.agreement.hosts > 1 && !self.settings.crosses_rails && algorithms.iter().any(keeps_to_rails) {
+            algorithms.retain(keeps_to_rails);
+        }
+
         let mut options = Vec::new();
         for algorithm in algorithms {
             let exchanges = exchanges && self.program(collective, algorithm).runs_as_exchange(None);
-            let channels =
-                self.protocols(Some(collective), Protocol::ALL).map(|it| self.channel(it, exchanges));
+            let channels = self
+                .protocols(Some(collective), Protocol::ALL)
+                .map(|it| self.channel(algorithm, it, exchanges));
             options.extend(channels.map(|channel| self.price(collective, algorithm, channel)));
         }
         let best = |row| {
@@ -104,8 +110,8 @@ impl Tuning {
             let plans = algorithm.plans(Collective::all(0)[collective.index()], &self.programs.placement);
             let plans = plans.expect("the algorithm applies");
             let channels = self.protocols(Some(collective), Protocol::ALL).flat_map(|protocol| {
-                let exchange = self.channel(protocol, plans[0].exchange.is_some());
-                [self.channel(protocol, false)]
+                let exchange = self.channel(algorithm, protocol, plans[0].exchange.is_some());
+                [self.channel(algorithm, protocol, false)]
                     .into_iter()
                     .chain((exchange.traffic == Traffic::Exchange).then_some(exchange))
             });
@@ -138,7 +144,7 @@ impl Tuning {
     fn cut(&self, bytes: usize, parts: usize, chunks: usize, channel: &Channel) -> Tiling {
         let lanes = Partition::new(bytes, parts, chunks, channel).lanes();
         let units = (parts * bytes).div_ceil(chunks).div_ceil(channel.protocol.unit_payload()).max(1);
-        let tiles = units.div_ceil(lanes * channel.queues.slot_bytes / UNIT_BYTES) * lanes;
+        let tiles = units.div_ceil(lanes * channel.slot_payload() / channel.protocol.unit_payload()) * lanes;
         // The CPU executor takes its tiles one after another.
         let lanes = if self.agreement.host_ranks > 0 { 1 } else { lanes };
         Tiling { tiles, bytes: units.saturating_mul(UNIT_BYTES).div_ceil(tiles).max(UNIT_BYTES), lanes }

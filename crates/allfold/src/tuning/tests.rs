@@ -19,7 +19,7 @@ fn together(ranks: usize, on_gpu: bool, variables: Variables) -> Tuning {
     let gpu = on_gpu.then_some(Gpu { uuid: [0; 16], multiprocessors: 132 });
     let agreement = Agreement::reach(&vec![Profile::new(0, gpu, settings.clone()); ranks]).unwrap();
     let members = (0..ranks).map(|rank| (rank, on_gpu.then(|| machine.gpus()[0]))).collect();
-    let cluster = Cluster::new(vec![Description::new(&machine, members, |_, _| on_gpu, false)], None);
+    let cluster = Cluster::new(vec![Description::new(&machine, members, |_, _| on_gpu, false, true)], None);
     Tuning::new(0, agreement, links::layout(&agreement), on_gpu, settings, cluster)
 }
 
@@ -152,11 +152,30 @@ fn large_calls_take_rings_where_direct_paths_are_slow() {
 #[test]
 fn a_gpu_with_no_near_nic_sends_through_a_neighbour() {
     let without = |line: &&str| !["mlx5_0", "mlx5_5"].iter().any(|name| line.contains(name));
-    let tuning = imagine(&String::from_iter(HGX.lines().filter(without)), 2, &[]);
-    for collective in [Collective::AllReduce, Collective::AllGather] {
-        let plans = RailShot.plans(collective, &tuning.programs.placement).unwrap();
-        let crosses = |rank: usize| plans[rank].stages.iter().flat_map(|it| it.sends()).any(|peer| peer >= 8);
-        assert_eq!(Vec::from_iter((0..8).filter(|&rank| !crosses(rank))), [0, 5]);
+    let text = String::from_iter(HGX.lines().filter(without));
+    for (disabled, relayed) in [("0", &[0, 5][..]), ("1", &[])] {
+        let tuning = imagine(&text, 2, &[("NCCL_PXN_DISABLE", disabled)]);
+        for collective in [Collective::AllReduce, Collective::AllGather] {
+            let plans = RailShot.plans(collective, &tuning.programs.placement).unwrap();
+            let crosses =
+                |rank: usize| plans[rank].stages.iter().flat_map(|it| it.sends()).any(|peer| peer >= 8);
+            assert_eq!(Vec::from_iter((0..8).filter(|&rank| !crosses(rank))), relayed);
+        }
+    }
+}
+
+#[test]
+fn data_keeps_to_its_rail_if_asked() {
+    let tuning = imagine(HGX, 4, &[("NCCL_CROSS_NIC", "0")]);
+    for collective in [Collective::AllReduce, Collective::ReduceScatter, Collective::Broadcast(9)] {
+        for algorithm in algorithms(&tuning, collective) {
+            for (rank, plan) in
+                algorithm.plans(collective, &tuning.programs.placement).unwrap().iter().enumerate()
+            {
+                let mut peers = plan.stages.iter().flat_map(|it| it.sends());
+                assert!(peers.all(|peer| peer / 8 == rank / 8 || peer % 8 == rank % 8), "{algorithm:?}");
+            }
+        }
     }
 }
 

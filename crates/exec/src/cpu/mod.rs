@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use allfold_kernels::{Port, SENDS_TO_PUMP};
 use allfold_plan::{Action, Operand, Stage};
-use allfold_transports::{Direction, port_index};
+use allfold_transports::{Channel, Direction, port_index};
 
 use crate::Task;
 use crate::program::ports_of;
@@ -59,8 +59,13 @@ impl Executor {
             }
             // SAFETY: the caller vouches for the buffers, and the slots are ours until they are released.
             unsafe { run_stage(&run.task, stage, *tile, lane) };
-            ports_of(stage)
-                .for_each(|port| release(&mut lane[port], channel.queues.slots, partition.bytes(0, *tile)));
+            ports_of(stage).for_each(|port| {
+                release(
+                    &mut lane[port],
+                    channel.queues.slots,
+                    channel.label_bytes + partition.bytes(0, *tile),
+                )
+            });
             *number = (*number + 1) % program.plan.stages.len();
             *tile += if *number == 0 { partition.lanes } else { 0 };
             advanced = true;
@@ -85,6 +90,11 @@ fn counter<'a>(address: u64) -> &'a AtomicU64 {
     unsafe { AtomicU64::from_ptr(address as *mut u64) }
 }
 
+/// The address of the port's next slot.
+fn slot(port: &Port, channel: &Channel) -> u64 {
+    port.slots + (port.count as usize % channel.queues.slots * channel.queues.slot_bytes) as u64
+}
+
 fn has_slot(port: &mut Port, slots: usize) -> bool {
     let needed = port.count.wrapping_add(1).wrapping_sub(if port.sends == 0 { 0 } else { slots as u64 });
     let enough = |seen: u64| seen.wrapping_sub(needed) as i64 >= 0;
@@ -95,15 +105,14 @@ fn has_slot(port: &mut Port, slots: usize) -> bool {
 }
 
 unsafe fn run_stage(task: &Task, stage: &Stage, tile: usize, lane: &[Port]) {
-    let (partition, queues) = (task.partition, task.channel.queues);
+    let partition = task.partition;
     let address = |operand, direction| {
         let in_buffer = |chunk| (chunk * partition.stride + tile * partition.tile) as u64;
         match operand {
             Operand::Input(chunk) => task.input + in_buffer(chunk),
             Operand::Output(chunk) => task.output + in_buffer(chunk),
             Operand::Link(peer) | Operand::Partial(peer) => {
-                let port = &lane[port_index(peer, direction)];
-                port.slots + (port.count as usize % queues.slots * queues.slot_bytes) as u64
+                slot(&lane[port_index(peer, direction)], task.channel) + task.channel.label_bytes as u64
             }
         }
     };

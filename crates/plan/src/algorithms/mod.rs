@@ -41,7 +41,28 @@ impl Algorithm {
 
     /// Whether every fold of the collective takes all contributions at once, in rank order.
     pub fn keeps_rank_order(self, collective: Collective) -> bool {
-        !collective.reduces() || matches!(self, Self::OneShot | Self::TwoShot)
+        !collective.reduces() || self.is_direct()
+    }
+
+    /// Whether data goes straight from each rank to those that need it. The others pass it along few links.
+    pub fn is_direct(self) -> bool {
+        matches!(self, Self::OneShot | Self::TwoShot)
+    }
+
+    /// For each rank, whether `rank` has a link with it in any algorithm that is not direct.
+    pub fn neighbours(placement: &Placement, rank: usize) -> Vec<bool> {
+        let mut linked = vec![false; placement.ranks()];
+        // A reduce and a reduce-scatter use the same links backwards.
+        let broadcasts = (0..placement.ranks()).map(Collective::Broadcast);
+        for collective in broadcasts.chain([Collective::AllReduce, Collective::AllGather]) {
+            let algorithms = Self::ALL.into_iter().filter(|it| !it.is_direct());
+            for stage in
+                algorithms.flat_map(|it| it.plan(collective, placement, rank)).flat_map(|plan| plan.stages)
+            {
+                stage.sends().chain(stage.receives()).for_each(|peer| linked[peer] = true);
+            }
+        }
+        linked
     }
 
     /// The plan of a rank, or `None` on every rank if the algorithm does not apply.
