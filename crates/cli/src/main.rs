@@ -1,6 +1,7 @@
 //! The `allfold` command.
 
 mod bench;
+mod doctor;
 mod simulate;
 mod topo;
 
@@ -12,6 +13,8 @@ use clap::Parser;
 enum Command {
     /// Time a collective over a range of sizes, and check its results
     Bench(bench::Options),
+    /// Check this host by moving real bytes, and give a remedy for each fault
+    Doctor(doctor::Options),
     /// Describe a machine: its devices, the paths between its GPUs, their nearest NICs, rings and trees
     Topo(topo::Options),
     /// Predict the time of a collective on a cluster, and the algorithm that allfold would choose
@@ -21,6 +24,7 @@ enum Command {
 fn main() -> std::process::ExitCode {
     let outcome = match Command::parse() {
         Command::Bench(options) => bench::run(&options),
+        Command::Doctor(options) => return doctor::run(&options),
         Command::Topo(options) => topo::run(&options),
         Command::Simulate(options) => simulate::run(&options),
     };

@@ -1,0 +1,166 @@
+//! The driver, each GPU alone, each pair over P2P, and all GPUs together.
+
+use allfold_cuda::{Device, Error, driver_version, version_text};
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use super::rank::CORRECT;
+use super::report::Report;
+use super::worker::{Request, Staff, Worker};
+use super::{attribute, entries, is_switched_on};
+
+#[derive(Serialize, Deserialize)]
+pub enum Inventory {
+    /// Why there is no GPU.
+    Absent(String),
+    Present {
+        cuda: String,
+        gpus: Vec<Gpu>,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Gpu {
+    name: String,
+    /// For each GPU, whether the driver lets this one use its memory.
+    reaches: Vec<bool>,
+}
+
+/// Runs in a worker.
+pub fn inventory() -> Result<Inventory> {
+    let cuda = match driver_version() {
+        Err(Error::Absent(why)) => return Ok(Inventory::Absent(why)),
+        version => version_text(version?),
+    };
+    let devices = Device::all()?;
+    let describe = |device: &Device| {
+        let reaches = devices.iter().map(|&peer| device.can_access(peer)).collect::<Result<_, _>>()?;
+        Ok(Gpu { name: format!("{} (sm_{})", device.name()?, device.architecture()?), reaches })
+    };
+    Ok(Inventory::Present { cuda, gpus: devices.iter().map(describe).collect::<Result<_>>()? })
+}
+
+/// The GPUs that CUDA should show: NVIDIA's display controllers, unless the user has made a choice.
+fn expected_gpus() -> usize {
+    if std::env::var_os("CUDA_VISIBLE_DEVICES").is_some() {
+        return 0;
+    }
+    let devices = entries("/sys/bus/pci/devices").map(|entry| entry.path());
+    devices
+        .filter(|it| attribute(it, "vendor") == "0x10de" && attribute(it, "class").starts_with("0x03"))
+        .count()
+}
+
+/// Returns the visible GPUs.
+pub fn driver(staff: Staff, report: &mut Report) -> Vec<Gpu> {
+    let (entry, expected) = (report.on("driver"), expected_gpus());
+    match staff.ask(Request::Driver) {
+        Err(cause) => entry.fail(
+            cause,
+            "See whether nvidia-smi works, and look for NVRM lines in dmesg. Reboot after a driver update, and on an \
+             NVSwitch host start nvidia-fabricmanager.",
+        ),
+        Ok(Inventory::Absent(why)) if expected > 0 => entry.fail(
+            format!("CUDA sees no GPU, but the PCI bus has {expected}: {why}"),
+            "Install and load NVIDIA's driver. For Docker, pass --gpus all. To check a host without its GPUs, set \
+             CUDA_VISIBLE_DEVICES to an empty value.",
+        ),
+        Ok(Inventory::Absent(why)) => entry.warn(
+            format!("there is no GPU, so ranks run on the CPU: {why}"),
+            "If there should be one, check CUDA_VISIBLE_DEVICES, and that NVIDIA's driver is installed.",
+        ),
+        Ok(Inventory::Present { cuda, gpus }) => {
+            let detail = format!("supports CUDA {cuda}; visible GPUs: {}", gpus.len());
+            match gpus.len() < expected {
+                false => entry.pass(detail),
+                true => entry.warn(
+                    format!("{detail}, but the PCI bus has {expected}"),
+                    "A container or a job may have been given only these. If not, look in dmesg for a GPU that has \
+                     fallen off the bus, and reboot.",
+                ),
+            }
+            return gpus;
+        }
+    }
+    Vec::new()
+}
+
+/// Returns the numbers of the GPUs that work.
+pub fn check(staff: Staff, gpus: &[Gpu], report: &mut Report) -> Vec<usize> {
+    let mut working = Vec::new();
+    for (number, Gpu { name, .. }) in gpus.iter().enumerate() {
+        // With no shared memory to fall back on, a pair that passes has used P2P.
+        let mut worker = Worker::new(Some(number), &[("NCCL_SHM_DISABLE", "1")]);
+        let entry = report.on("gpu").of(number);
+        match staff.all_reduce([&mut worker]) {
+            Ok(_) => {
+                entry.pass(format!("{name} runs allfold's kernels"));
+                working.push((number, worker));
+            }
+            Err(cause) => entry.fail(
+                format!("{name}: {cause}"),
+                "See in nvidia-smi whether another process has filled or claimed the GPU. If dmesg has Xid errors, \
+                 reset the GPU or take the host out of service.",
+            ),
+        }
+    }
+    let numbers: Vec<_> = working.iter().map(|(number, _)| *number).collect();
+    if numbers.len() > 1 {
+        pairs(staff, gpus, working, report);
+        together(staff, &numbers, report);
+    }
+    numbers
+}
+
+fn pairs(staff: Staff, gpus: &[Gpu], mut working: Vec<(usize, Worker)>, report: &mut Report) {
+    if is_switched_on("NCCL_P2P_DISABLE") {
+        return report.on("p2p").skip("NCCL_P2P_DISABLE is set");
+    }
+    let (mut passed, mut unoffered, mut rest) = (Vec::new(), Vec::new(), &mut working[..]);
+    while let [(a, first), others @ ..] = rest {
+        for (b, second) in others.iter_mut() {
+            let pair = format!("{a}-{b}");
+            if !(gpus[*a].reaches[*b] && gpus[*b].reaches[*a]) {
+                unoffered.push(pair);
+                continue;
+            }
+            match staff.all_reduce([&mut *first, second]) {
+                Ok(_) => passed.push(pair),
+                Err(cause) => report.on("p2p").of(pair).fail(
+                    // That setting is the doctor's own.
+                    cause.to_string().replace(", and NCCL_SHM_DISABLE forbids shared memory", ""),
+                    "If writes are lost or corrupted, turn off ACS on the PCIe switches (ACSCtl in lspci -vvv), and \
+                     boot with the IOMMU off or with iommu=pt. If memory cannot be mapped, let the sandbox allow CUDA \
+                     IPC. Until then, set NCCL_P2P_DISABLE=1.",
+                ),
+            }
+        }
+        rest = others;
+    }
+    if !passed.is_empty() {
+        report.on("p2p").pass(format!("{CORRECT} between GPUs {}", passed.join(", ")));
+    }
+    if !unoffered.is_empty() {
+        report.on("p2p").warn(
+            format!(
+                "the driver offers no P2P between GPUs {}, so they use host memory",
+                unoffered.join(", ")
+            ),
+            "That is normal for GeForce cards, and for some GPUs with no NVLink between them. Otherwise see \
+             nvidia-smi topo -p2p w. Keep a job's heaviest traffic on pairs that have P2P.",
+        );
+    }
+}
+
+/// As a job would run, with whatever mix of links the library chooses.
+fn together(staff: Staff, gpus: &[usize], report: &mut Report) {
+    let mut workers: Vec<_> = gpus.iter().map(|&gpu| Worker::new(Some(gpu), &[])).collect();
+    match staff.all_reduce(&mut workers) {
+        Ok(_) => report.on("all-gpus").pass(format!("{CORRECT} on {} GPUs together", gpus.len())),
+        Err(cause) => report.on("all-gpus").fail(
+            cause,
+            "Correct the variable that is named, or else the failures above. If there is neither, try \
+             NCCL_P2P_DISABLE=1, and look for Xid errors in dmesg.",
+        ),
+    }
+}

@@ -1,0 +1,67 @@
+//! `allfold doctor`. Links are judged by an all-reduce between real ranks, under settings that allow no other link.
+//!
+//! A broken driver or NIC can block its caller for good, so this process touches neither. It gives such work to
+//! [`worker`]s, and waits for them only until a deadline.
+
+mod gpus;
+mod host;
+mod rank;
+mod rdma;
+mod report;
+mod tcp;
+mod worker;
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use clap::Args;
+
+use self::report::Report;
+use self::worker::Staff;
+
+#[derive(Args)]
+#[command(after_help = "Exit status: 0 if healthy, 3 with warnings only, 1 if a check has failed.")]
+pub struct Options {
+    /// Print one JSON document
+    #[arg(long)]
+    json: bool,
+    /// The longest that one check may take
+    #[arg(long, value_name = "SECONDS", default_value_t = 60, value_parser = clap::value_parser!(u16).range(1..))]
+    timeout: u16,
+}
+
+pub fn run(options: &Options) -> ExitCode {
+    if worker::is_this_process() {
+        return worker::serve();
+    }
+    let staff = Staff { timeout: Duration::from_secs(options.timeout.into()) };
+    let mut report = Report::new(options.json);
+    host::descriptors(&mut report);
+    let gpus = gpus::driver(staff, &mut report);
+    // Whatever stops a lone rank would be blamed on every link.
+    if host::init(staff, &mut report) {
+        host::shared_memory(staff, &mut report);
+        let working = gpus::check(staff, &gpus, &mut report);
+        tcp::check(staff, &mut report);
+        rdma::check(staff, &working, &mut report);
+    }
+    report.finish()
+}
+
+/// As the library reads it: trimmed, and unset if blank.
+fn setting(name: &str) -> Option<String> {
+    Some(std::env::var(name).ok()?.trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+fn is_switched_on(name: &str) -> bool {
+    setting(name).is_some_and(|value| !value.trim_start_matches("0x").trim_start_matches('0').is_empty())
+}
+
+/// The text of a file in sysfs, or nothing. Containers hide parts of it.
+fn attribute(folder: &std::path::Path, name: &str) -> String {
+    std::fs::read_to_string(folder.join(name)).unwrap_or_default().trim().into()
+}
+
+fn entries(folder: impl AsRef<std::path::Path>) -> impl Iterator<Item = std::fs::DirEntry> {
+    std::fs::read_dir(folder).into_iter().flatten().flatten()
+}
