@@ -12,10 +12,15 @@ DEVICE u64 home(const Task& task, u32 lane, u32 port) {
   return task.ports + (lane * task.port_pitch + port) * sizeof(Port);
 }
 
-// Counts the turns of a wait, and looks at the abort word now and then: it lies in host memory.
+// Counts the turns of a wait, and looks at the abort word now and then: it lies in host memory. The word after
+// it tells the host that a call was given up, so that its peers are not left waiting.
 struct Patience {
   u32 turns = 0;
-  DEVICE bool exhausted(const Task& task) { return ++turns % 1024 == 0 && load_acquire(task.abort) != 0; }
+  DEVICE bool exhausted(const Task& task) {
+    if (++turns % 1024 != 0 || load_acquire(task.abort) == 0) return false;
+    store_relaxed(task.abort + sizeof(u64), 1);
+    return true;
+  }
 };
 
 // Takes the port's next slot, and gives its address and flag. Returns false if the wait was aborted.

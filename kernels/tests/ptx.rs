@@ -39,6 +39,7 @@ fn what_crosses_ranks_is_system_scope_and_no_load_is_non_coherent() {
 fn every_kernel_has_the_accesses_that_its_protocols_need() {
     let (acquire, release) = ("ld.acquire.sys.global.u64", "st.release.sys.global.u64");
     let (load, store) = ("ld.relaxed.sys.global.v2.u64", "st.relaxed.sys.global.v2.u64");
+    let word = "st.relaxed.sys.global.u64";
     let kernels: Vec<_> = PTX.split(".entry allfold_").skip(1).collect();
     assert!(kernels.len() > 2, "the build has no kernels: run ci/setup");
     for kernel in kernels {
@@ -46,8 +47,8 @@ fn every_kernel_has_the_accesses_that_its_protocols_need() {
         let needed: &[_] = match name {
             "upload" => &[],
             "probe" => &[store],
-            _ if name.starts_with("exchange_") => &[acquire, load, store],
-            _ => &[acquire, load, "st.relaxed.sys.global.u64", store, release],
+            _ if name.starts_with("exchange_") => &[acquire, load, word, store],
+            _ => &[acquire, load, word, store, release],
         };
         let marked = instructions(kernel).into_iter().filter(|&(_, marked)| marked).map(|(name, _)| name);
         assert_eq!(marked.collect::<BTreeSet<_>>(), needed.iter().copied().collect(), "in {name}");

@@ -6,16 +6,16 @@ use emulator::{Link, Machine};
 use crate::cluster::{PORTS, Wiring};
 use crate::scenario::{Network, On, REPRODUCIBLE, Scenario, Start, Variable, one_thread, processes, threads};
 use crate::world::World;
-use crate::{bad_input, groups, life_cycle, links, mix, network, order, properties};
+use crate::{bad_input, faults, groups, life_cycle, links, mix, network, order, properties};
 
-const SHARED_MEMORY: Variable = ("NCCL_P2P_DISABLE", "1");
+pub const SHARED_MEMORY: Variable = ("NCCL_P2P_DISABLE", "1");
 const ONE_GPU: Variable = ("CUDA_VISIBLE_DEVICES", "0");
 const PROTOCOLS: [Variable; 3] = [("NCCL_PROTO", "LL"), ("NCCL_PROTO", "LL128"), ("NCCL_PROTO", "Simple")];
 
 /// Three hosts of three, one and two ranks, in no order.
-const UNEQUAL: &[usize] = &[0, 1, 0, 2, 0, 2];
-const TWO_BY_TWO: &[usize] = &[0, 0, 1, 1];
-const A_HOST_EACH: &[usize] = &[];
+pub const UNEQUAL: &[usize] = &[0, 1, 0, 2, 0, 2];
+pub const TWO_BY_TWO: &[usize] = &[0, 0, 1, 1];
+pub const A_HOST_EACH: &[usize] = &[];
 
 const fn two_processes_of(ranks_per_thread: usize) -> Start {
     Start { ranks_per_thread, ..processes(2) }
@@ -25,8 +25,8 @@ const fn apart(count: usize) -> Start {
     Start { apart: true, ..processes(count) }
 }
 
-struct Catalogue {
-    on: On,
+pub struct Catalogue {
+    pub on: On,
     scenarios: Vec<Scenario>,
 }
 
@@ -34,18 +34,25 @@ pub fn all() -> Vec<Scenario> {
     let mut all = Catalogue { on: On::Host, scenarios: Vec::new() };
     all.for_any_rank();
     all.add("counts_beyond_32_bits", processes(2), properties::counts_beyond_32_bits);
+    all.for_faults();
+    all.for_faults_of_hosts();
     all.for_networks();
     all.for_soft_roce();
 
     all.on = On::Gpu;
     all.for_any_rank();
     all.for_gpus();
+    all.for_faults();
+    all.for_faults_of_gpus();
     all.add("counts_beyond_32_bits", processes(2), properties::counts_beyond_32_bits);
 
     let mut nvswitch = Machine::new(8, |_, _| Link::NvLink);
     all.on = On::Emulated("nvswitch", nvswitch.clone());
     all.for_any_rank();
     all.for_gpus();
+    all.for_faults();
+    all.for_faults_of_gpus();
+    all.for_faults_of_emulated_gpus();
     all.for_machine(8);
     all.for_gpus_on_soft_roce(&nvswitch);
     nvswitch.ipc = false;
@@ -78,7 +85,7 @@ pub fn all() -> Vec<Scenario> {
 }
 
 impl Catalogue {
-    fn add(
+    pub fn add(
         &mut self,
         title: &'static str,
         start: Start,
@@ -94,6 +101,8 @@ impl Catalogue {
             with_host_ranks: false,
             hosts: None,
             words: Vec::new(),
+            with_kills: false,
+            rounds: 1,
             test,
         });
         self.scenarios.last_mut().expect("it was just added")
@@ -132,12 +141,6 @@ impl Catalogue {
         add("transfers_match_in_order", processes(3), UNEQUAL, groups::transfers_match_in_order);
         add("abort_ends_a_wait", processes(2), A_HOST_EACH, life_cycle::abort_ends_a_wait);
         add("exit_loses_nothing", processes(3), A_HOST_EACH, network::exit_loses_nothing);
-        add(
-            "a_peer_that_has_left_is_named",
-            processes(2),
-            A_HOST_EACH,
-            network::a_peer_that_has_left_is_named,
-        );
     }
 
     fn for_networks(&mut self) {
@@ -189,10 +192,8 @@ impl Catalogue {
             .logs("the hosts are joined by TCP: rank 0 cannot use")
             .logs("no GID at NCCL_IB_GID_INDEX=9");
         self.on_soft_roce("exit_loses_nothing", 2, network::exit_loses_nothing).logs("by RDMA");
-        self.on_soft_roce("a_peer_that_has_left_is_named", 2, network::a_peer_that_has_left_is_named)
-            // Soft-RoCE takes the default of 7 retries to mean no end.
-            .with(&[("NCCL_IB_TIMEOUT", "15"), ("NCCL_IB_RETRY_CNT", "5")])
-            .logs("the peer did not answer");
+        self.on_soft_roce("a_rank_that_has_left_is_named", 2, faults::ending::a_rank_that_has_left_is_named);
+        self.on_soft_roce("kill", 3, faults::death::is_named_and_survived).with_kills = true;
         self.on_soft_roce("too_little_locked_memory", 2, network::too_little_locked_memory);
     }
 

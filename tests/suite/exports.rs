@@ -76,9 +76,7 @@ fn decline_as_documented() -> Result<()> {
         let left_out = ["ncclCommInitRank", "ncclCommInitRankConfig", "ncclGroupStart"];
         for name in names.iter().filter(|name| name.starts_with("nccl") && !left_out.contains(&name.as_str()))
         {
-            // Revoking nothing succeeds.
-            let first = (name == "ncclCommRevoke").into();
-            library.get::<Call>(name.as_bytes())?(first, 0, 0, 0, 0, 0, 0, 0, 0, 0);
+            library.get::<Call>(name.as_bytes())?(0, 0, 0, 0, 0, 0, 0, 0, 0, 0);
             if CStr::from_ptr(last_error(0)).to_str()?
                 == format!("{name}: allfold does not support this call")
             {

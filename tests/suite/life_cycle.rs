@@ -10,7 +10,7 @@ use allfold_harness::Operation;
 use anyhow::Result;
 use nccl::{Comm, code};
 
-use crate::world::{LIBRARY, World, assert_fails};
+use crate::world::{LIBRARY, World, assert_fails, set, state};
 use crate::{ok, raw};
 
 /// A `ncclConfig_t` as a caller of some release has it. What lies past its fields is rubbish.
@@ -38,12 +38,6 @@ impl Config {
     fn as_ptr(&self) -> *const c_void {
         self.0.as_ptr().cast()
     }
-}
-
-fn state(comm: Comm) -> Result<c_int> {
-    let mut state = -1;
-    ok!(ncclCommGetAsyncError(comm, &raw mut state));
-    Ok(state)
 }
 
 fn settle(comm: Comm) -> Result<()> {
@@ -242,8 +236,7 @@ pub fn conflicts_are_named(world: &mut World) -> Result<()> {
         (["Ring", "Tree"], [code::USAGE; 2], "NCCL_ALGO is \"Tree\" on rank 1, but \"Ring\" on rank 0"),
         (["Ring", "Rnig"], [code::REMOTE, code::USAGE], "NCCL_ALGO has \"Rnig\""),
     ] {
-        // SAFETY: the process has one worker, and no init is under way.
-        unsafe { std::env::set_var("NCCL_ALGO", values[rank as usize]) };
+        set("NCCL_ALGO", values[rank as usize]);
         assert_fails(init(2, rank)?, codes[rank as usize], words);
     }
     Ok(())

@@ -5,6 +5,7 @@ mod bad_input;
 mod catalogue;
 mod cluster;
 mod exports;
+mod faults;
 mod groups;
 mod launchers;
 mod life_cycle;

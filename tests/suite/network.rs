@@ -14,7 +14,7 @@ use nccl::{Comm, Id, code};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
 use crate::staged::Staged;
-use crate::world::{LIBRARY, Team, World, assert_fails};
+use crate::world::{LIBRARY, Team, World, assert_fails, set};
 use crate::{ok, raw};
 
 const ALL_TO_ALL: Operation = Operation::Collective(Collective::AllToAll);
@@ -61,11 +61,6 @@ pub fn both_ports_carry_data(world: &mut World) -> Result<()> {
         world,
         [0, 1].map(|nic| format!("/sys/class/infiniband/rxe{nic}/ports/1/hw_counters/rcvd_pkts")),
     )
-}
-
-fn set(name: &str, value: &str) {
-    // SAFETY: the process has one worker, and no init is under way.
-    unsafe { std::env::set_var(name, value) };
 }
 
 /// Every rank makes its own id, and they meet at rank 0 more than once.
@@ -124,31 +119,6 @@ pub fn exit_loses_nothing(world: &mut World) -> Result<()> {
     }
     staged.enqueue()?;
     staged.verify()
-}
-
-/// Rank 1 has destroyed its communicator, so rank 0 has nowhere to send.
-pub fn a_peer_that_has_left_is_named(world: &mut World) -> Result<()> {
-    for was_connected in [false, true] {
-        let team = world.connect()?;
-        if was_connected {
-            world.check_all_reduce(&team)?;
-        }
-        let (comm, rank) = (team.members[0].comm, world.own.start);
-        (rank == 1).then(|| team.clone().destroy()).transpose()?;
-        world.worker.barrier()?;
-        if rank == 0 {
-            let staged = Staged::new(&team, team.case(ALL_TO_ALL, 100_000))?;
-            // A GPU's call has returned by the time that it fails.
-            _ = staged.enqueue();
-            team.members[0].site.synchronize()?;
-            let mut state = 0;
-            ok!(ncclCommGetAsyncError(comm, &raw mut state));
-            assert_fails(state, code::REMOTE, "to rank 1: ");
-            assert!(staged.enqueue().is_err_and(|error| error.to_string().contains("to rank 1: ")));
-            team.destroy()?;
-        }
-    }
-    world.worker.barrier()
 }
 
 fn limit(resource: Resource, most: u64) -> Result<()> {

@@ -1,12 +1,14 @@
 //! A scenario: a test, the machine that it runs on, and how its ranks are started.
 
+use std::fs::File;
 use std::io::ErrorKind;
 use std::process::Command;
 use std::time::Duration;
 
 use allfold::UniqueId;
-use allfold_harness::ranks::{self, Worker};
-use anyhow::{Result, bail, ensure};
+use allfold_control::health::Record;
+use allfold_harness::ranks::{self, Ending, Worker};
+use anyhow::{Context, Result, bail, ensure};
 use emulator::Machine;
 use libtest_mimic::Trial;
 
@@ -80,6 +82,10 @@ pub struct Scenario {
     pub hosts: Option<(Network, &'static [usize])>,
     /// What the ranks must have logged.
     pub words: Vec<&'static str>,
+    /// Whether a process may be killed.
+    pub with_kills: bool,
+    /// How often it is launched, each time with the next seed.
+    pub rounds: u64,
     pub test: fn(&mut World) -> Result<()>,
 }
 
@@ -147,19 +153,25 @@ impl Scenario {
             Some(Network::Namespaces(_)) => means.namespaces,
             _ => true,
         };
-        let trial = Trial::test(self.name(), move || Ok(self.launch(means.gpus)?));
+        let (name, mut seeds) = (self.name(), seed()..seed() + self.rounds);
+        let launch =
+            move |seed| self.launch(means.gpus, seed).with_context(|| format!("ALLFOLD_TEST_SEED={seed}"));
+        let trial = Trial::test(name, move || {
+            Ok(seeds.try_for_each(launch).map_err(|error| format!("{error:#}"))?)
+        });
         trial.with_ignored_flag(lacks_gpus || !has_network)
     }
 
-    fn launch(&self, real_gpus: usize) -> Result<()> {
+    fn launch(&self, real_gpus: usize, seed: u64) -> Result<()> {
         let (gpus, emulation) = match &self.on {
             On::Host => (0, Vec::new()),
             On::Gpu => (real_gpus, Vec::new()),
-            On::Emulated(_, machine) => (machine.gpus(), emulation(machine.clone())?),
+            On::Emulated(_, machine) => (machine.gpus(), emulation(machine.clone(), seed)?),
         };
         ensure!(gpus >= self.gpus, "the trial needs {} GPUs, and there are {gpus}", self.gpus);
         // Many scenarios provoke messages, so these are shown only with a failure.
         let messages = tempfile::NamedTempFile::new()?;
+        let folder = tempfile::tempdir()?;
         let cluster = match self.hosts {
             Some((Network::Namespaces(wiring), hosts)) => {
                 Some(Cluster::new(wiring, hosts.iter().max().unwrap_or(&0) + 1)?)
@@ -175,6 +187,7 @@ impl Scenario {
             if !self.words.is_empty() {
                 command.env("NCCL_DEBUG", "INFO").stdout(messages.as_file().try_clone()?);
             }
+            command.env("TMPDIR", folder.path()).env("ALLFOLD_TEST_SEED", seed.to_string());
             command.arg(self.name()).envs(self.variables.iter().copied());
             if gpus == 0 || (self.with_host_ranks && process % 2 == 1) {
                 command.env("CUDA_VISIBLE_DEVICES", "");
@@ -187,11 +200,22 @@ impl Scenario {
         let id = cluster
             .as_ref()
             .map_or_else(|| UniqueId::fresh(false), |it| UniqueId::at("the cluster", &it.door()))?;
-        let outcome = ranks::launch(id, commands, self.start.threads, TIME_LIMIT);
+        let outcome = ranks::launch(
+            id,
+            commands,
+            self.start.threads,
+            Ending { limit: TIME_LIMIT, with_kills: self.with_kills },
+        );
         let text = std::fs::read_to_string(&messages)?;
         outcome.or_else(|error| bail!("{error}\n{text}"))?;
         let missing: Vec<_> = self.words.iter().filter(|&words| !text.contains(words)).collect();
         ensure!(missing.is_empty(), "expected {missing:?} in\n{text}");
+        for entry in folder.path().read_dir()? {
+            let path = entry?.path();
+            File::open(&path)
+                .and_then(Record::read)
+                .with_context(|| format!("{} was left", path.display()))?;
+        }
         Ok(())
     }
 
@@ -212,7 +236,7 @@ impl Scenario {
 }
 
 /// The variables with which a process loads the emulator in place of NVIDIA's libraries.
-fn emulation(mut machine: Machine) -> Result<Vec<(&'static str, String)>> {
+fn emulation(mut machine: Machine, seed: u64) -> Result<Vec<(&'static str, String)>> {
     // Cargo leaves it beside the test.
     let emulator = std::env::current_exe()?.with_file_name("libemulator.so");
     let folder = emulator.with_extension("links");
@@ -223,7 +247,7 @@ fn emulation(mut machine: Machine) -> Result<Vec<(&'static str, String)>> {
             _ => {}
         }
     }
-    machine.seed = seed();
+    machine.seed = seed;
     // With small links, the smaller calls of emulation still use each slot many times.
     let links = ("NCCL_BUFFSIZE", "16384".into());
     Ok(vec![machine.variable(), ("LD_LIBRARY_PATH", folder.display().to_string()), links])

@@ -65,13 +65,26 @@ impl Staged {
 
     /// The output must be right, and every other byte unchanged.
     pub fn verify(&self) -> Result<()> {
+        self.inspect(true)
+    }
+
+    /// For a call that has failed. The output may hold anything.
+    pub fn verify_guards(&self) -> Result<()> {
+        self.inspect(false)
+    }
+
+    fn inspect(&self, has_ended: bool) -> Result<()> {
         for Share { member, regions, output, .. } in &self.shares {
             let Member { rank, site, .. } = member;
             for (index, Region { buffer, before }) in regions.iter().enumerate() {
                 let mut after = site.read(buffer, 0, before.len())?;
                 if index == regions.len() - 1 {
                     let wrong = self.case.wrong(*rank, &after[output.clone()]);
-                    ensure!(wrong == 0, "{wrong} wrong elements on rank {rank} in {:?}", self.case);
+                    ensure!(
+                        wrong == 0 || !has_ended,
+                        "{wrong} wrong elements on rank {rank} in {:?}",
+                        self.case
+                    );
                     after[output.clone()].copy_from_slice(&before[output.clone()]);
                 }
                 ensure!(after == *before, "rank {rank} wrote outside its output in {:?}", self.case);

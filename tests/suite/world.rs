@@ -53,6 +53,18 @@ pub fn assert_fails(result: c_int, code: c_int, words: &str) {
     assert!(message.contains(words), "expected {words:?} in {message:?}");
 }
 
+/// What `ncclCommGetAsyncError` gives.
+pub fn state(comm: Comm) -> Result<c_int> {
+    let mut state = -1;
+    ok!(ncclCommGetAsyncError(comm, &raw mut state));
+    Ok(state)
+}
+
+pub fn set(name: &str, value: &str) {
+    // SAFETY: the process has one worker, and no init is under way.
+    unsafe { std::env::set_var(name, value) };
+}
+
 /// Captures what `enqueue` puts on the site's stream.
 pub fn capture(site: &Site, enqueue: impl FnOnce() -> Result<()>) -> Result<Graph> {
     let (context, stream) = site.gpu().context("a GPU")?;

@@ -1,7 +1,7 @@
 //! The word that ends a rank's waits.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
 
 use allfold_cuda::Context;
 use memmap2::{MmapOptions, MmapRaw};
@@ -10,43 +10,37 @@ use crate::Error;
 use crate::shm::HostView;
 
 /// It has a page of host memory to itself, so that kernels can read it and raising it is a plain
-/// store, which nothing in the driver can hold up.
+/// store, which nothing in the driver can hold up. An executor that gives up a wait sets the next word.
 #[derive(Clone, Debug)]
 pub struct AbortWord {
     page: Arc<MmapRaw>,
-    failure: Arc<OnceLock<String>>,
 }
 
 impl AbortWord {
     pub fn new() -> std::io::Result<Self> {
-        let page = Arc::new(MmapOptions::new().len(size_of::<u64>()).map_anon()?.into());
-        Ok(Self { page, failure: Arc::default() })
+        Ok(Self { page: Arc::new(MmapOptions::new().len(size_of::<[u64; 2]>()).map_anon()?.into()) })
     }
 
-    fn word(&self) -> &AtomicU64 {
+    fn words(&self) -> &[AtomicU64; 2] {
         // SAFETY: the page is aligned, lives as long as `self`, and is only accessed atomically.
-        unsafe { AtomicU64::from_ptr(self.page.as_mut_ptr().cast()) }
+        unsafe { &*self.page.as_ptr().cast() }
     }
 
     pub fn raise(&self) {
-        self.word().store(1, Ordering::Release);
-    }
-
-    /// Raises the word and logs why, unless it is raised already.
-    pub fn fail(&self, reason: String) {
-        if !self.is_raised() && self.failure.set(reason.clone()).is_ok() {
-            log::error!("{reason}");
-        }
-        self.raise();
-    }
-
-    /// Why the word was raised, unless the user did that.
-    pub fn failure(&self) -> Option<&str> {
-        self.failure.get().map(String::as_str)
+        self.words()[0].store(1, Ordering::Release);
     }
 
     pub fn is_raised(&self) -> bool {
-        self.word().load(Ordering::Acquire) != 0
+        self.words()[0].load(Ordering::Acquire) != 0
+    }
+
+    /// Notes that a call has been given up halfway.
+    pub fn interrupt(&self) {
+        self.words()[1].store(1, Ordering::Release);
+    }
+
+    pub fn has_interrupted(&self) -> bool {
+        self.words()[1].load(Ordering::Acquire) != 0
     }
 
     /// The word as a context's kernels see it.

@@ -1,12 +1,16 @@
-//! The ways to a communicator: joining with an id, and splitting another.
+//! The way to a communicator: joining with an id.
+
+use std::sync::Arc;
 
 use allfold_control::{Launcher, Rendezvous, UniqueId};
 use allfold_cuda::{Context, Device, relax_capture_mode};
-use allfold_transports::AbortWord;
 
-use crate::communicator::{Communicator, Rank};
+use crate::brake::{AbortHandle, Brake};
+use crate::communicator::Communicator;
 use crate::connect::connect;
-use crate::error::{ErrorKind, Result, ensure};
+use crate::error::{Error, ErrorKind, Result, ensure};
+use crate::settings::FailureSettings;
+use crate::split::{Growth, Parent};
 
 /// A kernel has a thread for each port, and an inbox grows with the number of peers.
 const MOST_RANKS: usize = 128;
@@ -38,30 +42,30 @@ impl Location {
     }
 }
 
-/// Aborts one rank, from any thread and with no help from its peers.
-#[derive(Clone, Debug)]
-pub struct AbortHandle(pub(crate) AbortWord);
-
-impl AbortHandle {
-    /// Ends the rank's init and its waits, and fails its later calls. Output under way stays unfinished.
-    pub fn abort(&self) {
-        self.0.raise();
-    }
-}
-
 /// A rank that is about to join a communicator.
 pub struct Builder {
-    ids: Vec<UniqueId>,
+    pub(crate) ids: Vec<UniqueId>,
     pub(crate) rank: usize,
     pub(crate) ranks: usize,
     pub(crate) context: Option<Context>,
     pub(crate) max_ctas: Option<usize>,
-    pub(crate) abort: AbortWord,
+    pub(crate) brake: Arc<Brake>,
+    pub(crate) parent: Option<Parent>,
+    pub(crate) growth: Option<Growth>,
 }
 
 impl Builder {
     /// A GPU rank uses the calling thread's CUDA context if that is on its GPU, else the primary one.
     pub fn new(id: UniqueId, rank: usize, ranks: usize, location: Location) -> Result<Self> {
+        Self::in_context(id, rank, ranks, location.context()?)
+    }
+
+    pub(crate) fn in_context(
+        id: UniqueId,
+        rank: usize,
+        ranks: usize,
+        context: Option<Context>,
+    ) -> Result<Self> {
         // C callers pass signed numbers.
         ensure!(
             (1..=MOST_RANKS).contains(&ranks),
@@ -74,9 +78,11 @@ impl Builder {
             ids: vec![id],
             rank,
             ranks,
-            context: location.context()?,
+            context,
             max_ctas: None,
-            abort: AbortWord::new()?,
+            brake: Brake::new()?,
+            parent: None,
+            growth: None,
         })
     }
 
@@ -108,72 +114,35 @@ impl Builder {
 
     /// A handle that aborts the join, and the communicator after it.
     pub fn abort_handle(&self) -> AbortHandle {
-        AbortHandle(self.abort.clone())
+        AbortHandle(self.brake.clone())
     }
 
     /// Waits for the other ranks and connects to them. Ranks of one process each need a thread for this.
-    pub fn join(self) -> Result<Communicator> {
-        self.join_unless(&|| self.abort.is_raised())
+    pub fn join(mut self) -> Result<Communicator> {
+        if let Some(growth) = self.growth.take() {
+            self.ids = vec![growth.share_id(&self)?];
+        }
+        self.meet(&self.ids, self.ranks, |meeting| {
+            relax_capture_mode(|| connect(&self, meeting)).map(|rank| Communicator(rank.into()))
+        })
     }
 
-    fn join_unless(&self, aborted: &dyn Fn() -> bool) -> Result<Communicator> {
-        let mut meeting = Rendezvous::join(&self.ids, self.rank, self.ranks, aborted)?;
-        let connected = relax_capture_mode(|| connect(self, &mut meeting));
-        connected
-            .map(|rank| Communicator(rank.into()))
-            .inspect_err(|error| meeting.give_up(error.to_string()))
-    }
-}
-
-/// A rank's part in [`Communicator::split`].
-pub struct Split {
-    /// The rank among all that split. It becomes the rank in the new communicator.
-    builder: Builder,
-    parent: AbortWord,
-    colour: Option<u32>,
-    key: i32,
-}
-
-impl Split {
-    pub(crate) fn new(parent: &Rank, number: u64, colour: Option<u32>, key: i32) -> Result<Self> {
-        let Rank { rank, ranks, context, max_ctas, .. } = *parent;
-        let builder = Builder {
-            ids: vec![parent.id.numbered(number)?],
-            rank,
-            ranks,
-            context,
-            max_ctas,
-            abort: AbortWord::new()?,
-        };
-        Ok(Self { builder, parent: parent.abort.clone(), colour, key })
-    }
-
-    /// Replaces the cap that the parent got from [`Builder::max_ctas`].
-    pub fn max_ctas(self, ctas: std::num::NonZeroUsize) -> Self {
-        Self { builder: self.builder.max_ctas(ctas), ..self }
-    }
-
-    /// A handle that aborts the split, and the new communicator after it. Aborting the parent ends the split too.
-    pub fn abort_handle(&self) -> AbortHandle {
-        self.builder.abort_handle()
-    }
-
-    /// Waits for the parent's other ranks, and then connects to those of the same colour.
-    pub fn join(self) -> Result<Option<Communicator>> {
-        let Self { builder, parent, colour, key } = self;
-        let own = builder.abort.clone();
-        let aborted = || own.is_raised() || parent.is_raised();
-        let mut meeting = Rendezvous::join(&builder.ids, builder.rank, builder.ranks, &aborted)?;
-        // Any rank may turn out to be the first of its colour, at whose process its fellows then meet.
-        let choices = meeting.all_gather((colour, key, meeting.new_id()?))?;
-        drop(meeting);
-        let mut fellows: Vec<_> = (0..choices.len()).filter(|&rank| choices[rank].0 == colour).collect();
-        fellows.sort_by_key(|&rank| choices[rank].1);
-        let Some(rank) = colour.and(fellows.iter().position(|&rank| rank == builder.rank)) else {
-            return Ok(None);
-        };
-        Builder { ids: vec![choices[fellows[0]].2], rank, ranks: fellows.len(), ..builder }
-            .join_unless(&aborted)
-            .map(Some)
+    /// Runs `agenda` once the ranks have met. If it fails, the others hear why.
+    pub(crate) fn meet<T>(
+        &self,
+        ids: &[UniqueId],
+        ranks: usize,
+        agenda: impl FnOnce(&mut Rendezvous) -> Result<T>,
+    ) -> Result<T> {
+        let has_met = std::cell::Cell::new(false);
+        let check =
+            || self.brake.check().and(self.parent.as_ref().map_or(Ok(()), |it| it.check(has_met.get())));
+        // A meeting that fails because of what stops the rank has less to say about it.
+        let explain = |error: Error| check().err().unwrap_or(error);
+        let (deadline, aborted) = (Some(FailureSettings::init_timeout()), || check().is_err());
+        let mut meeting = Rendezvous::join(ids, self.rank, ranks, deadline, &aborted)
+            .map_err(|error| explain(error.into()))?;
+        has_met.set(true);
+        agenda(&mut meeting).map_err(explain).inspect_err(|error| meeting.give_up(error.to_string()))
     }
 }

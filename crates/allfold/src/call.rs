@@ -3,6 +3,7 @@
 use std::ffi::c_void;
 use std::ptr::{null, null_mut};
 
+use allfold_control::health::Queue;
 use allfold_cuda::{Context, Stream};
 use allfold_exec::{Arithmetic, DataType, Reduction};
 use allfold_plan::Collective;
@@ -10,6 +11,7 @@ use allfold_transports::Direction;
 
 use crate::communicator::Rank;
 use crate::error::{ErrorKind, Result, ensure};
+use crate::signature;
 
 /// One operation on raw buffers. It sums and uses the default stream unless told otherwise.
 #[derive(Clone, Copy, Debug)]
@@ -41,9 +43,28 @@ pub(crate) struct Work {
     pub stream: Stream,
     /// The id of the capture that the stream is part of.
     pub capture: Option<u64>,
+    /// There is nothing to do, but the other ranks must make the call too.
+    pub is_void: bool,
+    pub signature: u64,
+    /// From the journal: the same on all ranks whose calls have matched so far.
+    pub label: u64,
 }
 
 impl Work {
+    /// Writes the work of a rank into its journal, in the order in which it will run.
+    pub fn record(works: &mut [Self], rank: &Rank) {
+        let mut journal = rank.health.journal();
+        for work in works {
+            let queue = match work.queue() {
+                None => Queue::Collectives,
+                Some((peer, _)) if peer == rank.rank => continue,
+                Some((peer, Direction::Send)) => Queue::SendsTo(peer),
+                Some((peer, Direction::Receive)) => Queue::ReceivesFrom(peer),
+            };
+            work.label = journal.add(queue, work.signature, work.capture.is_some());
+        }
+    }
+
     /// The peer and direction of a send or receive. Calls with the same queue run one after another.
     pub fn queue(&self) -> Option<(usize, Direction)> {
         match self.operation {
@@ -97,13 +118,11 @@ impl Call {
         Self { stream, ..self }
     }
 
-    /// Returns `None` if there is nothing to do.
-    ///
     /// # Safety
     /// The stream must be alive for as long as the work.
-    pub(crate) unsafe fn check(&self, rank: &Rank) -> Result<Option<Work>> {
+    pub(crate) unsafe fn check(&self, rank: &Rank) -> Result<Work> {
         let Self { operation, input, output, count, data_type, reduction, .. } = *self;
-        rank.check_not_aborted()?;
+        rank.brake.check()?;
         let ranks = rank.ranks;
         let (named, parts, collective) = match operation {
             Operation::Collective(it) => {
@@ -139,7 +158,21 @@ impl Call {
         let arithmetic = reduces.then(|| Arithmetic::new(data_type, reduction, ranks));
         // SAFETY: the caller vouches for the stream.
         let stream = unsafe { Stream::from_raw(self.stream) };
-        let mut work = Work { operation, input, output, bytes, arithmetic, stream, capture: None };
+        let in_place_alone = ranks == 1 && input == output && !arithmetic.is_some_and(|it| it.scales_input());
+        let is_void = collective.is_some() && (bytes == 0 || in_place_alone);
+        let signature = collective.map_or(bytes as u64, |it| signature::of(it, count, data_type, reduction));
+        let mut work = Work {
+            operation,
+            input,
+            output,
+            bytes,
+            arithmetic,
+            stream,
+            capture: None,
+            is_void,
+            signature,
+            label: 0,
+        };
         if let Some(context) = rank.context {
             let _entered = context.enter()?;
             work.capture = stream.capture()?.map(|capture| capture.id);
@@ -149,8 +182,7 @@ impl Call {
                 used().try_for_each(|buffer| buffer.check_reachable(context))?;
             }
         }
-        let in_place_alone = ranks == 1 && input == output && !arithmetic.is_some_and(|it| it.scales_input());
-        Ok((collective.is_none() || (bytes > 0 && !in_place_alone)).then_some(work))
+        Ok(work)
     }
 }
 

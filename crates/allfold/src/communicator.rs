@@ -1,18 +1,20 @@
 //! One rank of a communicator.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
 use allfold_control::UniqueId;
+use allfold_control::health::Health;
 use allfold_cuda::{Context, relax_capture_mode};
 use allfold_exec::gpu::Events;
-use allfold_transports::AbortWord;
 use allfold_transports::net::Waker;
 
-use crate::error::{ErrorKind, Result};
+use crate::brake::Brake;
+use crate::error::{Result, ensure};
 use crate::schedule::{self, Engine};
+use crate::split::Doors;
 use crate::tuning::Tuning;
-use crate::{AbortHandle, Call, Location, Split};
+use crate::{AbortHandle, Call, Location};
 
 /// This rank's place among the ranks that joined with one [`UniqueId`].
 ///
@@ -21,8 +23,9 @@ use crate::{AbortHandle, Call, Location, Split};
 pub struct Communicator(pub(crate) Arc<Rank>);
 
 pub(crate) struct Rank {
-    /// Made by rank 0 for this communicator alone. Splits meet at its door.
+    /// Made by rank 0 for this communicator alone.
     pub id: UniqueId,
+    pub doors: Doors,
     pub rank: usize,
     pub ranks: usize,
     pub context: Option<Context>,
@@ -31,9 +34,9 @@ pub(crate) struct Rank {
     /// The most blocks in one kernel.
     pub ctas: usize,
     pub tuning: Tuning,
-    pub abort: AbortWord,
+    pub brake: Arc<Brake>,
+    pub health: Arc<Health>,
     pub waker: Waker,
-    pub splits: AtomicU64,
     pub events: Option<Arc<Events>>,
     pub engine: Mutex<Engine>,
 }
@@ -61,7 +64,7 @@ impl Communicator {
     /// them until the call has run. The same goes for the scalar of [`crate::Reduction::ScaledSumAt`].
     pub unsafe fn enqueue(&self, call: &Call) -> Result<()> {
         // SAFETY: the caller vouches for the stream and the buffers.
-        unsafe { call.check(&self.0)?.map_or(Ok(()), |work| schedule::run_alone(&self.0, work)) }
+        unsafe { schedule::run_alone(&self.0, call.check(&self.0)?) }
     }
 
     /// Waits until this rank's calls have run.
@@ -69,36 +72,33 @@ impl Communicator {
         if let Some(events) = &self.0.events {
             relax_capture_mode(|| events.latest.synchronize())?;
         }
-        self.0.check_not_aborted()
+        self.check()
     }
 
-    /// Gives the error with which later calls would fail: an abort, or a lost connection. It never waits.
+    /// Gives the error with which later calls would fail: an abort, or the first fault of any rank. It never waits.
     pub fn check(&self) -> Result<()> {
-        self.0.check_not_aborted()
+        self.0.brake.check()
     }
 
-    /// Prepares a split, which every rank must do in the same order. Ranks of one colour form a new
-    /// communicator, ordered by key and then by rank. A rank with no colour joins none.
-    pub fn split(&self, colour: Option<u32>, key: i32) -> Result<Split> {
-        self.0.check_not_aborted()?;
-        let number = self.0.splits.fetch_add(1, Ordering::Relaxed);
-        Split::new(&self.0, number, colour, key)
+    /// The ranks that are known to have died, exited or dropped the communicator, ascending.
+    pub fn lost_ranks(&self) -> Vec<usize> {
+        self.0.health.lost()
+    }
+
+    /// Ends this rank's waits and fails its later calls, as an abort does, but it can still split and shrink.
+    pub fn revoke(&self) -> Result<()> {
+        ensure!(self.0.brake.revoke(), Argument, "the communicator was revoked before");
+        Ok(())
     }
 
     /// A handle that aborts this rank.
     pub fn abort_handle(&self) -> AbortHandle {
-        AbortHandle(self.0.abort.clone())
+        AbortHandle(self.0.brake.clone())
     }
 }
 
-impl Rank {
-    pub fn check_not_aborted(&self) -> Result<()> {
-        if !self.abort.is_raised() {
-            return Ok(());
-        }
-        Err(self
-            .abort
-            .failure()
-            .map_or(allfold_control::Error::Aborted.into(), |why| ErrorKind::Peer.error(why)))
+impl Drop for Rank {
+    fn drop(&mut self) {
+        self.brake.dropped.store(true, Ordering::Release);
     }
 }

@@ -2,7 +2,8 @@
 
 use std::sync::{Arc, Mutex};
 
-use allfold_control::Rendezvous;
+use allfold_control::health::{Options, Process, Roster, Watch};
+use allfold_control::{Mailbox, Rendezvous};
 use allfold_cuda::OwnedStream;
 use allfold_exec::cpu;
 use allfold_exec::gpu::{self, Events, Launch, Order};
@@ -18,25 +19,36 @@ use crate::network::Networking;
 use crate::routing::Routing;
 use crate::schedule::{Engine, GpuEngine};
 use crate::settings::{NetworkSettings, Settings};
+use crate::signature;
+use crate::split::Doors;
 use crate::survey::Survey;
 use crate::tuning::{Findings, Tuning};
 
 pub fn connect(builder: &Builder, meeting: &mut Rendezvous) -> Result<Rank> {
-    let Builder { rank, ranks, context, max_ctas, ref abort, .. } = *builder;
+    let Builder { rank, ranks, context, max_ctas, ref brake, .. } = *builder;
+    let abort = &brake.word;
     let mut settings = Settings::from_environment()?;
     settings.max_ctas = settings.max_ctas.or(max_ctas);
     let survey = Survey::take(context)?;
     let profile = Profile::new(meeting.scope(), context.map(Gpu::of).transpose()?, settings.clone());
-    // The id that the ranks have joined with may be used again, so the communicator gets one of its own.
-    let id = (rank == 0).then(|| meeting.new_id()).transpose()?;
-    let (ids, profiles): (Vec<_>, Vec<_>) = meeting.all_gather((id, profile))?.into_iter().unzip();
-    let (id, hosts) = (ids[0].expect("rank 0 has made one"), agreement::hosts(&profiles));
+    // The id that the ranks have joined with may be used again, so the communicator gets its own.
+    let mailbox = Mailbox::open(meeting.is_networked())?;
+    let card = (meeting.new_id()?, profile, Process::this(rank), mailbox.contact().clone());
+    let (ids, profiles, processes, contacts): (Vec<_>, Vec<_>, _, _) =
+        meeting.all_gather(card)?.into_iter().collect();
+    let (id, hosts) = (ids[0], agreement::hosts(&profiles));
     let agreement = Agreement::reach(&profiles)?;
     let layout = links::layout(&agreement);
 
     let estate = Estate::of(id);
     // Whatever is allocated goes to the estate, even if init fails.
     let mut holdings = estate.holdings();
+    let failure = settings.failure.agree(profiles.iter().map(|profile| &profile.settings.failure));
+    let (describe, host_timeout) = (signature::describe, failure.host_timeout());
+    let options = Options { describe, timeout: failure.timeout, host_timeout, records: failure.records };
+    let roster = Roster { job: format!("{id:?}"), processes, contacts };
+    let health =
+        Arc::clone(holdings.watch.insert(Watch::start(rank, roster, mailbox, options, brake.clone())?));
     let _entered = context.map(|context| context.enter()).transpose()?;
     let gpu = context.map(|context| OwnedStream::new(context).map(|stream| (context, stream))).transpose()?;
     let gpu = gpu.as_ref().map(|(context, stream)| (*context, **stream));
@@ -60,7 +72,7 @@ pub fn connect(builder: &Builder, meeting: &mut Rendezvous) -> Result<Rank> {
         Findings { rank, survey: &survey, profiles: &profiles, agreement, layout: layout.clone(), fabric };
     let tuning = Tuning::agree(findings, meeting)?;
     holdings.pumps =
-        uplink.map(|it| it.start(&tuning.wide_peers(), abort, &mut routes, meeting)).transpose()?;
+        uplink.map(|it| it.start(&tuning.wide_peers(), abort, &health, &mut routes, meeting)).transpose()?;
     let ports = layout.ports(&routes);
 
     let engine = match gpu {
@@ -72,6 +84,7 @@ pub fn connect(builder: &Builder, meeting: &mut Rendezvous) -> Result<Rank> {
                 .insert(gpu::Executor::new(context, rank, &ports, abort, stream)?.into())
                 .clone();
             let events = holdings.events.insert(Events::new(context)?.into()).clone();
+            _ = brake.events.set(Arc::downgrade(&events));
             let order = Order::new(events, settings.orders_graphs);
             Engine::Gpu(Box::new(GpuEngine {
                 executor,
@@ -88,7 +101,8 @@ pub fn connect(builder: &Builder, meeting: &mut Rendezvous) -> Result<Rank> {
             warn_of_sharing(agreement.sharers);
         }
     }
-    // No rank's init ends before all are ready, and all that init has to say is in the log.
+    meeting.wait_for(|| health.await_post())?;
+    // No rank's init ends before all are ready and watched, and all that init has to say is in the log.
     meeting.all_gather(())?;
 
     Ok(Rank {
@@ -99,9 +113,10 @@ pub fn connect(builder: &Builder, meeting: &mut Rendezvous) -> Result<Rank> {
         max_ctas,
         ctas: agreement.ctas,
         tuning,
-        abort: abort.clone(),
+        brake: brake.clone(),
+        health,
+        doors: Doors::new(ids),
         waker: holdings.pumps.as_ref().map(Pumps::waker).unwrap_or_default(),
-        splits: 0.into(),
         events: holdings.events.as_ref().map(Arc::clone),
         engine: Mutex::new(engine),
     })

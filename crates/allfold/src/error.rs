@@ -1,5 +1,6 @@
 //! The one error type, and the kind that each lower layer's failure has.
 
+use allfold_control::health::{Fault, Kind};
 use allfold_control::protocol::Failure;
 use allfold_exec::gpu;
 
@@ -12,6 +13,8 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub struct Error {
     kind: ErrorKind,
     text: String,
+    ranks: Vec<usize>,
+    is_logged: bool,
 }
 
 /// Where the cause of an [`Error`] lies.
@@ -28,8 +31,14 @@ pub enum ErrorKind {
     System,
     /// In another rank.
     Peer,
+    /// In calls of different ranks that do not match.
+    Mismatch,
+    /// A rank was later than `ALLFOLD_TIMEOUT` allows, or did not come to init.
+    Timeout,
     /// The communicator was aborted.
     Aborted,
+    /// The communicator was revoked.
+    Revoked,
 }
 
 impl Error {
@@ -37,11 +46,26 @@ impl Error {
     pub fn kind(&self) -> ErrorKind {
         self.kind
     }
+
+    /// The ranks that the error blames, such as those that have died or differ. Often there are none.
+    pub fn ranks(&self) -> &[usize] {
+        &self.ranks
+    }
+
+    /// Whether the log has had this error, when the communicator failed.
+    #[doc(hidden)]
+    pub fn is_logged(&self) -> bool {
+        self.is_logged
+    }
+
+    pub(crate) fn blaming(self, ranks: Vec<usize>) -> Self {
+        Self { ranks, ..self }
+    }
 }
 
 impl ErrorKind {
     pub(crate) fn error(self, text: impl ToString) -> Error {
-        Error { kind: self, text: text.to_string() }
+        Error { kind: self, text: text.to_string(), ranks: Vec::new(), is_logged: false }
     }
 }
 
@@ -60,6 +84,17 @@ impl From<std::io::Error> for Error {
         // The lower layers report a bad setting in this way.
         let is_setting = error.kind() == std::io::ErrorKind::InvalidInput && error.raw_os_error().is_none();
         if is_setting { ErrorKind::Usage } else { ErrorKind::System }.error(allfold_control::explain(&error))
+    }
+}
+
+impl From<&Fault> for Error {
+    fn from(fault: &Fault) -> Self {
+        let kind = match fault.kind {
+            Kind::Different => ErrorKind::Mismatch,
+            Kind::Dead | Kind::Unreachable | Kind::Left | Kind::Broken => ErrorKind::Peer,
+            Kind::Frozen | Kind::Late | Kind::Stalled => ErrorKind::Timeout,
+        };
+        Self { kind, text: fault.text.clone(), ranks: fault.ranks.clone(), is_logged: true }
     }
 }
 
@@ -91,13 +126,14 @@ impl From<gpu::Error> for Error {
 impl From<allfold_control::Error> for Error {
     fn from(error: allfold_control::Error) -> Self {
         use allfold_control::Error::*;
-        let kind = match error {
-            Aborted => ErrorKind::Aborted,
-            ForeignId => ErrorKind::Argument,
-            Failed(Failure::Conflict(_)) => ErrorKind::Usage,
-            Failed(Failure::Peer { .. }) => ErrorKind::Peer,
+        let (kind, ranks) = match error {
+            Aborted => (ErrorKind::Aborted, Vec::new()),
+            ForeignId => (ErrorKind::Argument, Vec::new()),
+            Failed(Failure::Conflict(_)) => (ErrorKind::Usage, Vec::new()),
+            Failed(Failure::Peer { rank, .. }) => (ErrorKind::Peer, vec![rank]),
+            Failed(Failure::Overdue { ref ranks, .. }) => (ErrorKind::Timeout, ranks.clone()),
             System(error) => return error.into(),
         };
-        kind.error(error)
+        kind.error(error).blaming(ranks)
     }
 }

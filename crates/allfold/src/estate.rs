@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, Weak, mpsc};
 use std::time::Duration;
 
 use allfold_control::UniqueId;
+use allfold_control::health::Watch;
 use allfold_cuda::relax_capture_mode;
 use allfold_exec::gpu::{Events, Executor};
 use allfold_transports::net::Pumps;
@@ -23,6 +24,8 @@ const PATIENCE: Duration = Duration::from_millis(500);
 pub struct Holdings {
     pub events: Option<Arc<Events>>,
     pub pumps: Option<Pumps>,
+    /// Declared after the pumps, so that its farewell follows the rank's last data.
+    pub watch: Option<Watch>,
     pub executor: Option<Arc<Executor>>,
     pub peers: Vec<PeerArena>,
     pub arena: Option<Arc<Arena>>,

@@ -27,6 +27,7 @@
 #![warn(missing_docs)]
 
 mod agreement;
+mod brake;
 mod builder;
 mod call;
 mod communicator;
@@ -40,6 +41,8 @@ mod programs;
 mod routing;
 mod schedule;
 mod settings;
+mod signature;
+mod split;
 mod survey;
 mod tuning;
 
@@ -47,9 +50,11 @@ pub use allfold_control::UniqueId;
 pub use allfold_exec::{DataType, Reduction};
 pub use allfold_plan::Collective;
 
-pub use builder::{AbortHandle, Builder, Location, Split};
+pub use brake::AbortHandle;
+pub use builder::{Builder, Location};
 pub use call::Call;
 pub use communicator::Communicator;
 pub use error::{Error, ErrorKind, Result};
 pub use memory::Memory;
 pub use schedule::Group;
+pub use split::Split;

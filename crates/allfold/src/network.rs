@@ -1,7 +1,9 @@
 //! Decides how the hosts are joined, and starts a rank's pumps. RDMA is used if every rank has it.
 
 use std::io;
+use std::sync::Arc;
 
+use allfold_control::health::Health;
 use allfold_control::{Interface, Mailbox, Rendezvous, best_interfaces};
 use allfold_cuda::{Context, Stream};
 use allfold_transports::net::rdma::{self, Port};
@@ -140,6 +142,7 @@ impl Uplink<'_> {
         self,
         wide: &[bool],
         abort: &AbortWord,
+        health: &Arc<Health>,
         routes: &mut [Route],
         meeting: &mut Rendezvous,
     ) -> Result<Pumps> {
@@ -154,7 +157,7 @@ impl Uplink<'_> {
         let mailboxes = (0..stripes).map(|_| Mailbox::open(true)).collect::<io::Result<Vec<_>>>()?;
         let contacts =
             meeting.all_gather(mailboxes.iter().map(Mailbox::contact).cloned().collect::<Vec<_>>())?;
-        let mut pumps = Pumps::new(rank, buffers, abort);
+        let mut pumps = Pumps::new(rank, buffers, abort, health);
         for (number, (wire, mailbox)) in wires.into_iter().zip(mailboxes).enumerate() {
             let stripe =
                 Stripe { wire, mailbox, contacts: contacts.iter().map(|it| it[number].clone()).collect() };

@@ -3,7 +3,10 @@
 mod bench;
 mod doctor;
 mod simulate;
+mod status;
 mod topo;
+
+use std::process::ExitCode;
 
 use clap::Parser;
 
@@ -15,24 +18,25 @@ enum Command {
     Bench(bench::Options),
     /// Check this host by moving real bytes, and give a remedy for each fault
     Doctor(doctor::Options),
+    /// Say who is late, dead or different, in running jobs or from flight records
+    Status(status::Options),
     /// Describe a machine: its devices, the paths between its GPUs, their nearest NICs, rings and trees
     Topo(topo::Options),
     /// Predict the time of a collective on a cluster, and the algorithm that allfold would choose
     Simulate(simulate::Options),
 }
 
-fn main() -> std::process::ExitCode {
+fn main() -> ExitCode {
+    let succeed = |()| ExitCode::SUCCESS;
     let outcome = match Command::parse() {
-        Command::Bench(options) => bench::run(&options),
-        Command::Doctor(options) => return doctor::run(&options),
-        Command::Topo(options) => topo::run(&options),
-        Command::Simulate(options) => simulate::run(&options),
+        Command::Bench(options) => bench::run(&options).map(succeed),
+        Command::Doctor(options) => Ok(doctor::run(&options)),
+        Command::Status(options) => status::run(&options),
+        Command::Topo(options) => topo::run(&options).map(succeed),
+        Command::Simulate(options) => simulate::run(&options).map(succeed),
     };
-    outcome.map_or_else(
-        |error| {
-            eprintln!("allfold: {error:#}");
-            std::process::ExitCode::FAILURE
-        },
-        |()| std::process::ExitCode::SUCCESS,
-    )
+    outcome.unwrap_or_else(|error| {
+        eprintln!("allfold: {error:#}");
+        ExitCode::FAILURE
+    })
 }

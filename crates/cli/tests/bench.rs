@@ -125,6 +125,7 @@ fn mpirun_gives_the_ranks() {
         let report: Value =
             serde_json::from_str(&succeed(&mut mpirun(contexts, "--json --sizes 1M"))).unwrap();
         assert_eq!(report["ranks"], 3);
+        assert_eq!(report["rows"][0]["out_of_place"]["wrong"], 0);
     }
     assert_fails(&mut mpirun(&["-n 2"], "-n 2"), "a launcher has started 2 ranks");
 }

@@ -1,7 +1,8 @@
 //! How a process, and something in it, is reached.
 
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 
 use hmac::{Hmac, Mac};
@@ -39,6 +40,14 @@ impl Place {
 }
 
 impl Contact {
+    /// Keeps only the address to which a socket is connected, so that a new dial need not wait for the others.
+    pub fn pin(&mut self, socket: impl AsFd) {
+        if let Ok(Some(Ok(address))) = rustix::net::getpeername(socket).map(|it| it.map(SocketAddr::try_from))
+        {
+            (self.place.addresses, self.place.equals) = (vec![address.ip()], 1);
+        }
+    }
+
     /// Equal for processes that can pass descriptors to each other.
     pub(crate) fn scope(&self) -> u64 {
         u64::from_le_bytes(self.place.scope)

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::contact::{Contact, Place, digest, scope};
 use crate::node::Node;
-use crate::wire::MAGIC;
+use crate::wire::{MAGIC, encode};
 use crate::{Error, Result, bad_setting, environment};
 
 /// Names a communicator that is about to form. One process makes it and passes it to the ranks.
@@ -84,8 +84,8 @@ impl UniqueId {
 
     /// The id of another meeting at the same door.
     #[doc(hidden)]
-    pub fn numbered(self, meeting: u64) -> Result<Self> {
-        Ok(Invitation { meeting: meeting.to_le_bytes(), ..self.decode()? }.encode())
+    pub fn named(self, meeting: &impl Serialize) -> Result<Self> {
+        Ok(Invitation { meeting: digest(&encode(meeting), &[]), ..self.decode()? }.encode())
     }
 
     pub(crate) fn decode(self) -> Result<Invitation> {
@@ -124,7 +124,7 @@ mod tests {
         let addresses: Vec<_> = (1..20).map(|last| IpAddr::V6(Ipv6Addr::from_bits(last))).collect();
         let place = Place { port: u16::MAX, addresses: addresses.clone(), ..Place::default() };
         let id = UniqueId::from_bytes(UniqueId::agreed("job", place).to_bytes());
-        assert_eq!(id.numbered(u64::MAX).unwrap().decode().unwrap().door.place.addresses, addresses[..3]);
+        assert_eq!(id.named(&7).unwrap().decode().unwrap().door.place.addresses, addresses[..3]);
     }
 
     #[test]

@@ -1,9 +1,10 @@
-//! The control plane: how the ranks of a communicator find each other, agree on things, and open connections.
-//! It never carries a collective's data.
+//! The control plane: how the ranks of a communicator find each other, agree on things, open connections, and
+//! learn of faults. It never carries a collective's data.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod contact;
+pub mod health;
 mod id;
 mod launcher;
 mod node;
@@ -16,6 +17,7 @@ use std::io;
 pub use contact::Contact;
 pub use id::UniqueId;
 pub use launcher::Launcher;
+pub use node::process::at_exit;
 pub use node::{Interface, Letter, Mail, Mailbox, Way, best_interfaces, names_device};
 pub use rendezvous::Rendezvous;
 
@@ -45,6 +47,11 @@ pub fn explain(error: &io::Error) -> String {
     }
     let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap_or(u64::MAX);
     format!("the process has used all its {limit} file descriptors: raise that limit with ulimit -n")
+}
+
+/// Whether a dial has failed because what was called is no longer there.
+pub fn is_refusal(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::ConnectionRefused | io::ErrorKind::NotFound)
 }
 
 /// Gives the value of an environment variable, unless that is blank.

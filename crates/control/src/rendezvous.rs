@@ -3,25 +3,26 @@
 //! In each round every rank offers a value and gets everybody's. A rank that fails or leaves ends the
 //! meeting for all, with its reason.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
-use rustix::net::SendFlags;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::id::Invitation;
-use crate::node::Node;
-use crate::protocol::{Action, Event, Failure, Member, Message};
+use crate::node::{Node, ask};
+use crate::protocol::{Action, Event, Failure, Member, Message, Visit};
 use crate::wire::{self, Edge, decode, encode};
-use crate::{Contact, Error, Mail, Mailbox, Result, UniqueId, Way, explain};
+use crate::{Contact, Error, Mail, Mailbox, Result, UniqueId, Way, explain, is_refusal};
 
 /// After this long, a rank says once whom it is waiting for.
 const NOTICE_AFTER: Duration = Duration::from_secs(30);
+/// How often a rank that lacks a neighbour makes sure that the door is still there.
+const ROLL_CALL: Duration = Duration::from_secs(1);
 /// How long a wait lasts before the caller's abort test gets its turn.
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
 /// How long a rank that leaves waits for the doors to hear of it.
@@ -51,13 +52,23 @@ pub struct Rendezvous<'a> {
     gift: Option<OwnedFd>,
     has_left: bool,
     aborted: &'a dyn Fn() -> bool,
-    notice_at: Option<Instant>,
+    start: Instant,
+    deadline: Option<Duration>,
+    has_told: bool,
+    roll_calls: u32,
+    has_lost_door: bool,
 }
 
 impl<'a> Rendezvous<'a> {
     /// Waits for all ranks, which must pass the same ids. Every wait ends with [`Error::Aborted`] once
-    /// `aborted` returns true.
-    pub fn join(ids: &[UniqueId], rank: usize, ranks: usize, aborted: &'a dyn Fn() -> bool) -> Result<Self> {
+    /// `aborted` returns true. A `deadline` is for the whole meeting. With none, no wait is ever mentioned.
+    pub fn join(
+        ids: &[UniqueId],
+        rank: usize,
+        ranks: usize,
+        deadline: Option<Duration>,
+        aborted: &'a dyn Fn() -> bool,
+    ) -> Result<Self> {
         let mut doors = ids.iter().map(|id| id.decode()).collect::<Result<Vec<_>>>()?;
         if doors[0].opened_by_rank_0 {
             doors.truncate(1);
@@ -81,7 +92,11 @@ impl<'a> Rendezvous<'a> {
             gift: None,
             has_left: false,
             aborted,
-            notice_at: Some(Instant::now() + NOTICE_AFTER),
+            start: Instant::now(),
+            deadline,
+            has_told: false,
+            roll_calls: 0,
+            has_lost_door: false,
         };
         meeting.contacts = meeting.all_gather(meeting.mailbox.contact().clone())?;
         Ok(meeting)
@@ -92,9 +107,24 @@ impl<'a> Rendezvous<'a> {
         self.mailbox.contact().scope()
     }
 
+    /// Whether the ranks need a network to reach each other.
+    pub fn is_networked(&self) -> bool {
+        self.contacts.iter().any(|contact| contact.scope() != self.contacts[0].scope())
+    }
+
     /// A fresh id for a later meeting of these ranks, or of some of them. They meet at this process.
     pub fn new_id(&self) -> io::Result<UniqueId> {
-        UniqueId::fresh(self.contacts.iter().any(|contact| contact.scope() != self.contacts[0].scope()))
+        UniqueId::fresh(self.is_networked())
+    }
+
+    /// Waits for something outside the meeting, but no longer than the meeting would. `is_done` must not return
+    /// false at once.
+    pub fn wait_for(&mut self, is_done: impl Fn() -> bool) -> Result<()> {
+        while !is_done() {
+            let checked = if (self.aborted)() { Err(Error::Aborted) } else { self.check_time() };
+            checked.inspect_err(|error| self.leave(error))?;
+        }
+        Ok(())
     }
 
     /// Offers a value, and returns every rank's in rank order.
@@ -130,7 +160,9 @@ impl<'a> Rendezvous<'a> {
                         unsent = unsent.or(sent.err());
                         break;
                     }
-                    _ => self.wait(&[(self.mailbox.as_fd(), PollFlags::IN)])?,
+                    _ => self
+                        .check_time()
+                        .and_then(|()| self.wait(&[(self.mailbox.as_fd(), PollFlags::IN)]))?,
                 }
             }
         }
@@ -145,11 +177,6 @@ impl<'a> Rendezvous<'a> {
             None if made.is_some() || group.is_empty() => Ok(made),
             None => Err(io::Error::other(format!("rank {} could not pass a descriptor", group[0])).into()),
         }
-    }
-
-    /// Waits are then never mentioned. It suits a meeting that goes on after init.
-    pub fn without_notice(self) -> Self {
-        Self { notice_at: None, ..self }
     }
 
     /// Leaves, and tells the others why.
@@ -184,28 +211,29 @@ impl<'a> Rendezvous<'a> {
                     let Invitation { meeting, opened_by_rank_0, ref door } = self.doors[visit.door];
                     let way =
                         if opened_by_rank_0 && visit.failure.is_none() { Way::Patient } else { Way::Nearest };
-                    self.mailbox.dial(DOOR, door, way, &(meeting, visit));
+                    self.mailbox.dial(DOOR, door, way, &(meeting, Some(visit)));
                     self.visits += 1;
                 }
                 Action::Dial(rank, contact) => {
                     self.mailbox.dial(rank, &contact, Way::Nearest, &Note::Neighbour(self.rank))
                 }
-                Action::Send(rank, message) => self.send(&self.edges[&rank].socket, &message)?,
+                Action::Send(rank, message) => self.send(rank, &message)?,
             }
         }
         Ok(())
     }
 
-    fn send(&self, socket: &OwnedFd, message: &Message) -> Result<()> {
-        let frame = wire::frame(&encode(message));
-        let mut rest = &frame[..];
-        while !rest.is_empty() {
-            match rustix::net::send(socket, rest, SendFlags::NOSIGNAL) {
-                Ok(sent) => rest = &rest[sent..],
-                Err(Errno::AGAIN) if !self.has_left => self.wait(&[(socket.as_fd(), PollFlags::OUT)])?,
-                // The neighbour has left. The next receive finds that out, and learns the reason.
-                Err(_) => break,
+    /// If the neighbour has left, the next receive finds that out, and learns the reason.
+    fn send(&mut self, rank: usize, message: &Message) -> Result<()> {
+        let mut message = Some(message);
+        while let Some(edge) = self.edges.get_mut(&rank) {
+            message.take().inspect(|message| edge.push(message));
+            edge.flush();
+            if edge.backlog() == 0 || self.has_left {
+                break;
             }
+            self.check_time()?;
+            self.wait(&[(self.edges[&rank].as_fd(), PollFlags::OUT)])?;
         }
         Ok(())
     }
@@ -220,29 +248,79 @@ impl<'a> Rendezvous<'a> {
         if let Some(mail) = self.mailbox.take() {
             return self.read_mail(mail);
         }
-        if self.notice_at.take_if(|at| *at < Instant::now()).is_some() {
+        self.check_time()?;
+        let sockets = self.edges.values().map(|edge| edge.as_fd()).chain([self.mailbox.as_fd()]);
+        self.wait(&sockets.map(|socket| (socket, PollFlags::IN)).collect::<Vec<_>>()).map(|()| None)
+    }
+
+    fn check_time(&mut self) -> Result<()> {
+        let (Some(deadline), waited) = (self.deadline, self.start.elapsed()) else { return Ok(()) };
+        if waited >= deadline {
+            let (ranks, obstacle) = self.obstacle();
+            let text = format!(
+                "init has not ended within {} s (see ALLFOLD_TIMEOUT): {obstacle}",
+                deadline.as_secs_f64()
+            );
+            return Err(Failure::Overdue { ranks, text }.into());
+        } else if waited >= NOTICE_AFTER && !std::mem::replace(&mut self.has_told, true) {
             log::warn!(
                 "rank {}: init has waited {} s, and {}",
                 self.rank,
                 NOTICE_AFTER.as_secs(),
-                self.obstacle()
+                self.obstacle().1
             );
+        } else if waited > ROLL_CALL * (self.roll_calls + 1) && self.visits == 0 {
+            self.roll_calls += 1;
+            let Some(rank) = self.missing_neighbour() else { return Ok(()) };
+            // If all had come before the door went, the neighbour has dialled by the next roll call.
+            if self.has_lost_door {
+                let text = format!("the process at which the ranks meet has exited before rank {rank} came");
+                return Err(Failure::Overdue { ranks: vec![rank], text }.into());
+            }
+            let door = self.rank.min(rank) % self.doors.len();
+            let answer = self.call_roll(&self.doors[door..=door]).pop().flatten();
+            self.has_lost_door = answer.is_some_and(|answer| answer.is_err_and(|error| is_refusal(&error)));
         }
-        let sockets = self.edges.values().map(|edge| edge.socket.as_fd()).chain([self.mailbox.as_fd()]);
-        self.wait(&sockets.map(|socket| (socket, PollFlags::IN)).collect::<Vec<_>>()).map(|()| None)
+        Ok(())
     }
 
-    fn obstacle(&self) -> String {
-        let place = &self.doors[0].door.place;
-        match self.member.awaited() {
-            _ if self.visits > 0 && place.port > 0 => {
-                format!("nobody answers on port {} of {:?}", place.port, place.addresses)
+    fn missing_neighbour(&self) -> Option<usize> {
+        self.member.awaited().into_iter().find(|rank| !self.edges.contains_key(rank))
+    }
+
+    /// Asks doors which ranks have not come.
+    fn call_roll(&self, doors: &[Invitation]) -> Vec<Option<io::Result<Vec<usize>>>> {
+        let contacts: Vec<_> = doors.iter().map(|it| it.door.clone()).collect();
+        ask(&contacts, &(doors[0].meeting, None::<Visit>), FAREWELL).unwrap_or_default()
+    }
+
+    /// The ranks that hold the meeting up, and the words for that.
+    fn obstacle(&self) -> (Vec<usize>, String) {
+        let Invitation { door: Contact { place, .. }, opened_by_rank_0, .. } = &self.doors[0];
+        let doors = if self.contacts.is_empty() { self.call_roll(&self.doors) } else { Vec::new() };
+        let absent: BTreeSet<_> = doors.into_iter().flatten().flatten().flatten().collect();
+        let named =
+            |ranks: &[usize]| ranks.iter().map(|rank| format!("rank {rank}")).collect::<Vec<_>>().join(", ");
+        match Vec::from_iter(absent) {
+            absent if !absent.is_empty() => {
+                let text =
+                    format!("{} {} not come", named(&absent), if absent.len() == 1 { "has" } else { "have" });
+                (absent, text)
             }
-            _ if self.visits > 0 => "rank 0 has not come".into(),
-            ranks => match ranks.iter().find(|rank| !self.edges.contains_key(rank)) {
-                Some(rank) => format!("rank {rank} has not come"),
-                None => format!("is still waiting for ranks {ranks:?}, or for others that those wait for"),
-            },
+            _ if self.visits > 0 && *opened_by_rank_0 && place.port == 0 => {
+                (vec![0], "rank 0 has not come".into())
+            }
+            none if self.visits > 0 && place.port > 0 => {
+                (none, format!("nobody answers on port {} of {:?}", place.port, place.addresses))
+            }
+            none if self.visits > 0 => (none, "the process at which the ranks meet does not answer".into()),
+            none => {
+                let (rank, awaited) = (self.rank, named(&self.member.awaited()));
+                (
+                    none,
+                    format!("all ranks have come, and rank {rank} waits for {awaited}, or for a rank beyond"),
+                )
+            }
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::io::Errno;
 use rustix::net::{
@@ -12,8 +12,10 @@ use rustix::net::{
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::node::process::Private;
+
 /// Starts ids and connections. The last byte is the version of the control messages.
-pub const MAGIC: &[u8; 8] = b"allfold\x02";
+pub const MAGIC: &[u8; 8] = b"allfold\x03";
 
 /// The limit on a frame between ranks that have shown each other the secret.
 const LONGEST: usize = 64 << 20;
@@ -34,14 +36,35 @@ pub fn frame(bytes: &[u8]) -> Vec<u8> {
 
 /// A connection between neighbours. Its socket never blocks.
 pub struct Edge {
-    pub socket: OwnedFd,
+    socket: Private<OwnedFd>,
+    unsent: Vec<u8>,
     /// The frame under way, with its length.
     received: Vec<u8>,
 }
 
 impl Edge {
     pub fn new(socket: OwnedFd) -> Self {
-        Self { socket, received: Vec::new() }
+        Self { socket: Private::new(socket), unsent: Vec::new(), received: Vec::new() }
+    }
+
+    pub fn push(&mut self, message: &impl Serialize) {
+        self.unsent.extend(frame(&encode(message)));
+    }
+
+    /// Sends as much as the socket takes. A failure is left for the next receive to find.
+    pub fn flush(&mut self) {
+        while !self.unsent.is_empty() {
+            match net::send(&self.socket, &self.unsent, SendFlags::NOSIGNAL) {
+                Ok(sent) => drop(self.unsent.drain(..sent)),
+                Err(Errno::AGAIN) => break,
+                Err(_) => self.unsent.clear(),
+            }
+        }
+    }
+
+    /// The bytes that have been pushed and not sent.
+    pub fn backlog(&self) -> usize {
+        self.unsent.len()
     }
 
     /// Reads no further than the end of a frame, so the socket stays readable if another follows.
@@ -64,6 +87,12 @@ impl Edge {
                 Err(error) => return Err(error.into()),
             }
         }
+    }
+}
+
+impl AsFd for Edge {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
     }
 }
 

@@ -24,6 +24,12 @@ pub enum Error {
     Incomplete(String),
     #[error("{call} failed: {text} (CUDA error {code})")]
     Call { call: &'static str, code: u32, text: String },
+    #[error("it needs {:.1} MiB more of GPU memory, and {:.1} MiB are free", mebibytes(*.bytes), mebibytes(*.free))]
+    NoMemory { bytes: usize, free: usize },
+}
+
+fn mebibytes(bytes: usize) -> f64 {
+    bytes as f64 / f64::from(1 << 20)
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -70,6 +76,7 @@ calls! {
     cuModuleGetFunction(*mut Handle, Handle, *const c_char);
     cuLaunchKernel(Handle, u32, u32, u32, u32, u32, u32, u32, Handle, *const *const c_void, *const *const c_void);
 
+    cuMemGetInfo_v2(*mut usize, *mut usize);
     cuMemAlloc_v2(*mut u64, usize);
     cuMemFree_v2(u64);
     cuMemsetD8Async(u64, u8, usize, Handle);

@@ -2,7 +2,7 @@
 
 use std::os::fd::{FromRawFd, OwnedFd};
 
-use crate::driver::{Result, call, fetch};
+use crate::driver::{Error, Result, call, fetch};
 use crate::{Context, Device};
 
 /// Whether an address is device, pinned or managed memory, as opposed to pageable or unmapped.
@@ -14,6 +14,15 @@ pub fn is_known_to_cuda(address: u64) -> Result<bool> {
     unsafe { call!(cuPointerGetAttributes(1, &MEMORY_TYPE, results.as_ptr(), address)) }.map(|()| kind != 0)
 }
 
+impl Context {
+    /// The bytes of its GPU that nobody uses.
+    pub fn free_memory(self) -> Result<usize> {
+        let (_entered, mut free, mut total) = (self.enter()?, 0, 0);
+        // SAFETY: only stores its results.
+        unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total)) }.map(|()| free)
+    }
+}
+
 /// Memory as from `cudaMalloc`.
 pub struct DeviceMemory {
     address: u64,
@@ -22,9 +31,15 @@ pub struct DeviceMemory {
 
 impl DeviceMemory {
     pub fn new(context: Context, bytes: usize) -> Result<Self> {
+        const OUT_OF_MEMORY: u32 = 2;
         let _entered = context.enter()?;
         // SAFETY: only stores its result.
-        Ok(Self { address: unsafe { fetch!(cuMemAlloc_v2(bytes)) }?, context })
+        match unsafe { fetch!(cuMemAlloc_v2(bytes)) } {
+            Err(Error::Call { code: OUT_OF_MEMORY, .. }) => {
+                Err(Error::NoMemory { bytes, free: context.free_memory()? })
+            }
+            address => Ok(Self { address: address?, context }),
+        }
     }
 
     pub fn address(&self) -> u64 {

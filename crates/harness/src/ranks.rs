@@ -3,7 +3,7 @@
 //! A process that is killed while its kernel waits can take the other clients of an MPS server with it.
 //! So workers are asked to stop, by the end of their standard input, and abort their communicators first.
 
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::{Child, Command, Stdio};
 use std::sync::Mutex;
@@ -47,11 +47,7 @@ pub struct Worker {
 
 impl Worker {
     fn join(id: UniqueId, index: usize, workers: usize) -> Result<Self> {
-        Ok(Self {
-            index,
-            workers,
-            meeting: Rendezvous::join(&[id], index, workers, &|| false)?.without_notice(),
-        })
+        Ok(Self { index, workers, meeting: Rendezvous::join(&[id], index, workers, None, &|| false)? })
     }
 
     /// The one worker of a process that torchrun, mpirun or srun has started.
@@ -101,9 +97,17 @@ pub fn local_command(threads: usize) -> Result<Command> {
     Ok(command)
 }
 
+/// What ends the workers' processes.
+#[derive(Clone, Copy)]
+pub struct Ending {
+    pub limit: Duration,
+    /// Whether the others go on when one is killed.
+    pub with_kills: bool,
+}
+
 /// Starts a process of this program for each command, with `threads` workers, and waits for them. The workers
 /// meet by `id`.
-pub fn launch(id: UniqueId, commands: Vec<Command>, threads: usize, limit: Duration) -> Result<()> {
+pub fn launch(id: UniqueId, commands: Vec<Command>, threads: usize, ending: Ending) -> Result<()> {
     let (workers, mut running) = (commands.len() * threads, Vec::new());
     for (process, mut command) in commands.into_iter().enumerate() {
         command.env(VARIABLE, serde_json::to_string(&(id, process * threads, threads, workers))?);
@@ -111,24 +115,28 @@ pub fn launch(id: UniqueId, commands: Vec<Command>, threads: usize, limit: Durat
         running.push(command.stdin(Stdio::piped()).process_group(0).spawn()?);
     }
 
-    let outcome = wait(&mut running, limit);
+    let outcome = wait(&mut running, ending);
     running.iter_mut().for_each(|child| drop(child.stdin.take()));
     let asked = Instant::now();
     while !running.is_empty() && asked.elapsed() < GRACE {
-        _ = wait(&mut running, GRACE.saturating_sub(asked.elapsed()));
+        _ = wait(&mut running, Ending { limit: GRACE.saturating_sub(asked.elapsed()), ..ending });
     }
     running.iter_mut().try_for_each(|child| child.kill().and(child.wait().map(drop)))?;
     outcome
 }
 
 /// Waits until all have ended or one has failed.
-fn wait(running: &mut Vec<Child>, limit: Duration) -> Result<()> {
+fn wait(running: &mut Vec<Child>, Ending { limit, with_kills }: Ending) -> Result<()> {
+    const KILL: i32 = 9;
     let start = Instant::now();
     while !running.is_empty() {
         for at in (0..running.len()).rev() {
             if let Some(status) = running[at].try_wait()? {
                 _ = running.swap_remove(at).wait();
-                anyhow::ensure!(status.success(), "a rank failed ({status})");
+                anyhow::ensure!(
+                    status.success() || (with_kills && status.signal() == Some(KILL)),
+                    "a rank failed ({status})"
+                );
             }
         }
         if start.elapsed() > limit {

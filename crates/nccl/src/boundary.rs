@@ -24,20 +24,28 @@ pub mod code {
 pub struct Failure {
     pub code: c_int,
     pub text: String,
+    /// A communicator's failure is logged once, when it happens.
+    is_logged: bool,
 }
 
 pub type Result<T = ()> = std::result::Result<T, Failure>;
 
 impl Failure {
-    pub const IN_PROGRESS: Self = Self { code: code::IN_PROGRESS, text: String::new() };
+    pub const IN_PROGRESS: Self = Self { code: code::IN_PROGRESS, text: String::new(), is_logged: false };
 
     pub fn new(code: c_int, text: impl ToString) -> Self {
-        Self { code, text: text.to_string() }
+        Self { code, text: text.to_string(), is_logged: false }
+    }
+
+    pub fn after(&self, words: &str) -> Self {
+        Self { text: format!("{words}: {}", self.text), ..*self }
     }
 
     /// Logs the failure, which also makes it the last error, and returns its code.
     pub fn report(&self, function: &str) -> c_int {
-        if self.code != code::IN_PROGRESS {
+        if self.is_logged {
+            crate::logging::set_last_error(&self.text);
+        } else if self.code != code::IN_PROGRESS {
             log::error!("{function}: {}", self.text);
         }
         self.code
@@ -48,13 +56,14 @@ impl From<allfold::Error> for Failure {
     fn from(error: allfold::Error) -> Self {
         let code = match error.kind() {
             ErrorKind::Argument => code::ARGUMENT,
-            ErrorKind::Usage | ErrorKind::Aborted => code::USAGE,
+            ErrorKind::Usage | ErrorKind::Mismatch | ErrorKind::Aborted | ErrorKind::Revoked => code::USAGE,
             ErrorKind::Cuda => code::CUDA,
             ErrorKind::System => code::SYSTEM,
-            ErrorKind::Peer => code::REMOTE,
+            // Some clients take NCCL 2.30's code for a timeout to mean success.
+            ErrorKind::Peer | ErrorKind::Timeout => code::REMOTE,
             _ => code::INTERNAL,
         };
-        Self::new(code, error)
+        Self { is_logged: error.is_logged(), ..Self::new(code, error) }
     }
 }
 

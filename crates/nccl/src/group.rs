@@ -64,8 +64,8 @@ pub fn end() -> Result {
 pub fn member(body: impl FnOnce() -> Result) -> Result {
     body().inspect_err(|failure| {
         if is_open() {
-            let text = format!("the group was dropped, because one of its calls failed: {}", failure.text);
-            OPEN.with_borrow_mut(|open| _ = open.failure.get_or_insert(Failure::new(failure.code, text)));
+            let failure = failure.after("the group was dropped, because one of its calls failed");
+            OPEN.with_borrow_mut(|open| _ = open.failure.get_or_insert(failure));
         }
     })
 }

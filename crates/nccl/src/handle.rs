@@ -7,10 +7,11 @@ use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
-use allfold::{AbortHandle, Communicator, DataType, Reduction};
+use allfold::{AbortHandle, Communicator, DataType, ErrorKind, Reduction, UniqueId};
 
 use crate::boundary::{Failure, Result, code};
 use crate::config::Config;
+use crate::logging::set_last_error;
 use crate::types::{Comm, REDUCTIONS};
 
 const PLACES: usize = 1 << 14;
@@ -33,6 +34,9 @@ pub struct Handle {
     /// Jobs that have started and not ended.
     pub jobs: AtomicUsize,
     pub finalized: AtomicBool,
+    pub revoked: AtomicBool,
+    /// From `ncclCommGetUniqueId`, until `ncclCommGrow` takes it.
+    pub invitation: Mutex<Option<UniqueId>>,
     /// The operators from `ncclRedOpCreatePreMulSum`.
     operators: Mutex<Vec<Option<(DataType, Reduction)>>>,
 }
@@ -50,6 +54,8 @@ impl Handle {
                     failure: OnceLock::new(),
                     jobs: 0.into(),
                     finalized: false.into(),
+                    revoked: false.into(),
+                    invitation: Mutex::default(),
                     operators: Mutex::default(),
                 };
                 return Ok(free.insert(Arc::new(handle)).clone());
@@ -75,36 +81,36 @@ impl Handle {
         self.jobs.load(Ordering::Acquire) > 0
     }
 
-    /// That of a job, or else of the communicator's connections.
+    /// That of a job, or else of the communicator. To be revoked is none.
     pub fn failure(&self) -> Option<Failure> {
-        self.failure.get().cloned().or_else(|| Some(self.communicator.get()?.check().err()?.into()))
+        let fault =
+            || self.communicator.get()?.check().err().filter(|error| error.kind() != ErrorKind::Revoked);
+        self.failure.get().cloned().or_else(|| fault().map(Failure::from))
     }
 
-    /// What `ncclCommGetAsyncError` reports.
+    /// What `ncclCommGetAsyncError` reports. A failure becomes the last error.
     pub fn state(&self) -> c_int {
         // Read first: a job stores its failure before it ends.
         let in_progress = self.is_busy() || self.communicator.get().is_none();
-        self.failure()
-            .map_or(if in_progress { code::IN_PROGRESS } else { code::SUCCESS }, |failure| failure.code)
+        let failure = self.failure().inspect(|failure| set_last_error(&failure.text));
+        failure.map_or(if in_progress { code::IN_PROGRESS } else { code::SUCCESS }, |failure| failure.code)
     }
 
+    /// The communicator, even if it has failed since its init.
     pub fn ready(&self) -> Result<&Communicator> {
-        if let Some(failure) = self.failure.get() {
-            return Err(failure.clone());
-        }
         let early = || {
             Failure::new(
                 code::ARGUMENT,
                 "comm is not ready: end the group, or poll ncclCommGetAsyncError until init ends",
             )
         };
-        self.communicator.get().ok_or_else(early)
+        self.communicator.get().ok_or_else(|| self.failure.get().cloned().unwrap_or_else(early))
     }
 
     /// The communicator, if it may still communicate.
     pub fn open(&self) -> Result<&Communicator> {
         require!(!self.finalized.load(Ordering::Relaxed), ARGUMENT, "comm is finalized");
-        self.ready()
+        self.failure.get().cloned().map_or_else(|| self.ready(), Err)
     }
 
     pub fn add_operator(&self, data_type: DataType, reduction: Reduction) -> c_int {

@@ -1,4 +1,4 @@
-//! Init, split and finalize. Each runs on a thread of its own, so that one thread can start many ranks,
+//! Init, finalize, revoke, and the ways to a new communicator from an old one. Each runs on a thread of its own, so that one thread can start many ranks,
 //! and a nonblocking communicator need not wait.
 
 use std::sync::Arc;
@@ -11,12 +11,20 @@ pub struct Job {
     /// The handles that are in progress meanwhile, and that get its failure. The first is the one
     /// that the caller polls, and says whether the caller waits.
     handles: Vec<Arc<Handle>>,
+    /// How many of them, from the first, do not get its failure.
+    spared: usize,
     work: Box<dyn FnOnce() -> Result + Send>,
 }
 
 impl Job {
     pub fn new(handles: Vec<Arc<Handle>>, work: impl FnOnce() -> Result + Send + 'static) -> Self {
-        Self { handles, work: Box::new(work) }
+        Self { handles, spared: 0, work: Box::new(work) }
+    }
+
+    /// The parent is in progress meanwhile, and can try again if the job fails.
+    pub fn under(mut self, parent: Arc<Handle>) -> Self {
+        self.handles.insert(0, parent);
+        Self { spared: 1, ..self }
     }
 
     fn is_blocking(&self) -> bool {
@@ -25,7 +33,7 @@ impl Job {
 
     /// Ends the job without running it.
     pub fn cancel(self, failure: &Failure) {
-        self.handles.iter().for_each(|handle| _ = handle.failure.set(failure.clone()));
+        self.handles[self.spared..].iter().for_each(|handle| _ = handle.failure.set(failure.clone()));
     }
 
     fn run(self) -> Result {
@@ -34,8 +42,8 @@ impl Job {
         if let (Err(failure), false) = (&outcome, blocking) {
             failure.report("a nonblocking call");
         }
-        for handle in self.handles.iter().rev() {
-            if let Err(failure) = &outcome {
+        for (at, handle) in self.handles.iter().enumerate().rev() {
+            if let (Err(failure), true) = (&outcome, at >= self.spared) {
                 _ = handle.failure.set(failure.clone());
             }
             handle.jobs.fetch_sub(1, Ordering::Release);

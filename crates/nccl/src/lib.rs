@@ -20,6 +20,7 @@ mod api {
     pub mod life_cycle;
     pub mod memory;
     pub mod queries;
+    pub mod recovery;
 }
 
 pub use api::communication::*;
@@ -27,5 +28,6 @@ pub use api::declined::*;
 pub use api::life_cycle::*;
 pub use api::memory::*;
 pub use api::queries::*;
+pub use api::recovery::*;
 pub use boundary::code;
 pub use types::{Comm, DATA_TYPES, Id, REDUCTIONS, Stream, VERSION};

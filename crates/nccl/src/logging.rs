@@ -17,6 +17,13 @@ pub fn last_error() -> *const c_char {
     lock(&LAST_ERROR).as_ptr().cast()
 }
 
+/// A reader never finds it empty, and sees no change if the text is the same.
+pub fn set_last_error(text: impl std::fmt::Display) {
+    let mut bytes = [0; 1024];
+    _ = write!(&mut bytes[..1023], "{text}");
+    *lock(&LAST_ERROR) = bytes;
+}
+
 struct Logger {
     host: String,
     sink: Mutex<Box<dyn Write + Send>>,
@@ -37,9 +44,7 @@ impl Log for Logger {
 
     fn log(&self, record: &Record) {
         if record.level() <= Level::Warn {
-            let mut last = lock(&LAST_ERROR);
-            last.fill(0);
-            _ = write!(&mut last[..1023], "{}", record.args());
+            set_last_error(record.args());
         }
         self.write(format_args!("{} {}", record.level(), record.args()));
     }

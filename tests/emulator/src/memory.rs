@@ -17,6 +17,9 @@ const REGION_BITS: u32 = 32;
 /// The most bytes in one region.
 pub const CAPACITY: usize = 1 << 30;
 
+/// The bytes of a GPU. Each process has them all.
+pub const GPU_BYTES: usize = 4 << 30;
+
 /// Device addresses reach to twice this. With peer memory they are ones that the host leaves free.
 fn first_address() -> u64 {
     if machine().peer_memory { 1 << 45 } else { 1 << 62 }
@@ -100,7 +103,7 @@ pub struct Spot {
 
 #[derive(Default)]
 pub struct Memory {
-    regions: Vec<Option<Region>>,
+    regions: Vec<Option<Box<Region>>>,
     registered: BTreeMap<u64, Region>,
     /// By context, a bit for each peer that it has enabled.
     pub peers: [u32; 16],
@@ -108,8 +111,14 @@ pub struct Memory {
 
 impl Memory {
     pub fn add(&mut self, region: Region) -> u64 {
-        self.regions.push(Some(region));
+        self.regions.push(Some(region.into()));
         first_address() + ((self.regions.len() as u64 - 1) << REGION_BITS)
+    }
+
+    pub fn free(&self, gpu: usize) -> usize {
+        let own =
+            self.regions.iter().flatten().filter(|it| (it.origin, it.home) == (Origin::Allocated, Some(gpu)));
+        GPU_BYTES - own.map(|region| region.bytes).sum::<usize>()
     }
 
     /// Returns false if the range overlaps one that is registered.
@@ -123,7 +132,7 @@ impl Memory {
     pub fn find(&mut self, address: u64) -> Option<(&mut Region, usize)> {
         let (region, offset) = match device_offset(address) {
             Some(at) => {
-                (self.regions.get_mut((at >> REGION_BITS) as usize)?.as_mut()?, at % (1 << REGION_BITS))
+                (self.regions.get_mut((at >> REGION_BITS) as usize)?.as_deref_mut()?, at % (1 << REGION_BITS))
             }
             None => self.registered.range_mut(..=address).next_back().map(|(at, it)| (it, address - at))?,
         };

@@ -34,6 +34,8 @@ pub struct Mirror {
     /// Of the inbox and of the outbox.
     counters: [u64; 2],
     queues: Vec<Queue>,
+    /// The messages that have come in and gone out, for the flight record to take.
+    pub moved: [u64; 2],
 }
 
 fn word<'a>(address: u64) -> &'a AtomicU64 {
@@ -62,7 +64,12 @@ impl Mirror {
             arrived: FIRST_COUNT,
             credited: FIRST_COUNT,
         });
-        Self { route, counters: route.pumped.expect("a pumped route"), queues: queues.collect() }
+        Self {
+            route,
+            counters: route.pumped.expect("a pumped route"),
+            queues: queues.collect(),
+            moved: [0; 2],
+        }
     }
 
     /// The most messages that can be under way in one direction.
@@ -85,6 +92,7 @@ impl Mirror {
                     word(ready + size_of::<u64>() as u64 * (1 + count % queue.slots)).load(Ordering::Relaxed);
                 take(queue.message(index, count, queue.slot_bytes.min(bytes as usize)));
                 queue.sent = count + 1;
+                self.moved[1] += 1;
             }
         }
     }
@@ -111,7 +119,24 @@ impl Mirror {
     pub fn deliver(&mut self, index: usize) {
         let queue = &mut self.queues[index];
         queue.arrived += 1;
+        self.moved[0] += 1;
         word(self.counters[0] + queue.offsets[0]).store(queue.arrived, Ordering::Release);
+    }
+
+    /// For each queue, the low bits of the counts of messages that have come in and of credits that have gone out.
+    pub fn receipts(&self) -> impl ExactSizeIterator<Item = [u32; 2]> {
+        self.queues.iter().map(|queue| [queue.arrived as u32, queue.credited as u32])
+    }
+
+    /// Goes back to what the peer has, by its receipt. No slot has changed that it has not given a credit for.
+    pub fn resume(&mut self, index: usize, [arrived, credited]: [u32; 2]) -> io::Result<()> {
+        let Queue { sent, repaid, .. } = &mut self.queues[index];
+        let [arrived, credits] = [arrived, credited].map(|count| count.wrapping_sub(*repaid as u32));
+        if *repaid + u64::from(arrived) > *sent {
+            return Err(io::Error::other("a receipt has no message"));
+        }
+        *sent = *repaid + u64::from(arrived);
+        self.repay(index, credits)
     }
 
     /// Shows the executor the peer's credits.

@@ -38,6 +38,7 @@ pub trait Wire: Send {
 /// Carries messages one way, and their credits back. Nothing in it waits.
 pub trait Connection {
     /// Says whether anything moved. `stirred` tells that the socket's state has changed since the last call.
+    /// After an error of the kind `Interrupted`, a new connection takes up where this one has ended.
     fn advance(&mut self, mirror: &mut Mirror, stirred: bool) -> io::Result<bool>;
 
     /// Says whether all that it has taken from the mirror is with the peer. There will be no more.

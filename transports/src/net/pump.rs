@@ -3,13 +3,14 @@
 //! A kernel cannot wake a thread, and the library never sees a graph being launched. So an idle pump still
 //! looks at its outboxes, ever more rarely: it is late by a 64th of the time for which it has been idle.
 
-use std::io;
+use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use allfold_control::{Contact, Mail, Mailbox, Way, explain};
+use allfold_control::health::Health;
+use allfold_control::{Contact, Mail, Mailbox, Way, explain, is_refusal};
 use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
@@ -21,8 +22,9 @@ use crate::{AbortWord, Direction, port_index};
 /// How long a pump goes on without sleeping after its last work.
 const EAGERNESS: Duration = Duration::from_micros(200);
 const LONGEST_SLEEP: Duration = Duration::from_millis(20);
-/// How long a closing pump waits for a peer that takes nothing.
-const LINGER: Duration = Duration::from_secs(10);
+/// How long the closing pump of a rank that was stopped waits for a peer that takes nothing. Others wait as for a
+/// silent host.
+const HASTE: Duration = Duration::from_millis(400);
 
 /// What other threads tell a pump.
 pub(super) struct Signals {
@@ -65,6 +67,7 @@ pub(super) struct Pump {
     pub mailbox: Mailbox,
     pub signals: Arc<Signals>,
     pub abort: AbortWord,
+    pub health: Arc<Health>,
 }
 
 #[derive(Default)]
@@ -72,6 +75,8 @@ enum State {
     #[default]
     Unused,
     Dialling,
+    /// The peer's pump has ended. That is a fault only if there is more to send.
+    Refused(io::Error),
     Open {
         connection: Box<dyn Connection>,
         stirred: bool,
@@ -82,10 +87,9 @@ const MAILBOX: u64 = u64::MAX;
 const BELL: u64 = u64::MAX - 1;
 
 impl Pump {
-    /// A failure ends the rank's waits, with the reason.
     pub fn run(mut self) {
         if let Err(error) = self.serve() {
-            self.abort.fail(format!("rank {}: {}", self.rank, explain(&error)));
+            self.health.report(format!("cannot use the network: {}", explain(&error)));
         }
     }
 
@@ -97,7 +101,7 @@ impl Pump {
         let mut states: Vec<State> = (0..2 * self.peers.len()).map(|_| State::Unused).collect();
         let (mut events, mut idle_since) = (Vec::with_capacity(64), Instant::now());
 
-        while !self.abort.is_raised() {
+        loop {
             // Read first, so that the last messages are seen.
             let closing = self.signals.closing.load(Ordering::SeqCst);
             let mut moved = self.signals.woken.swap(false, Ordering::SeqCst);
@@ -119,34 +123,54 @@ impl Pump {
             };
             if moved {
                 idle_since = Instant::now();
-            } else if closing
-                && (states.iter_mut().map(unfinished).filter(|&it| it).count() == 0
-                    || idle_since.elapsed() > LINGER)
-            {
-                break;
-            } else {
-                self.rest(&epoll, idle_since.elapsed());
+                continue;
+            } else if closing {
+                let awaited = states.iter_mut().map(unfinished).enumerate().filter(|it| it.1).last();
+                let Some((port, _)) = awaited else { return Ok(()) };
+                if self.abort.is_raised() && idle_since.elapsed() > HASTE {
+                    return Ok(());
+                } else if idle_since.elapsed() > self.health.host_timeout() {
+                    return Err(blame(
+                        "could not deliver its last data to",
+                        self.peers[port / 2].rank,
+                        &ErrorKind::TimedOut.into(),
+                    ));
+                }
             }
+            self.rest(&epoll, idle_since.elapsed());
         }
-        Ok(())
     }
 
     fn advance(&mut self, states: &mut [State]) -> io::Result<bool> {
         let mut moved = false;
         for (port, state) in states.iter_mut().enumerate() {
-            let peer = &mut self.peers[port / 2];
-            match state {
+            let (peer, sends) = (&mut self.peers[port / 2], port == port_index(port / 2, Direction::Send));
+            let must_dial = match state {
                 State::Open { connection, stirred } => {
-                    let advanced = connection.advance(&mut peer.mirror, std::mem::take(stirred));
-                    moved |= advanced.map_err(|error| blame("lost its connection to", peer.rank, error))?;
+                    match connection.advance(&mut peer.mirror, std::mem::take(stirred)) {
+                        Ok(advanced) => {
+                            moved |= advanced;
+                            false
+                        }
+                        Err(error) if error.kind() == ErrorKind::Interrupted => {
+                            *state = State::Unused;
+                            sends
+                        }
+                        Err(error) => return Err(blame("lost its connection to", peer.rank, &error)),
+                    }
                 }
-                State::Unused
-                    if port == port_index(port / 2, Direction::Send) && peer.mirror.has_messages() =>
-                {
-                    self.mailbox.dial(port / 2, &peer.contact, Way::Tcp(self.stripe), &self.rank);
-                    *state = State::Dialling;
+                State::Refused(error) if peer.mirror.has_messages() => {
+                    return Err(blame("cannot connect to", peer.rank, error));
                 }
-                _ => {}
+                State::Unused => sends && peer.mirror.has_messages(),
+                State::Dialling | State::Refused(_) => false,
+            };
+            if must_dial {
+                self.mailbox.dial(port / 2, &peer.contact, Way::Tcp(self.stripe), &self.rank);
+                *state = State::Dialling;
+            }
+            if peer.mirror.moved != [0; 2] {
+                self.health.count(peer.rank, std::mem::take(&mut peer.mirror.moved));
             }
         }
         Ok(moved)
@@ -155,6 +179,10 @@ impl Pump {
     fn read_mail(&mut self, epoll: &OwnedFd, states: &mut [State]) -> io::Result<bool> {
         let (place, direction, socket) = match self.mailbox.take() {
             None => return Ok(false),
+            Some(Mail::Dialled { tag, outcome: Err(error) }) if is_refusal(&error) => {
+                states[port_index(tag, Direction::Send)] = State::Refused(error);
+                return Ok(true);
+            }
             Some(Mail::Dialled { tag, outcome }) => (tag, Direction::Send, outcome.map(|(socket, _)| socket)),
             Some(Mail::Call { socket, note }) => {
                 let place = self.peers.iter().position(|peer| note.read().ok() == Some(peer.rank));
@@ -165,14 +193,15 @@ impl Pump {
                 )
             }
         };
-        let (port, peer) = (port_index(place, direction), &self.peers[place]);
+        let (port, peer) = (port_index(place, direction), &mut self.peers[place]);
+        socket.iter().filter(|_| direction == Direction::Send).for_each(|socket| peer.contact.pin(socket));
         let connect = |socket: OwnedFd| {
             let flags = EventFlags::IN | EventFlags::OUT | EventFlags::ET;
             epoll::add(epoll, &socket, EventData::new_u64(port as u64), flags)?;
             self.wire.connect(socket, direction, &peer.mirror)
         };
         let connection =
-            socket.and_then(connect).map_err(|error| blame("cannot connect to", peer.rank, error))?;
+            socket.and_then(connect).map_err(|error| blame("cannot connect to", peer.rank, &error))?;
         states[port] = State::Open { connection, stirred: true };
         Ok(true)
     }
@@ -190,6 +219,6 @@ impl Pump {
     }
 }
 
-fn blame(what: &str, peer: usize, error: io::Error) -> io::Error {
-    io::Error::other(format!("{what} rank {peer}: {}", explain(&error)))
+fn blame(what: &str, peer: usize, error: &io::Error) -> io::Error {
+    io::Error::other(format!("{what} rank {peer}: {}", explain(error)))
 }

@@ -7,7 +7,8 @@ use std::io;
 use std::sync::{Arc, Mutex, Once};
 use std::thread::JoinHandle;
 
-use allfold_control::{Contact, Mailbox};
+use allfold_control::health::Health;
+use allfold_control::{Contact, Mailbox, at_exit};
 
 use super::mirror::Mirror;
 use super::pump::{Peer, Pump, Signals};
@@ -49,6 +50,7 @@ extern "C" fn close_all() {
 pub struct Pumps {
     rank: usize,
     abort: AbortWord,
+    health: Arc<Health>,
     running: Vec<Arc<Running>>,
     buffers: Buffers,
 }
@@ -64,11 +66,11 @@ impl Waker {
 }
 
 impl Pumps {
-    pub fn new(rank: usize, buffers: Buffers, abort: &AbortWord) -> Self {
+    pub fn new(rank: usize, buffers: Buffers, abort: &AbortWord, health: &Arc<Health>) -> Self {
         static AT_EXIT: Once = Once::new();
-        // SAFETY: the C library also runs the handler if this library is unloaded.
-        AT_EXIT.call_once(|| _ = unsafe { libc::atexit(close_all) });
-        Self { rank, abort: abort.clone(), running: Vec::new(), buffers }
+        // The watch has started before, so it says farewell after this.
+        AT_EXIT.call_once(|| at_exit(close_all));
+        Self { rank, abort: abort.clone(), health: health.clone(), running: Vec::new(), buffers }
     }
 
     /// Starts the next of `stripes` pumps. Every rank must have as many.
@@ -86,7 +88,8 @@ impl Pumps {
             stripe,
             peers: peers.collect(),
             wire,
-            mailbox,
+            mailbox: mailbox.persistent(self.health.host_timeout()),
+            health: self.health.clone(),
             signals: signals.clone(),
             abort: self.abort.clone(),
         };

@@ -1,9 +1,12 @@
 //! Messages over TCP. Each is a header and the used part of a slot, which is read straight into its place.
 //! A credit is a header alone. Every message has a free slot, so a slow lane never holds up another.
+//!
+//! A receiver opens with a receipt for each queue, so a connection that replaces a broken one loses and repeats nothing.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read};
 use std::net::{Shutdown, TcpStream};
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 
 use rustix::net::{SendAncillaryBuffer, SendFlags};
@@ -20,7 +23,12 @@ const HEADER_BYTES: usize = size_of::<Header>();
 pub struct Tcp;
 
 impl Wire for Tcp {
-    fn connect(&self, socket: OwnedFd, direction: Direction, _: &Mirror) -> io::Result<Box<dyn Connection>> {
+    fn connect(
+        &self,
+        socket: OwnedFd,
+        direction: Direction,
+        mirror: &Mirror,
+    ) -> io::Result<Box<dyn Connection>> {
         let socket = Socket {
             stream: socket.into(),
             readable: true,
@@ -30,16 +38,27 @@ impl Wire for Tcp {
             header_bytes: 0,
         };
         Ok(match direction {
-            Direction::Send => {
-                Box::new(Sender { socket, messages: VecDeque::new(), sent: 0, is_shut: false })
+            Direction::Send => Box::new(Sender {
+                socket,
+                receipts: 0..mirror.receipts().len(),
+                messages: VecDeque::new(),
+                sent: 0,
+                is_shut: false,
+            }),
+            Direction::Receive => {
+                let credits = mirror.receipts().flatten().flat_map(u32::to_le_bytes).collect();
+                Box::new(Receiver { socket, rest: None, credits })
             }
-            Direction::Receive => Box::new(Receiver { socket, rest: None, credits: Vec::new() }),
         })
     }
 }
 
 fn header(queue: usize, number: u32) -> Header {
     [queue as u32, number].map(u32::to_le_bytes)
+}
+
+fn broken(error: impl Into<io::Error>) -> io::Error {
+    io::Error::new(ErrorKind::Interrupted, error.into())
 }
 
 struct Socket {
@@ -70,11 +89,8 @@ impl Socket {
                 return Ok(Some(bytes.min(wanted)));
             }
             Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-            // A peer that is done may close with credits unread, which resets the connection.
-            Err(error) if ![ErrorKind::ConnectionReset, ErrorKind::BrokenPipe].contains(&error.kind()) => {
-                return Err(error);
-            }
-            _ => self.has_ended = true,
+            Err(error) => return Err(broken(error)),
+            Ok(0) => self.has_ended = true,
         }
         self.readable = false;
         Ok(None)
@@ -95,12 +111,14 @@ impl Socket {
             SendFlags::NOSIGNAL,
         );
         self.writable = written != Err(rustix::io::Errno::AGAIN);
-        if self.writable { Ok(written?) } else { Ok(0) }
+        if self.writable { written.map_err(broken) } else { Ok(0) }
     }
 }
 
 struct Sender {
     socket: Socket,
+    /// The queues whose receipts are still to come.
+    receipts: Range<usize>,
     messages: VecDeque<(Header, Message)>,
     /// The bytes of the first message that have gone out, with its header.
     sent: usize,
@@ -112,12 +130,23 @@ impl Connection for Sender {
         const MOST_AT_ONCE: usize = 16;
         self.socket.stir(stirred);
         let mut moved = false;
-        mirror.take_messages(|message| {
-            self.messages.push_back((header(message.queue, message.bytes as u32), message))
-        });
-        if self.socket.has_ended && !self.messages.is_empty() {
-            return Err(io::Error::other("it has aborted, destroyed its communicator or exited"));
-        } else if self.socket.writable && !self.messages.is_empty() {
+        while self.socket.read(&mut [])?.is_some() {
+            if let Some((first, second)) = self.socket.take_header() {
+                match self.receipts.next() {
+                    Some(queue) => mirror.resume(queue, [first as u32, second])?,
+                    None => mirror.repay(first, second)?,
+                }
+            }
+            moved = true;
+        }
+        if self.socket.has_ended && !self.is_shut {
+            return Err(broken(ErrorKind::UnexpectedEof));
+        } else if self.receipts.is_empty() {
+            mirror.take_messages(|message| {
+                self.messages.push_back((header(message.queue, message.bytes as u32), message))
+            });
+        }
+        if self.socket.writable && !self.messages.is_empty() {
             let mut slices = [[IoSlice::new(&[]); 2]; MOST_AT_ONCE];
             for (slices, (header, Message { offset, bytes, .. })) in slices.iter_mut().zip(&self.messages) {
                 // SAFETY: the message lies in the outbox, and the executor leaves it alone until its credit comes.
@@ -135,18 +164,15 @@ impl Connection for Sender {
                 self.sent = rest;
                 self.messages.pop_front();
             }
-            moved = self.socket.writable;
-        }
-        while self.socket.read(&mut [])?.is_some() {
-            self.socket.take_header().map_or(Ok(()), |(queue, slots)| mirror.repay(queue, slots))?;
-            moved = true;
+            moved |= self.socket.writable;
         }
         Ok(moved)
     }
 
     /// Closing at once could reset the connection and lose its last bytes. The peer closes when it has them all.
     fn finish(&mut self) -> bool {
-        if self.messages.is_empty() && !std::mem::replace(&mut self.is_shut, true) {
+        if self.receipts.is_empty() && self.messages.is_empty() && !std::mem::replace(&mut self.is_shut, true)
+        {
             _ = self.socket.stream.shutdown(Shutdown::Write);
         }
         self.is_shut && self.socket.has_ended
@@ -180,16 +206,14 @@ impl Connection for Receiver {
             moved = true;
         }
         if self.socket.has_ended {
-            if self.rest.is_some() || self.socket.header_bytes > 0 {
-                return Err(io::Error::other("the connection ended in the middle of a message"));
-            }
-            _ = stirred.then(|| self.socket.stream.shutdown(Shutdown::Write));
-            return Ok(moved);
+            // The sender waits for this. Closing alone would not do if the child of a fork holds the socket.
+            _ = self.socket.stream.shutdown(Shutdown::Write);
+            return Err(broken(ErrorKind::UnexpectedEof));
         }
 
         mirror.take_credits(|queue, slots| self.credits.extend(header(queue, slots).as_flattened()));
         if self.socket.writable && !self.credits.is_empty() {
-            // A peer that has gone needs no credits.
+            // What the peer has sent is read first, and then a read finds the failure.
             let written = self.socket.write(&[IoSlice::new(&self.credits)]).unwrap_or(self.credits.len());
             self.credits.drain(..written);
             moved |= written > 0;

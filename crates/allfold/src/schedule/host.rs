@@ -3,6 +3,7 @@
 use allfold_exec::cpu::{Backoff, Run};
 
 use super::{Engine, Member};
+use crate::brake::Running;
 use crate::call::Work;
 use crate::error::Result;
 
@@ -10,6 +11,7 @@ struct Queue<'a> {
     member: usize,
     run: Run<'a>,
     rest: &'a [Work],
+    _running: Running<'a>,
 }
 
 /// # Safety
@@ -20,7 +22,8 @@ pub(super) unsafe fn run(members: &mut [Member]) -> Result<()> {
         for works in member.queues() {
             queues.push(Queue {
                 member: index,
-                run: Run::new(member.rank.tuning.bind(&works[0])),
+                run: Run::new(member.rank.tuning.bind(&works[0]), works[0].label),
+                _running: member.rank.brake.run(),
                 rest: &works[1..],
             });
         }
@@ -28,22 +31,26 @@ pub(super) unsafe fn run(members: &mut [Member]) -> Result<()> {
 
     let mut backoff = Backoff::default();
     while !queues.is_empty() {
+        if let Some(error) = queues.iter().find_map(|queue| members[queue.member].rank.brake.check().err()) {
+            queues.iter().for_each(|queue| members[queue.member].rank.brake.interrupt(&error));
+            return Err(error);
+        }
         let mut advanced = false;
         for queue in &mut queues {
             let Member { rank, engine, .. } = &mut members[queue.member];
             let Engine::Host { executor, .. } = &mut **engine else {
                 unreachable!("only host ranks run here")
             };
-            rank.check_not_aborted()?;
             // SAFETY: the caller vouches for the buffers, and the rank bound the task to its own links.
             if unsafe { executor.advance(&mut queue.run) } {
                 rank.waker.wake();
+                rank.health.beat();
                 advanced = true;
             }
             if queue.run.is_done()
                 && let Some(work) = queue.rest.split_off_first()
             {
-                queue.run = Run::new(rank.tuning.bind(work));
+                queue.run = Run::new(rank.tuning.bind(work), work.label);
             }
         }
         queues.retain(|queue| !queue.run.is_done());

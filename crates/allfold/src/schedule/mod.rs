@@ -11,6 +11,7 @@ use allfold_exec::cpu;
 use allfold_exec::gpu::{Executor, Launch, Order};
 use allfold_transports::Direction;
 
+use crate::brake::Running;
 use crate::call::Work;
 use crate::communicator::Rank;
 use crate::error::{Result, ensure};
@@ -36,17 +37,17 @@ struct Member<'a> {
     rank: &'a Rank,
     engine: MutexGuard<'a, Engine>,
     works: &'a [Work],
+    _launching: Option<Running<'a>>,
 }
 
 impl<'a> Member<'a> {
-    fn new(rank: &'a Rank, works: &'a [Work]) -> Result<Self> {
-        rank.check_not_aborted()?;
-        ensure!(
-            works.iter().all(|work| work.capture == works[0].capture),
-            Usage,
-            "a group's streams for one communicator must all be captured into one graph, or none be captured"
-        );
-        Ok(Self { rank, engine: rank.engine.lock().expect("no call has panicked"), works })
+    /// From here on the other ranks count on the work.
+    fn new(rank: &'a Rank, works: &'a mut [Work]) -> Self {
+        let engine = rank.engine.lock().expect("no call has panicked");
+        Work::record(works, rank);
+        works.sort_by_key(|work| work.is_void);
+        let works = &works[..works.partition_point(|work| !work.is_void)];
+        Self { rank, engine, works, _launching: rank.context.map(|_| rank.brake.run()) }
     }
 
     /// Runs of work that must keep their order. Different queues progress together.
@@ -77,7 +78,7 @@ impl Group {
     pub unsafe fn add(&mut self, communicator: &Communicator, call: &Call) -> Result<()> {
         let rank = &communicator.0;
         // SAFETY: the caller vouches for the stream.
-        let Some(work) = (unsafe { call.check(rank) })? else { return Ok(()) };
+        let work = unsafe { call.check(rank) }?;
         match self.shares.iter_mut().rfind(|(known, _)| Arc::ptr_eq(known, rank)) {
             Some((_, works)) => works.push(work),
             None => self.shares.push((rank.clone(), vec![work])),
@@ -96,20 +97,26 @@ impl Group {
     /// Puts the calls of GPU ranks on their streams, and runs those of host ranks.
     pub fn submit(mut self) -> Result<()> {
         // Kernels on one stream run in turn, so all ranks must take the communicators in one order.
-        self.shares.sort_by_key(|(rank, works)| (rank.id, rank.context, works[0].capture, rank.rank));
+        self.shares.sort_by_key(|(rank, works)| (rank.id, rank.context, capture_of(works), rank.rank));
         self.arrange()?;
-        let shares = self.shares.iter().filter(|(_, works)| !works.is_empty());
-        let members = shares.map(|(rank, works)| Member::new(rank, works)).collect::<Result<Vec<_>>>()?;
-        let (mut on_gpus, mut on_host): (Vec<_>, _) =
-            members.into_iter().partition(|it| it.rank.context.is_some());
-        // SAFETY: whoever added the calls vouches for them.
-        unsafe {
-            on_gpus
-                .chunk_by_mut(|a, b| a.rank.id == b.rank.id)
-                .try_for_each(|members| crew::launch(members))?;
-            host::run(&mut on_host)
+        for (rank, works) in &self.shares {
+            rank.brake.check()?;
+            ensure!(
+                works.iter().filter(|work| !work.is_void).all(|work| work.capture == capture_of(works)),
+                Usage,
+                "a group's streams for one communicator must all be captured into one graph, or none be captured"
+            );
         }
+        let members = self.shares.iter_mut().map(|(rank, works)| Member::new(rank, works));
+        let (mut on_gpus, mut on_host): (Vec<_>, _) =
+            members.filter(|it| !it.works.is_empty()).partition(|it| it.rank.context.is_some());
+        // SAFETY: whoever added the calls vouches for them.
+        unsafe { start(&mut on_gpus, &mut on_host) }
     }
+}
+
+fn capture_of(works: &[Work]) -> Option<u64> {
+    works.iter().find(|work| !work.is_void)?.capture
 }
 
 /// # Safety
@@ -118,10 +125,32 @@ pub(crate) unsafe fn run_alone(rank: &Rank, work: Work) -> Result<()> {
     if work.queue().is_some_and(|(peer, _)| peer == rank.rank) {
         return join_local_transfers(rank.rank, &mut vec![work]);
     }
-    let works = [work];
-    let members = &mut [Member::new(rank, &works)?];
+    let mut works = [work];
+    let members = &mut [Member::new(rank, &mut works)];
     // SAFETY: the caller vouches for the work.
-    unsafe { if rank.context.is_some() { crew::launch(members) } else { host::run(members) } }
+    unsafe {
+        match rank.context {
+            _ if work.is_void => Ok(()),
+            Some(_) => start(members, &mut []),
+            None => start(&mut [], members),
+        }
+    }
+}
+
+/// A failure leaves calls half made, so it ends their communicators. A capture that fails has launched nothing.
+///
+/// # Safety
+/// The members must have valid streams and buffers, and those on GPUs must be sorted by communicator and crew.
+unsafe fn start(on_gpus: &mut [Member], on_host: &mut [Member]) -> Result<()> {
+    // SAFETY: the caller vouches for the members.
+    let launched =
+        on_gpus.chunk_by_mut(|a, b| a.rank.id == b.rank.id).try_for_each(|it| unsafe { crew::launch(it) });
+    if let Err(error) = &launched {
+        let eager = on_gpus.iter().chain(&*on_host).filter(|member| member.works[0].capture.is_none());
+        eager.for_each(|member| member.rank.brake.interrupt(error));
+    }
+    // SAFETY: as above.
+    launched.and_then(|()| unsafe { host::run(on_host) })
 }
 
 /// Turns each send of a rank to itself, and the receive that matches it, into one copy.

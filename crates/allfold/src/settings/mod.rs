@@ -1,11 +1,13 @@
 //! The environment, read once for each communicator. docs/settings.md lists the variables.
 
+mod failure;
 mod network;
 
 use allfold_kernels::Protocol;
 use allfold_plan::{Algorithm, Collective};
 use serde::{Deserialize, Serialize};
 
+pub use self::failure::FailureSettings;
 pub use self::network::{NetworkKind, NetworkSettings};
 use crate::error::{ErrorKind, Result, ensure};
 
@@ -28,6 +30,7 @@ pub struct Settings {
     pub crosses_rails: bool,
     /// Ranks that differ in this count as being on different hosts.
     pub host: String,
+    pub failure: FailureSettings,
 }
 
 impl Settings {
@@ -51,6 +54,7 @@ impl Settings {
             orders_graphs: flag("NCCL_GRAPH_MIXING_SUPPORT")? != Some(false),
             relays: flag("NCCL_PXN_DISABLE")? != Some(true),
             crosses_rails: flag("NCCL_CROSS_NIC")? != Some(false),
+            failure: FailureSettings::read(&variables)?,
             host: text("NCCL_HOSTID"),
             reproducible: flag("ALLFOLD_REPRODUCIBLE")? == Some(true),
         })
@@ -182,6 +186,10 @@ pub(crate) mod tests {
             ("NCCL_MAX_CTAS", "-4"),
             ("NCCL_P2P_DISABLE", "yes"),
             ("NCCL_BUFFSIZE", "4M"),
+            ("ALLFOLD_TIMEOUT", "2,5"),
+            ("ALLFOLD_TIMEOUT", "0"),
+            ("ALLFOLD_HOST_TIMEOUT", "1e30"),
+            ("ALLFOLD_HOST_TIMEOUT", "nan"),
         ];
         for (name, value) in bad {
             let text = with(&[(name, value)]).unwrap_err().to_string();

@@ -49,7 +49,7 @@ pub fn run(options: &Options) -> Result<()> {
         UniqueId::fresh(false)?,
         (0..processes).map(command).collect::<Result<_>>()?,
         threads,
-        Duration::MAX,
+        ranks::Ending { limit: Duration::MAX, with_kills: false },
     )
 }
 

@@ -177,6 +177,7 @@ impl Process {
             let child = Command::new(std::env::current_exe()?)
                 .arg("doctor")
                 .env(VARIABLE, "1")
+                .env("ALLFOLD_RECORD_DIR", "off")
                 .envs(worker.settings.iter().cloned())
                 // The doctor writes no file.
                 .env_remove("NCCL_TOPO_DUMP_FILE")

@@ -2,20 +2,26 @@
 
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
-use std::os::fd::OwnedFd;
-use std::time::Duration;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::{Duration, Instant};
 
+use rustix::net::sockopt;
 use tokio::net::{TcpStream, UnixStream};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use super::Node;
 use super::handshake::{Greeted, Stream};
-use crate::{Contact, explain};
+use crate::{Contact, explain, is_refusal};
 
 /// An address that has neither answered nor failed after this long gets company from the next one.
 const HEAD_START: Duration = Duration::from_millis(250);
+/// For a host to answer. Its process may take any time, since it may be stopped.
 const DEADLINE: Duration = Duration::from_secs(30);
+/// The same where the dial is repeated. A new attempt finds a network that has come back sooner than an old one.
+const REPEATED_DEADLINE: Duration = Duration::from_millis(3500);
+/// How long a caller tries again that the listener has pushed out.
+const RETRYING: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Way {
@@ -28,29 +34,43 @@ pub enum Way {
 }
 
 impl Node {
-    /// Returns the socket, and the reply to the note.
+    /// Returns the socket, and the reply to the note. With `persistence`, it outlasts faults of the network for that
+    /// long, and the note may arrive twice.
     pub(super) async fn dial(
         &self,
         contact: &Contact,
         way: Way,
         note: &[u8],
+        persistence: Option<Duration>,
     ) -> io::Result<(OwnedFd, Vec<u8>)> {
-        let mut pause = Duration::from_millis(1);
+        let (start, mut pause) = (Instant::now(), Duration::from_millis(1));
+        let is_near = contact.place.scope == self.scope && !matches!(way, Way::Tcp(_));
+        let deadline = persistence.map_or(DEADLINE, |_| REPEATED_DEADLINE);
         loop {
-            let is_near = contact.place.scope == self.scope && !matches!(way, Way::Tcp(_));
-            match if is_near { greet_near(contact).await } else { self.race(contact, way).await } {
-                Ok(greeted) => return greeted.deliver(note).await,
-                Err(error) if way != Way::Patient || error.kind() == ErrorKind::InvalidData => {
-                    return Err(error);
-                }
-                Err(error) => log::debug!("rank 0 does not listen yet: {error}"),
+            let greeted =
+                if is_near { greet_near(contact).await } else { self.race(contact, way, deadline).await };
+            let error = match greeted {
+                Ok(greeted) => match greeted.deliver(note).await {
+                    Err(error) if persistence.is_some() => error,
+                    delivered => return delivered,
+                },
+                Err(error) => error,
+            };
+            let patience = match (error.kind(), way) {
+                (ErrorKind::InvalidData, _) => None,
+                (_, Way::Patient) => Some(Duration::MAX),
+                (kind, _) if is_cut(kind) => persistence.max(Some(RETRYING)),
+                (kind, _) => persistence.filter(|_| is_silence(kind)),
+            };
+            if patience.is_none_or(|patience| start.elapsed() > patience) {
+                return Err(error);
             }
             sleep(pause).await;
             pause = (pause * 2).min(Duration::from_millis(200));
         }
     }
 
-    async fn race(&self, contact: &Contact, way: Way) -> io::Result<Greeted> {
+    async fn race(&self, contact: &Contact, way: Way, deadline: Duration) -> io::Result<Greeted> {
         let mut addresses = contact.place.addresses.clone();
         if let (Way::Tcp(turn), Some(best @ [_, ..])) =
             (way, addresses.get_mut(..contact.place.equals.into()))
@@ -63,26 +83,32 @@ impl Node {
         }
 
         let mut untried = addresses.into_iter().map(|address| SocketAddr::new(address, contact.place.port));
-        let (mut attempts, mut failures, mut kind) = (JoinSet::new(), Vec::new(), ErrorKind::NotConnected);
+        let (mut attempts, mut failures) = (JoinSet::new(), Vec::new());
         loop {
             if let Some(address) = untried.next() {
                 let contact = contact.clone();
-                attempts.spawn(async move { (address, greet_far(address, &contact).await) });
+                attempts.spawn(async move { (address, greet_far(address, &contact, deadline).await) });
             }
             match timeout(HEAD_START, attempts.join_next()).await {
                 Err(_) => {}
                 Ok(None) => break,
                 Ok(Some(attempt)) => match attempt? {
                     (_, Ok(greeted)) => return Ok(greeted),
-                    (address, Err(error)) => {
-                        kind = if error.kind() == ErrorKind::InvalidData { error.kind() } else { kind };
-                        failures.push(format!("{address}: {}", explain(&error)));
-                    }
+                    (address, Err(error)) => failures.push((address, error)),
                 },
             }
         }
         let none = "it is on another host, and has no address that this host could use: check NCCL_SOCKET_IFNAME there";
-        Err(io::Error::new(kind, if failures.is_empty() { none.into() } else { failures.join("; ") }))
+        // The address that has come furthest decides.
+        let weight = |error: &&io::Error| {
+            (error.kind() == ErrorKind::InvalidData, is_cut(error.kind()), is_refusal(error))
+        };
+        let Some(worst) = failures.iter().map(|(_, error)| error).max_by_key(weight) else {
+            return Err(io::Error::new(ErrorKind::NotConnected, none));
+        };
+        let texts: Vec<_> =
+            failures.iter().map(|(address, error)| format!("{address}: {}", explain(error))).collect();
+        Err(io::Error::new(worst.kind(), texts.join("; ")))
     }
 }
 
@@ -97,18 +123,45 @@ async fn greet_near(contact: &Contact) -> io::Result<Greeted> {
     Stream::of_this_user(stream)?.greet(contact).await
 }
 
-async fn greet_far(address: SocketAddr, contact: &Contact) -> io::Result<Greeted> {
-    let attempt = async { Stream::of_tcp(TcpStream::connect(address).await?)?.greet(contact).await };
-    timeout(DEADLINE, attempt).await.unwrap_or_else(|_| {
-        let seconds = DEADLINE.as_secs();
-        Err(io::Error::other(format!(
-            "no answer in {seconds} s: if a firewall drops it, set ALLFOLD_PORT_RANGE"
-        )))
-    })
+async fn greet_far(address: SocketAddr, contact: &Contact, deadline: Duration) -> io::Result<Greeted> {
+    let silent =
+        |_| io::Error::new(ErrorKind::TimedOut, "no answer: if a firewall drops it, set ALLFOLD_PORT_RANGE");
+    Stream::of_tcp(timeout(deadline, TcpStream::connect(address)).await.map_err(silent)??)?
+        .greet(contact)
+        .await
+}
+
+fn is_cut(kind: ErrorKind) -> bool {
+    use ErrorKind::*;
+    matches!(kind, ConnectionReset | ConnectionAborted | BrokenPipe | UnexpectedEof)
+}
+
+/// A connection that times out gives the last error that the network has reported, if there was any.
+pub fn is_silence(kind: ErrorKind) -> bool {
+    use ErrorKind::*;
+    matches!(kind, TimedOut | HostUnreachable | NetworkUnreachable | NetworkDown)
+}
+
+/// Makes a TCP connection fail once its host has not answered for this long. A stopped process's host answers.
+pub fn time_out_when_silent(socket: impl AsFd, silence: Duration) -> io::Result<()> {
+    // The silence is counted from the last answer, which may be a period older than the fault.
+    let period = Duration::from_secs((silence.as_secs() / 30).clamp(1, 60));
+    keep_alive(&socket, period)?;
+    let milliseconds = silence.saturating_add(period).as_millis().min(i32::MAX as u128);
+    Ok(sockopt::set_tcp_user_timeout(socket, milliseconds as u32)?)
+}
+
+/// So that an idle end learns of a reset that only the other has seen. By itself it ends nothing for 127 periods.
+fn keep_alive(socket: impl AsFd, period: Duration) -> io::Result<()> {
+    sockopt::set_tcp_keepidle(&socket, period)?;
+    sockopt::set_tcp_keepintvl(&socket, period)?;
+    sockopt::set_tcp_keepcnt(&socket, 127)?;
+    Ok(sockopt::set_socket_keepalive(socket, true)?)
 }
 
 impl Stream {
     pub(super) fn of_tcp(stream: TcpStream) -> io::Result<Self> {
+        keep_alive(&stream, Duration::from_secs(5))?;
         stream.set_nodelay(true).map(|()| Self(Box::new(stream)))
     }
 

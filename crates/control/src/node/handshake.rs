@@ -8,10 +8,11 @@ use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, OwnedFd};
 
 use hmac::Mac;
+use serde::Serialize;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use crate::contact::{Contact, Key, Name, digest, mac, random};
-use crate::wire::{MAGIC, frame};
+use crate::wire::{MAGIC, encode, frame};
 
 /// The limit on a note or a reply.
 const LONGEST: u32 = 64 << 10;
@@ -25,6 +26,14 @@ pub(super) struct Stream(pub Box<dyn Duplex>);
 pub(super) struct Greeted {
     stream: Stream,
     proof: [u8; 32],
+}
+
+/// A connection on which the caller has named something that is here.
+pub(super) struct Named {
+    stream: Stream,
+    name: Name,
+    key: Key,
+    nonce: [u8; 16],
 }
 
 impl Stream {
@@ -52,7 +61,10 @@ impl Stream {
         let own = random::<16>()?;
         self.0.write_all(&[&MAGIC[..], &contact.name, &own].concat()).await?;
         if self.read().await? != *MAGIC {
-            return Err(io::Error::other("another program, or another version of allfold, listens there"));
+            return Err(io::Error::new(
+                ErrorKind::NotFound,
+                "another program, or another version of allfold, listens there",
+            ));
         } else if self.read().await? != [1] {
             return Err(io::Error::new(
                 ErrorKind::NotFound,
@@ -64,27 +76,39 @@ impl Stream {
         Ok(Greeted { stream: self, proof: digest(&contact.key, &[b"caller", &own, &theirs]) })
     }
 
-    /// The listener's side. Returns the name that was called, and the note.
-    pub async fn answer(&mut self, key_of: impl FnOnce(Name) -> Option<Key>) -> io::Result<(Name, Vec<u8>)> {
-        let (magic, name, theirs, own) =
-            (self.read().await?, self.read().await?, self.read::<16>().await?, random::<16>()?);
+    /// The start of the listener's side.
+    pub async fn hear(mut self, key_of: impl FnOnce(Name) -> Option<Key>) -> io::Result<Named> {
+        let (magic, name, nonce) = (self.read().await?, self.read().await?, self.read().await?);
         let Some(key) = key_of(name).filter(|_| magic == *MAGIC) else {
             self.0.write_all(&[&MAGIC[..], &[0]].concat()).await?;
             return Err(ErrorKind::NotFound.into());
         };
-        let proof = digest::<32>(&key, &[b"listener", &theirs, &own]);
-        self.0.write_all(&[&MAGIC[..], &[1], &own, &proof].concat()).await?;
-        self.check(&key, &[b"caller", &theirs, &own]).await?;
-        Ok((name, self.read_frame().await?))
+        Ok(Named { stream: self, name, key, nonce })
     }
 
     pub async fn reply(&mut self, reply: &[u8]) -> io::Result<()> {
         self.0.write_all(&frame(reply)).await
     }
 
+    /// Ends the handshake, and answers the [question](super::ask) that came with it.
+    pub async fn tell(&mut self, answer: &impl Serialize) -> io::Result<()> {
+        self.0.write_all(&[frame(&[]), frame(&encode(answer))].concat()).await
+    }
+
     /// The socket, for use outside the runtime. It does not block.
     pub fn socket(&self) -> io::Result<OwnedFd> {
         self.0.as_fd().try_clone_to_owned()
+    }
+}
+
+impl Named {
+    /// Returns the name and the note.
+    pub async fn answer(self) -> io::Result<(Stream, Name, Vec<u8>)> {
+        let (Self { mut stream, name, key, nonce: theirs }, own) = (self, random::<16>()?);
+        let proof = digest::<32>(&key, &[b"listener", &theirs, &own]);
+        stream.0.write_all(&[&MAGIC[..], &[1], &own, &proof].concat()).await?;
+        stream.check(&key, &[b"caller", &theirs, &own]).await?;
+        stream.read_frame().await.map(|note| (stream, name, note))
     }
 }
 

@@ -1,19 +1,24 @@
 //! The sockets on which a process listens, and what it does with a caller.
 
+use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use tokio::net::{TcpListener, TcpSocket, UnixListener};
-use tokio::task::JoinSet;
+use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{sleep, timeout};
 
+use super::ask::RECEPTION;
 use super::handshake::Stream;
 use super::mailbox::Letter;
+use super::process::Private;
 use super::{Node, Way, lock};
-use crate::contact::{Name, Place};
-use crate::protocol::{Answer, Visit};
+use crate::contact::{Key, Name, Place};
+use crate::health::rosters;
+use crate::protocol::{Answer, Door, Visit};
 use crate::rendezvous::Note;
 use crate::wire::{decode, encode};
 use crate::{bad_setting, explain};
@@ -23,13 +28,38 @@ const DEADLINE: Duration = Duration::from_secs(30);
 /// How long a door tells late ranks of a failure.
 const MOURNING: Duration = Duration::from_secs(30);
 
+/// Callers at one step of their handshakes. A new one pushes out the oldest, so strangers hold few descriptors, and
+/// nobody waits behind them.
+#[derive(Default)]
+pub(super) struct Crowd(Mutex<VecDeque<AbortHandle>>);
+
+impl Crowd {
+    const MOST: usize = 128;
+
+    async fn pass<T: Send + 'static>(
+        &self,
+        step: impl Future<Output = io::Result<T>> + Send + 'static,
+    ) -> io::Result<T> {
+        let task = tokio::spawn(timeout(DEADLINE, step));
+        {
+            let mut crowd = lock(&self.0);
+            crowd.retain(|task| !task.is_finished());
+            crowd.push_back(task.abort_handle());
+            let surplus = crowd.len().saturating_sub(Self::MOST);
+            crowd.drain(..surplus).for_each(|task| task.abort());
+        }
+        task.await??
+    }
+}
+
 impl Node {
     pub(super) fn listen_near(&'static self, place: &Place) -> io::Result<()> {
         let _entered = self.runtime.enter();
-        let listener = UnixListener::bind(place.socket_path())?;
+        let listener = Private::new(UnixListener::bind(place.socket_path())?);
         self.runtime.spawn(async move {
             loop {
-                self.admit(listener.accept().await.map(|(stream, _)| Stream::of_this_user(stream))).await;
+                self.admit(listener.accept().await.map(|(stream, _)| Stream::of_this_user(stream)), true)
+                    .await;
             }
         });
         Ok(())
@@ -60,21 +90,23 @@ impl Node {
             None => Err(ErrorKind::AddrInUse.into()),
         })?;
         let bound = listeners.iter().map(TcpListener::local_addr).collect();
-        for listener in listeners {
+        for listener in listeners.into_iter().map(Private::new) {
             self.runtime.spawn(async move {
                 loop {
-                    self.admit(listener.accept().await.map(|(stream, _)| Stream::of_tcp(stream))).await;
+                    self.admit(listener.accept().await.map(|(stream, _)| Stream::of_tcp(stream)), false)
+                        .await;
                 }
             });
         }
         bound
     }
 
-    async fn admit(&'static self, accepted: io::Result<io::Result<Stream>>) {
+    async fn admit(&'static self, accepted: io::Result<io::Result<Stream>>, is_near: bool) {
         match accepted {
             Ok(Ok(stream)) => {
-                let turn = self.handshakes.acquire().await;
-                tokio::spawn(async move { drop((timeout(DEADLINE, self.serve(stream)).await, turn)) });
+                tokio::spawn(self.serve(stream, is_near));
+                // The handshakes under way get their turn before the next caller can push them out.
+                tokio::task::yield_now().await;
             }
             Ok(Err(_)) => {}
             Err(error) => {
@@ -85,15 +117,24 @@ impl Node {
         }
     }
 
-    async fn serve(&'static self, mut stream: Stream) -> io::Result<()> {
-        let (name, note) = stream.answer(|name| self.key_of(name)).await?;
+    async fn serve(&'static self, stream: Stream, is_near: bool) -> io::Result<()> {
+        let key_of =
+            move |name| if is_near && name == RECEPTION { Some(Key::default()) } else { self.key_of(name) };
+        let named = self.crowds[0].pass(stream.hear(key_of)).await?;
+        let (mut stream, name, note) = self.crowds[1].pass(named.answer()).await?;
         let tray = lock(&self.trays).get(&name).cloned();
         match tray {
             Some(tray) => tray.accept(stream.socket()?, Letter(note)),
-            None if self.door_key(name).is_some() => {
-                let (meeting, visit) = decode(&note)?;
-                stream.reply(&encode(&self.keep_door((name, meeting), visit).await)).await
-            }
+            None if name == RECEPTION => timeout(DEADLINE, stream.tell(&rosters())).await?,
+            None if self.door_key(name).is_some() => match decode(&note)? {
+                (meeting, Some(visit)) => {
+                    stream.reply(&encode(&self.keep_door((name, meeting), visit).await)).await
+                }
+                (meeting, None) => {
+                    let absent = lock(&self.doors).get(&(name, meeting)).map(Door::absent);
+                    stream.tell(&absent.unwrap_or_default()).await
+                }
+            },
             None => Ok(()),
         }
     }
@@ -117,7 +158,7 @@ impl Node {
         let mut calls = JoinSet::new();
         for contact in bereaved {
             let note = encode(&Note::Failed(failure.clone()));
-            calls.spawn(async move { self.dial(&contact, Way::Nearest, &note).await.map(drop) });
+            calls.spawn(async move { self.dial(&contact, Way::Nearest, &note, None).await.map(drop) });
             if calls.len() > 64 {
                 calls.join_next().await;
             }

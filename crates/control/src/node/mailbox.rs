@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::net::SendFlags;
@@ -70,6 +71,7 @@ pub struct Mailbox {
     contact: Contact,
     tray: Arc<Tray>,
     calls: JoinSet<()>,
+    persistence: Option<Duration>,
 }
 
 impl Mailbox {
@@ -80,7 +82,13 @@ impl Mailbox {
         let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK | EventfdFlags::SEMAPHORE)?;
         let tray = Arc::new(Tray { key: contact.key, mail: Mutex::default(), bell });
         lock(&node.trays).insert(contact.name, tray.clone());
-        Ok(Self { node, contact, tray, calls: JoinSet::new() })
+        Ok(Self { node, contact, tray, calls: JoinSet::new(), persistence: None })
+    }
+
+    /// Its dials then outlast faults of the network for this long. The other side may get a call twice.
+    pub fn persistent(mut self, persistence: Duration) -> Self {
+        self.persistence = Some(persistence);
+        self
     }
 
     pub fn contact(&self) -> &Contact {
@@ -90,10 +98,14 @@ impl Mailbox {
     pub fn dial(&mut self, tag: usize, contact: &Contact, way: Way, note: &impl Serialize) {
         while self.calls.try_join_next().is_some() {}
         let (node, tray, contact, note) = (self.node, self.tray.clone(), contact.clone(), encode(note));
+        let persistence = self.persistence;
         let call = async move {
             tray.put(Mail::Dialled {
                 tag,
-                outcome: node.dial(&contact, way, &note).await.map(|(socket, reply)| (socket, Letter(reply))),
+                outcome: node
+                    .dial(&contact, way, &note, persistence)
+                    .await
+                    .map(|(socket, reply)| (socket, Letter(reply))),
             })
         };
         self.calls.spawn_on(call, &node.runtime);

@@ -1,31 +1,33 @@
 //! A process's presence on the control plane: one thread, one abstract socket and at most one TCP port,
 //! which all its communicators share. The thread makes and takes connections, and keeps doors.
 
+mod ask;
 mod dial;
 mod handshake;
 mod interfaces;
 mod listen;
 mod mailbox;
+pub(crate) mod process;
 
 use std::collections::HashMap;
 use std::io;
 use std::net::IpAddr;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, mpsc};
+use std::time::Duration;
 
 use tokio::runtime;
-use tokio::sync::Semaphore;
 
+pub(crate) use self::ask::{ask, near_contacts};
 pub use self::dial::Way;
+pub(crate) use self::dial::{is_silence, time_out_when_silent};
 pub use self::interfaces::{Interface, names_device};
+use self::listen::Crowd;
 use self::mailbox::Tray;
 pub use self::mailbox::{Letter, Mail, Mailbox};
 use crate::contact::{Contact, Key, Name, Place, digest, random, scope};
 use crate::environment;
 use crate::protocol::Door;
-
-/// More callers than this wait in the listener's queue, so they take no descriptors.
-const MOST_HANDSHAKES: usize = 128;
 
 pub(crate) struct Node {
     process: u32,
@@ -42,7 +44,8 @@ pub(crate) struct Node {
     opened: Mutex<HashMap<Name, Key>>,
     /// By name and meeting, while some visitors have come and others have not.
     doors: Mutex<HashMap<(Name, Name), Door>>,
-    handshakes: Semaphore,
+    /// The callers that have not named anything yet, and those that have yet to show its key.
+    crowds: [Crowd; 2],
 }
 
 struct Port {
@@ -51,7 +54,17 @@ struct Port {
     interfaces: Vec<Interface>,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+/// Work that may block, on a thread of its own.
+pub(crate) struct Errand<T>(mpsc::Receiver<T>);
+
+impl<T> Errand<T> {
+    /// It is given once.
+    pub fn outcome(&self, patience: Duration) -> Option<T> {
+        self.0.recv_timeout(patience).ok()
+    }
+}
+
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().expect("nothing panics under the node's locks")
 }
 
@@ -67,14 +80,29 @@ impl Node {
         static NODE: Mutex<Option<&Node>> = Mutex::new(None);
         let mut known = lock(&NODE);
         // The child of a fork has the node, but not its thread.
-        match known.filter(|node| node.process == std::process::id()) {
+        match known.filter(|node| node.is_of_this_process()) {
             Some(node) => Ok(node),
             None => Ok(known.insert(Self::start()?)),
         }
     }
 
+    pub fn is_of_this_process(&self) -> bool {
+        self.process == std::process::id()
+    }
+
+    pub fn errand<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> Errand<T> {
+        let (sender, receiver) = mpsc::channel();
+        self.runtime.spawn_blocking(move || _ = sender.send(work()));
+        Errand(receiver)
+    }
+
     fn start() -> io::Result<&'static Self> {
-        let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
+        let mut runtime = runtime::Builder::new_current_thread();
+        let runtime = runtime
+            .thread_name("allfold-errand")
+            .thread_keep_alive(Duration::from_secs(1))
+            .enable_all()
+            .build()?;
         let node = Box::leak(Box::new(Self {
             process: std::process::id(),
             runtime: runtime.handle().clone(),
@@ -87,7 +115,7 @@ impl Node {
             trays: Mutex::default(),
             opened: Mutex::default(),
             doors: Mutex::default(),
-            handshakes: Semaphore::new(MOST_HANDSHAKES),
+            crowds: Default::default(),
         }));
         let run = move || runtime.block_on(std::future::pending::<()>());
         std::thread::Builder::new().name("allfold-control".into()).spawn(run)?;

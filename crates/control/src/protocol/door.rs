@@ -5,6 +5,9 @@ use std::collections::BTreeMap;
 use super::{Answer, Failure, Visit, doors_of, neighbours};
 use crate::Contact;
 
+/// A door counts its visitors beforehand, so their number needs a limit.
+const MOST_RANKS: usize = 1 << 16;
+
 #[derive(Default)]
 pub struct Door {
     /// The first visit, with which all others must agree.
@@ -19,13 +22,15 @@ impl Door {
     /// Returns the answer. If this visit ends the meeting, also returns the ranks that must be told so.
     pub fn admit(&mut self, visit: Visit) -> (Answer, Vec<Contact>) {
         let Visit { rank, ranks, door, doors, .. } = visit;
-        if let Some(failure) = visit.failure {
+        if rank >= ranks || ranks > MOST_RANKS || door >= doors {
+            return (Err(Failure::Conflict(format!("there is no rank {rank} of {ranks}"))), Vec::new());
+        } else if let Some(failure) = visit.failure {
             // If the door does not know the rank, the meeting that it leaves is over here.
             let known = self.present.get(&rank) == Some(&visit.contact);
             return if known { self.fail(failure) } else { (Err(failure), Vec::new()) };
         }
         let first = self.first.get_or_insert_with(|| {
-            self.awaited = (0..ranks).filter(|&rank| doors_of(rank, doors).any(|it| it == door)).count();
+            self.awaited = visit.fellows().count();
             visit.clone()
         });
         self.awaited = self.awaited.saturating_sub(1);
@@ -52,6 +57,11 @@ impl Door {
         (Err(failure), std::mem::take(&mut self.present).into_values().collect())
     }
 
+    /// The ranks that are still to come.
+    pub fn absent(&self) -> Vec<usize> {
+        self.first.iter().flat_map(Visit::fellows).filter(|rank| !self.present.contains_key(rank)).collect()
+    }
+
     pub fn has_failed(&self) -> bool {
         self.failure.is_some()
     }
@@ -59,5 +69,12 @@ impl Door {
     /// Whether nobody else is expected.
     pub fn is_done(&self) -> bool {
         self.awaited == 0
+    }
+}
+
+impl Visit {
+    /// All the ranks that call at this door.
+    fn fellows(&self) -> impl Iterator<Item = usize> {
+        (0..self.ranks).filter(|&rank| doors_of(rank, self.doors).any(|door| door == self.door))
     }
 }

@@ -24,6 +24,9 @@ pub enum Failure {
     Conflict(String),
     #[error("rank {rank} failed during init: {reason}")]
     Peer { rank: usize, reason: String },
+    /// With the ranks that have not come, as far as they are known.
+    #[error("{text}")]
+    Overdue { ranks: Vec<usize>, text: String },
 }
 
 /// What a rank says at a door.

@@ -1,6 +1,9 @@
 //! The CPU executor. It speaks the Simple protocol, and takes a task's lanes in turn, a stage at a time.
 //!
 //! Nothing in it waits: a task advances as far as its links allow, so one thread can drive many ranks.
+//!
+//! Among host ranks each slot has the label of its call. One with another label is left alone, so the task never ends
+//! by itself, and the ranks' watches say what differs.
 
 mod elements;
 mod fold;
@@ -18,13 +21,14 @@ use crate::program::ports_of;
 /// A task under way.
 pub struct Run<'a> {
     task: Task<'a>,
+    label: u64,
     /// The tile and the stage of each lane that is not done.
     lanes: Vec<(usize, usize)>,
 }
 
 impl<'a> Run<'a> {
-    pub fn new(task: Task<'a>) -> Self {
-        Self { task, lanes: (0..task.partition.lanes).map(|lane| (lane, 0)).collect() }
+    pub fn new(task: Task<'a>, label: u64) -> Self {
+        Self { task, label, lanes: (0..task.partition.lanes).map(|lane| (lane, 0)).collect() }
     }
 
     pub fn is_done(&self) -> bool {
@@ -54,7 +58,9 @@ impl Executor {
         run.lanes.retain_mut(|(tile, number)| {
             let stage = &program.plan.stages[*number];
             let lane = &mut self.ports[channel.first_port + *tile % partition.lanes * channel.port_pitch..];
-            if !ports_of(stage).all(|port| has_slot(&mut lane[port], channel.queues.slots)) {
+            if !ports_of(stage).all(|port| {
+                has_slot(&mut lane[port], channel.queues.slots) && take_label(&lane[port], channel, run.label)
+            }) {
                 return true;
             }
             // SAFETY: the caller vouches for the buffers, and the slots are ours until they are released.
@@ -93,6 +99,14 @@ fn counter<'a>(address: u64) -> &'a AtomicU64 {
 /// The address of the port's next slot.
 fn slot(port: &Port, channel: &Channel) -> u64 {
     port.slots + (port.count as usize % channel.queues.slots * channel.queues.slot_bytes) as u64
+}
+
+/// Labels a slot that is to be sent. Of one that has come, says whether it has the label.
+fn take_label(port: &Port, channel: &Channel, label: u64) -> bool {
+    if channel.label_bytes > 0 && port.sends != 0 {
+        counter(slot(port, channel)).store(label, Ordering::Relaxed);
+    }
+    channel.label_bytes == 0 || counter(slot(port, channel)).load(Ordering::Relaxed) == label
 }
 
 fn has_slot(port: &mut Port, slots: usize) -> bool {

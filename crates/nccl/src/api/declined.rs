@@ -21,7 +21,7 @@ macro_rules! declined {
 }
 
 declined! {
-    ncclCommShrink ncclCommGetUniqueId ncclCommGrow ncclCommSuspend ncclCommResume ncclCommMemStats
+    ncclCommSuspend ncclCommResume ncclCommMemStats
     ncclPutSignal ncclSignal ncclWaitSignal ncclSetEncryption
     ncclParamBind ncclParamGet ncclParamGetStr ncclParamGetParameter ncclParamGetAllParameterKeys
     ncclParamGetI8 ncclParamGetI16 ncclParamGetI32 ncclParamGetI64
@@ -110,9 +110,5 @@ exports! {
 
     fn ncclCommWindowDeregister(comm: Comm, win: *mut c_void) {
         forget(comm, "win", win)
-    }
-
-    fn ncclCommRevoke(comm: Comm) {
-        if comm.0 == 0 { Ok(()) } else { decline() }
     }
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use allfold::{Builder, Location, UniqueId};
+use allfold::{Builder, Communicator, Location, UniqueId};
 
 use crate::boundary::{Result, code, place};
 use crate::config::Config;
@@ -20,11 +20,14 @@ use crate::types::{Comm, Id};
 /// How long an abort waits for init to notice it.
 const ABORT_PATIENCE: Duration = Duration::from_millis(300);
 
-type Birth = (Arc<Handle>, Job);
+pub(super) type Birth = (Arc<Handle>, Job);
 
 fn prepare(ids: &[UniqueId], rank: c_int, ranks: c_int, location: Location, config: Config) -> Result<Birth> {
-    let mut builder =
-        Builder::new(ids[0], rank as usize, ranks as usize, location)?.more_ids(ids[1..].iter().copied());
+    let builder = Builder::new(ids[0], rank as usize, ranks as usize, location)?;
+    conceive(builder.more_ids(ids[1..].iter().copied()), config)
+}
+
+pub(super) fn conceive(mut builder: Builder, config: Config) -> Result<Birth> {
     if let Some(ctas) = config.max_ctas {
         builder = builder.max_ctas(ctas);
     }
@@ -35,7 +38,10 @@ fn prepare(ids: &[UniqueId], rank: c_int, ranks: c_int, location: Location, conf
 }
 
 /// Stores the handles and starts the jobs. A call that fails leaves null handles.
-fn deliver(places: &mut [MaybeUninit<Comm>], births: impl IntoIterator<Item = Result<Birth>>) -> Result {
+pub(super) fn deliver(
+    places: &mut [MaybeUninit<Comm>],
+    births: impl IntoIterator<Item = Result<Birth>>,
+) -> Result {
     let (mut handles, mut jobs) = (Vec::new(), Vec::new());
     let prepared = births.into_iter().zip(&mut *places).try_for_each(|(birth, place)| {
         let (handle, job) = birth?;
@@ -52,7 +58,13 @@ fn deliver(places: &mut [MaybeUninit<Comm>], births: impl IntoIterator<Item = Re
     })
 }
 
-unsafe fn init_rank(comm: *mut Comm, ranks: c_int, ids: &[Id], rank: c_int, config: *const c_void) -> Result {
+pub(super) unsafe fn init_rank(
+    comm: *mut Comm,
+    ranks: c_int,
+    ids: &[Id],
+    rank: c_int,
+    config: *const c_void,
+) -> Result {
     // SAFETY: the caller gives a place, and a config or null.
     let (place, config) = unsafe { (place("comm", comm)?, Config::read(config, Config::DEFAULT)) };
     let ids: Vec<_> = ids.iter().map(|id| UniqueId::from_bytes(id.0)).collect();
@@ -103,18 +115,21 @@ unsafe fn split(comm: Comm, color: c_int, key: c_int, newcomm: *mut Comm, config
 fn finalize(comm: Comm) -> Result {
     let handle = Handle::find(comm)?;
     handle.open()?;
+    require!(!handle.revoked.load(Ordering::Relaxed), ARGUMENT, "comm is revoked");
     handle.finalized.store(true, Ordering::Relaxed);
     group::jobs(vec![Job::new(vec![handle.clone()], move || Ok(handle.ready()?.synchronize()?))])
 }
 
 fn destroy(comm: Comm) -> Result {
     let handle = Handle::find(comm)?;
-    let flushed = match handle.failure() {
-        Some(_) => Ok(()),
-        None => handle.ready()?.synchronize(),
-    };
+    let flushed = if handle.failure().is_some() { Ok(()) } else { drain(handle.ready()?) };
     handle.retire();
-    Ok(flushed?)
+    flushed
+}
+
+/// Waits until the rank's calls have run or been given up.
+pub(super) fn drain(communicator: &Communicator) -> Result {
+    Ok(communicator.synchronize().or_else(|error| communicator.check().err().map(drop).ok_or(error))?)
 }
 
 fn abort(comm: Comm) -> Result {
@@ -129,7 +144,7 @@ fn abort(comm: Comm) -> Result {
     Ok(())
 }
 
-fn unless_null(comm: Comm, end: fn(Comm) -> Result) -> Result {
+pub(super) fn unless_null(comm: Comm, end: fn(Comm) -> Result) -> Result {
     if comm.0 == 0 { Ok(()) } else { end(comm) }
 }
 

@@ -95,7 +95,8 @@ twins! {
         texts.get(result as usize).unwrap_or(&c"unknown result code").as_ptr()
     }
 
-    fn ncclGetLastError(_comm: Comm) -> *const c_char {
+    fn ncclGetLastError(comm: Comm) -> *const c_char {
+        _ = Handle::find(comm).map(|handle| handle.state());
         crate::logging::last_error()
     }
 }

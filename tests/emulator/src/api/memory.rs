@@ -9,7 +9,7 @@ use rustix::mm::{MapFlags, ProtFlags, mmap};
 use super::context::NO_PEER_ACCESS;
 use crate::driver::{Call, Code, Handle};
 use crate::machine::{Link, machine};
-use crate::memory::{CAPACITY, Origin, Region, Storage};
+use crate::memory::{CAPACITY, GPU_BYTES, Origin, Region, Storage};
 
 const INVALID_VALUE: Code = 1;
 const OUT_OF_MEMORY: Code = 2;
@@ -80,7 +80,12 @@ fn room_for(bytes: usize) -> Result<usize, Code> {
 }
 
 calls! {
+    fn cuMemGetInfo_v2(call, free: &mut usize, total: &mut usize) {
+        (*free, *total) = (call.memory.free(call.current()), GPU_BYTES);
+    }
+
     fn cuMemAlloc_v2(call, address: &mut u64, bytes: usize) {
+        (bytes <= call.memory.free(call.current())).then_some(()).ok_or(OUT_OF_MEMORY)?;
         let place = (call.current(), Storage::private(room_for(bytes)?));
         let region = call.region(Origin::Allocated, bytes, Some(place));
         *address = call.memory.add(region);

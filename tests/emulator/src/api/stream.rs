@@ -50,7 +50,12 @@ impl Call {
             return self.capture(stream, Action::Work(work));
         }
         self.hold_for_drain(gpu);
+        let is_kernel = matches!(work, Work::Kernel(_));
         self.append(stream, work, []);
+        if is_kernel && std::env::var_os("CUDA_LAUNCH_BLOCKING").is_some_and(|value| value == "1") {
+            let tail = self.stream(stream).tail;
+            self.wait_until(|driver| driver.queue.is_finished(tail));
+        }
     }
 
     pub(crate) fn hold_for_drain(&mut self, gpu: usize) {

@@ -123,13 +123,13 @@ pub fn access() -> AccessFlags {
 /// RoCE v2 can be routed and v1 cannot. Of its addresses, IPv4 is the one that clusters most often route.
 fn best_gid(context: &DeviceContext, port: u8, asked: Option<u8>) -> io::Result<(u8, Gid)> {
     let table = context.query_gid_table().map_err(|error| failure("read its GIDs", error))?;
-    let usable = table.iter().filter(|entry| entry.port_num() == port.into() && !entry.gid().is_zero());
-    let best = usable.filter(|entry| asked.is_none_or(|index| entry.gid_index() == index.into())).min_by_key(
-        |entry| {
+    let usable = table.iter().filter(|entry| entry.port_num() == u32::from(port) && !entry.gid().is_zero());
+    let best = usable
+        .filter(|entry| asked.is_none_or(|index| entry.gid_index() == u32::from(index)))
+        .min_by_key(|entry| {
             let is_ipv4 = std::net::Ipv6Addr::from(entry.gid()).to_ipv4_mapped().is_some();
             (entry.gid().is_unicast_link_local(), entry.gid_type() != GidType::RoceV2, !is_ipv4)
-        },
-    );
+        });
     best.and_then(|entry| Some((entry.gid_index().try_into().ok()?, entry.gid()))).ok_or_else(|| {
         io::Error::other(
             asked.map_or("it has no GID".into(), |index| {

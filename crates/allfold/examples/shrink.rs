@@ -1,0 +1,73 @@
+//! Four processes sum a number in each step. One is killed, and the other three go on without it.
+//!
+//! Run it with `cargo run --example shrink`. It needs no GPU.
+
+use std::error::Error;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use allfold::{Builder, Call, Collective, Communicator, DataType, ErrorKind, Location, Reduction, UniqueId};
+
+const RANKS: usize = 4;
+const VICTIM: usize = 2;
+const STEPS: u32 = 6;
+
+fn main() -> Result<(), Box<dyn Error>> {
+    match std::env::args().nth(1) {
+        None => supervise(),
+        Some(rank) => work(rank.parse()?),
+    }
+}
+
+fn supervise() -> Result<(), Box<dyn Error>> {
+    let (id, mut workers) = (UniqueId::generate()?, Vec::new());
+    for rank in 0..RANKS {
+        let mut command = Command::new(std::env::current_exe()?);
+        command.arg(rank.to_string()).stdin(Stdio::piped());
+        if rank == VICTIM {
+            command.stdout(Stdio::piped());
+        }
+        let mut worker = command.spawn()?;
+        worker.stdin.take().expect("it is piped").write_all(&id.to_bytes())?;
+        workers.push(worker);
+    }
+    // The victim's second line is its last.
+    BufReader::new(workers[VICTIM].stdout.as_mut().expect("it is piped")).lines().nth(1);
+    workers[VICTIM].kill()?;
+    for (rank, worker) in workers.iter_mut().enumerate() {
+        assert_eq!(worker.wait()?.success(), rank != VICTIM);
+    }
+    Ok(())
+}
+
+fn work(rank: usize) -> Result<(), Box<dyn Error>> {
+    let mut id = [0; 128];
+    std::io::stdin().read_exact(&mut id)?;
+    let mut communicator = Builder::new(UniqueId::from_bytes(id), rank, RANKS, Location::Host)?.join()?;
+    let mut step = 0;
+    while step < STEPS {
+        std::thread::sleep(Duration::from_millis(100));
+        match all_reduce(&communicator, 1, Reduction::Sum) {
+            Ok(sum) => {
+                assert_eq!(sum as usize, communicator.ranks());
+                println!("process {rank}: step {step} was done by {sum} ranks");
+                step += 1;
+            }
+            Err(error) if error.kind() == ErrorKind::Peer => {
+                println!("process {rank}: {error}");
+                communicator = communicator.shrink(error.ranks())?.join()?;
+                // The last call may have ended on some ranks and not on others.
+                step = all_reduce(&communicator, step, Reduction::Min)?;
+            }
+            Err(error) => return Err(error.into()),
+        }
+    }
+    Ok(())
+}
+
+fn all_reduce(communicator: &Communicator, mut value: u32, reduction: Reduction) -> allfold::Result<u32> {
+    let call = Call::collective(Collective::AllReduce, &raw const value, &raw mut value, 1, DataType::U32);
+    // SAFETY: the value is the one element, and a host rank's call has ended when it returns.
+    unsafe { communicator.enqueue(&call.reduction(reduction)) }.map(|()| value)
+}

@@ -1,0 +1,61 @@
+//! How long ranks wait for each other, and where they leave their flight records.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Variables, environment};
+use crate::error::{ErrorKind, Result};
+
+const HOST_TIMEOUT: Duration = Duration::from_secs(60);
+/// Ranks may load a model first, or wait for a container's image.
+const INIT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
+const LONGEST: Duration = Duration::from_secs(1_000_000);
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct FailureSettings {
+    pub timeout: Option<Duration>,
+    host_timeout: Option<Duration>,
+    #[serde(skip)]
+    pub records: Option<PathBuf>,
+}
+
+impl FailureSettings {
+    /// A bad value is reported once the ranks have met, so that all hear of it.
+    pub fn init_timeout() -> Duration {
+        Self::read(&Variables(&environment)).unwrap_or_default().timeout.unwrap_or(INIT_TIMEOUT)
+    }
+
+    pub(super) fn read(variables: &Variables) -> Result<Self> {
+        let records = match variables.text("ALLFOLD_RECORD_DIR") {
+            folder if folder.is_empty() => Some(std::env::temp_dir()),
+            folder => (!folder.eq_ignore_ascii_case("off")).then(|| folder.into()),
+        };
+        let (timeout, host_timeout) =
+            (seconds(variables, "ALLFOLD_TIMEOUT")?, seconds(variables, "ALLFOLD_HOST_TIMEOUT")?);
+        Ok(Self { timeout, host_timeout, records })
+    }
+
+    /// The shortest time that any rank has set holds for all.
+    pub fn agree<'a>(self, all: impl Iterator<Item = &'a Self> + Clone) -> Self {
+        let timeout = all.clone().filter_map(|it| it.timeout).min();
+        Self { timeout, host_timeout: all.filter_map(|it| it.host_timeout).min(), ..self }
+    }
+
+    pub fn host_timeout(&self) -> Duration {
+        self.host_timeout.unwrap_or(HOST_TIMEOUT)
+    }
+}
+
+fn seconds(variables: &Variables, name: &str) -> Result<Option<Duration>> {
+    let text = variables.text(name);
+    let time = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    match time.filter(|time| !time.is_zero() && *time <= LONGEST) {
+        None if !text.is_empty() => Err(ErrorKind::Usage.error(format!(
+            "{name} is {text:?}, but must be a number of seconds above 0 and up to {}, such as 90 or 2.5",
+            LONGEST.as_secs()
+        ))),
+        time => Ok(time),
+    }
+}

@@ -1,0 +1,87 @@
+//! All that ranks must agree on in a collective, as one word.
+//!
+//! From the low bits up, it holds the collective, the root, the type, the operator and the amount. A collective that
+//! only copies has no type and no operator, and its amount is in bytes.
+
+use allfold_exec::{DataType, Reduction};
+use allfold_plan::Collective;
+
+const WIDTHS: [u32; 5] = [3, 11, 4, 3, 43];
+/// Each rank may have its own scalar, so PreMulSum is one operator.
+const OPERATORS: [&str; 6] = ["Sum", "Prod", "Max", "Min", "Avg", "PreMulSum"];
+/// In the order of [`DataType`].
+const TYPES: [&str; 12] = [
+    "int8",
+    "uint8",
+    "int32",
+    "uint32",
+    "int64",
+    "uint64",
+    "float16",
+    "float32",
+    "float64",
+    "bfloat16",
+    "float8e4m3",
+    "float8e5m2",
+];
+
+pub fn of(collective: Collective, count: usize, data_type: DataType, reduction: Reduction) -> u64 {
+    let operator = match reduction {
+        Reduction::Sum => 0,
+        Reduction::Product => 1,
+        Reduction::Max => 2,
+        Reduction::Min => 3,
+        Reduction::Average => 4,
+        Reduction::ScaledSum(_) | Reduction::ScaledSumAt(_) => 5,
+    };
+    let (data_type, operator, amount) = if collective.reduces() {
+        (data_type as usize, operator, count)
+    } else {
+        (0, 0, count * data_type.size())
+    };
+    let fields = [collective.index(), collective.root().unwrap_or(0), data_type, operator, amount];
+    fields.into_iter().zip(WIDTHS).rfold(0, |word, (field, width)| word << width | field as u64)
+}
+
+pub fn describe(mut signature: u64) -> String {
+    let [index, root, data_type, operator, amount] = WIDTHS.map(|width| {
+        let field = signature & ((1 << width) - 1);
+        signature >>= width;
+        field as usize
+    });
+    let collective = Collective::all(root)[index];
+    let root = collective.root().map(|root| format!(" with root {root}")).unwrap_or_default();
+    match (collective.name(), TYPES.get(data_type).zip(OPERATORS.get(operator))) {
+        (name, Some((kind, operator))) if collective.reduces() => {
+            format!("{name} of {amount} {kind} by {operator}{root}")
+        }
+        (name, _) => format!("{name} of {amount} bytes{root}"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_signature_holds_what_must_agree_and_no_more() {
+        let words =
+            |collective, count, data_type, reduction| describe(of(collective, count, data_type, reduction));
+        assert_eq!(
+            words(Collective::Reduce(127), 5 << 32, DataType::F8E5M2, Reduction::ScaledSum(7)),
+            "Reduce of 21474836480 float8e5m2 by PreMulSum with root 127"
+        );
+        assert_eq!(
+            words(Collective::AllReduce, 0, DataType::Bf16, Reduction::Min),
+            "AllReduce of 0 bfloat16 by Min"
+        );
+        assert_eq!(
+            words(Collective::Scatter(3), 5, DataType::F64, Reduction::Max),
+            "Scatter of 40 bytes with root 3"
+        );
+        let gather = |count, data_type, reduction| of(Collective::AllGather, count, data_type, reduction);
+        assert_eq!(gather(8, DataType::U8, Reduction::Sum), gather(2, DataType::F32, Reduction::Max));
+        let scaled = |reduction| of(Collective::AllReduce, 1, DataType::F32, reduction);
+        assert_eq!(scaled(Reduction::ScaledSum(1)), scaled(Reduction::ScaledSumAt(2)));
+    }
+}

@@ -1,0 +1,226 @@
+//! The health of a communicator after init: whether its ranks live, make the same calls, and keep up.
+//!
+//! A rank writes its calls into a [`Journal`]. Its [`Watch`] compares that with other ranks', follows their
+//! processes, and stops the rank's [`Engine`] at the first fault anywhere.
+
+mod census;
+mod fault;
+mod journal;
+mod record;
+pub mod sentry;
+mod verdict;
+mod vigil;
+mod watch;
+
+use std::io;
+use std::ops::Deref;
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use rustix::event::{EventfdFlags, eventfd};
+
+pub use self::census::Roster;
+pub use self::fault::{Fault, Kind, Process};
+pub use self::journal::{Describe, Journal, Queue};
+pub use self::record::Record;
+pub use self::verdict::{Account, judge};
+use self::watch::Watcher;
+use crate::Mailbox;
+use crate::node::{Errand, Node, lock, process};
+
+/// What runs a rank's calls. Only [`Engine::probe`] may block.
+pub trait Engine: Send + Sync {
+    /// Whether a call is under way, if that is known without a probe.
+    fn is_busy(&self) -> Option<bool>;
+
+    /// Asks the GPU whether a call is under way.
+    fn probe(&self) -> bool;
+
+    /// Whether the rank will make no more calls.
+    fn has_stopped(&self) -> bool;
+
+    /// Whether the user has aborted or revoked the rank.
+    fn was_told_to_stop(&self) -> bool;
+
+    /// If a call has been given up halfway, why.
+    fn interruption(&self) -> Option<String>;
+
+    /// Ends the rank's waits. `record` tells where its flight record is, if it was to be saved.
+    fn fail(&self, fault: &Fault, record: Option<io::Result<PathBuf>>);
+}
+
+#[derive(Clone)]
+pub struct Options {
+    pub describe: Describe,
+    /// A wait of this length is a fault.
+    pub timeout: Option<Duration>,
+    /// A host that is silent for this long is lost.
+    pub host_timeout: Duration,
+    /// Where flight records are saved.
+    pub records: Option<PathBuf>,
+}
+
+/// What a rank's threads share with its watch.
+pub struct Health {
+    node: &'static Node,
+    rank: usize,
+    roster: Roster,
+    options: Options,
+    engine: Arc<dyn Engine>,
+    journal: Mutex<Journal>,
+    beats: AtomicU64,
+    /// For each rank, the slots that have come from it and gone to it over a network.
+    traffic: Vec<[AtomicU64; 2]>,
+    trouble: OnceLock<String>,
+    lost: Mutex<Vec<usize>>,
+    posted: (Mutex<bool>, Condvar),
+    closing: AtomicBool,
+    bell: OwnedFd,
+    /// Locked while it is being joined.
+    thread: Mutex<Option<JoinHandle<()>>>,
+}
+
+impl Health {
+    pub fn journal(&self) -> MutexGuard<'_, Journal> {
+        self.beat();
+        lock(&self.journal)
+    }
+
+    /// Tells of progress. Beats may get lost, since only a change counts.
+    pub fn beat(&self) {
+        self.beats.store(self.beats.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
+    }
+
+    /// Counts the slots that have come from a rank, and gone to it.
+    pub fn count(&self, rank: usize, slots: [u64; 2]) {
+        self.traffic[rank]
+            .iter()
+            .zip(slots)
+            .for_each(|(sum, slots)| _ = sum.fetch_add(slots, Ordering::Relaxed));
+    }
+
+    /// Fails every rank, unless the cause turns out to be a fault elsewhere. The text follows this rank's name.
+    pub fn report(&self, trouble: String) {
+        _ = self.trouble.set(trouble);
+    }
+
+    pub fn host_timeout(&self) -> Duration {
+        self.options.host_timeout
+    }
+
+    /// The ranks that have died or gone, ascending.
+    pub fn lost(&self) -> Vec<usize> {
+        lock(&self.lost).clone()
+    }
+
+    pub fn process(&self, rank: usize) -> &Process {
+        &self.roster.processes[rank]
+    }
+
+    /// Waits a little for the watch to have its connections, and says whether it has.
+    pub fn await_post(&self) -> bool {
+        let wait =
+            self.posted.1.wait_timeout_while(lock(&self.posted.0), Duration::from_millis(10), |is| !*is);
+        *wait.expect("nothing panics under this lock").0
+    }
+
+    fn announce_posted(&self) {
+        if !std::mem::replace(&mut lock(&self.posted.0), true) {
+            self.posted.1.notify_all();
+        }
+    }
+
+    fn pulse(&self) -> u64 {
+        self.traffic.iter().flatten().chain([&self.beats]).map(|count| count.load(Ordering::Relaxed)).sum()
+    }
+
+    fn is_in_graph(&self) -> bool {
+        lock(&self.journal).trails.values().any(|trail| trail.in_graph)
+    }
+
+    fn probe(&self) -> Errand<bool> {
+        let engine = self.engine.clone();
+        self.node.errand(move || engine.probe())
+    }
+}
+
+static WATCHES: Mutex<Vec<Arc<Health>>> = Mutex::new(Vec::new());
+
+fn close(watches: &[Arc<Health>]) {
+    // The child of a fork has the list, but not the threads.
+    let own = || watches.iter().filter(|health| health.node.is_of_this_process());
+    for health in own() {
+        health.closing.store(true, Ordering::Release);
+        _ = rustix::io::write(&health.bell, &1u64.to_ne_bytes());
+    }
+    own().for_each(|health| _ = lock(&health.thread).take().map(JoinHandle::join));
+}
+
+extern "C" fn close_all() {
+    let all = lock(&WATCHES).clone();
+    close(&all);
+}
+
+/// The communicators of this process.
+pub(crate) fn rosters() -> Vec<Roster> {
+    let mut rosters: Vec<_> = lock(&WATCHES).iter().map(|health| health.roster.clone()).collect();
+    rosters.dedup_by(|a, b| a.job == b.job);
+    rosters
+}
+
+/// A rank's watch. It says farewell when it is dropped or the process exits.
+pub struct Watch(Arc<Health>);
+
+impl Watch {
+    /// The roster has the mailbox's contact for this rank.
+    pub fn start(
+        rank: usize,
+        roster: Roster,
+        mailbox: Mailbox,
+        options: Options,
+        engine: Arc<dyn Engine>,
+    ) -> io::Result<Self> {
+        static AT_EXIT: std::sync::Once = std::sync::Once::new();
+        AT_EXIT.call_once(|| process::at_exit(close_all));
+        let health = Arc::new(Health {
+            node: Node::get()?,
+            rank,
+            traffic: roster.processes.iter().map(|_| Default::default()).collect(),
+            roster,
+            options,
+            engine,
+            journal: Mutex::default(),
+            beats: 0.into(),
+            trouble: OnceLock::new(),
+            lost: Mutex::default(),
+            posted: Default::default(),
+            closing: false.into(),
+            bell: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
+            thread: Mutex::default(),
+        });
+        let watcher = Watcher::new(health.clone(), mailbox);
+        let thread = std::thread::Builder::new().name("allfold-watch".into()).spawn(|| watcher.run())?;
+        *lock(&health.thread) = Some(thread);
+        lock(&WATCHES).push(health.clone());
+        Ok(Self(health))
+    }
+}
+
+impl Deref for Watch {
+    type Target = Arc<Health>;
+
+    fn deref(&self) -> &Arc<Health> {
+        &self.0
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        close(std::slice::from_ref(&self.0));
+        lock(&WATCHES).retain(|health| !Arc::ptr_eq(health, &self.0));
+    }
+}

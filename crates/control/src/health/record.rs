@@ -1,0 +1,110 @@
+//! The flight record: a rank's account of itself, for whoever asks and for a file. docs/troubleshooting.md has
+//! its format.
+
+use std::fs::OpenOptions;
+use std::io::{self, Read, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::fault::{Fault, Process};
+use super::journal::Queue;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    pub format: u32,
+    /// Names the communicator.
+    pub job: String,
+    pub rank: usize,
+    /// Of all ranks.
+    pub processes: Vec<Process>,
+    /// Since 1970, like a call's start.
+    pub time_us: u64,
+    /// Whether the rank has a call that has not ended.
+    pub busy: bool,
+    /// How long that has been so with no new call and no progress.
+    pub quiet_ms: u64,
+    pub queues: Vec<Count>,
+    /// The latest, oldest first.
+    pub calls: Vec<Call>,
+    /// With the ranks of other hosts.
+    pub traffic: Vec<Traffic>,
+    /// The latest collective that each of some other ranks is known to have called.
+    pub heard: Vec<Hearsay>,
+    pub fault: Option<Fault>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Count {
+    pub queue: Queue,
+    pub calls: u64,
+    pub in_graph: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Call {
+    pub queue: Queue,
+    pub number: Option<u64>,
+    pub call: String,
+    pub start_us: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Traffic {
+    pub rank: usize,
+    pub slots_sent: u64,
+    pub slots_received: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Hearsay {
+    pub rank: usize,
+    pub number: u64,
+    pub call: String,
+}
+
+impl Record {
+    pub const FORMAT: u32 = 1;
+    const LARGEST_FILE: u64 = 4 << 20;
+
+    /// Only the user can read the file.
+    pub(super) fn save(&self, folder: &Path) -> io::Result<PathBuf> {
+        let path = folder.join(format!("allfold-{}-{}.json", self.job, self.rank));
+        std::fs::create_dir_all(folder)?;
+        let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&path)?;
+        file.write_all(&serde_json::to_vec_pretty(self)?).map(|()| path)
+    }
+
+    pub fn read(file: impl Read) -> io::Result<Self> {
+        #[derive(Deserialize)]
+        struct Head {
+            format: u32,
+        }
+        let mut text = String::new();
+        if file.take(Self::LARGEST_FILE).read_to_string(&mut text)? as u64 == Self::LARGEST_FILE {
+            return Err(io::Error::other("it has 4 MiB or more, so it is no flight record"));
+        }
+        let text = text.trim_start_matches('\u{feff}');
+        let foreign = |error| io::Error::other(format!("it is no flight record: {error}"));
+        let Head { format } = serde_json::from_str(text).map_err(foreign)?;
+        if format != Self::FORMAT {
+            return Err(io::Error::other(format!("it has format {format}, which needs a later allfold")));
+        }
+        let record: Self = serde_json::from_str(text).map_err(foreign)?;
+        let ranks = record.processes.len();
+        if record.rank >= ranks || !record.processes.iter().map(|process| process.rank).eq(0..ranks) {
+            return Err(io::Error::other("its processes are not those of ranks 0 to its last"));
+        }
+        Ok(record)
+    }
+
+    pub(super) fn count(&self, queue: Queue) -> Count {
+        let found = self.queues.iter().find(|count| count.queue == queue);
+        found.copied().unwrap_or(Count { queue, calls: 0, in_graph: false })
+    }
+
+    pub(super) fn call(&self, queue: Queue, number: u64) -> Option<&Call> {
+        self.calls.iter().find(|call| (call.queue, call.number) == (queue, Some(number)))
+    }
+}

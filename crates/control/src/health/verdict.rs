@@ -1,0 +1,108 @@
+//! Says from the ranks' records who holds a job up. The notice, the timeout and `allfold status` all use it.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::fault::{Fault, Kind, Process};
+use super::journal::Queue;
+use super::record::{Call, Count, Record};
+
+/// What is known of one rank.
+#[derive(Clone, Debug)]
+pub enum Account {
+    Record(Box<Record>),
+    /// Its process does not answer.
+    Mute,
+    /// Its host says that it is not there.
+    Absent,
+    /// It has left no record, or cannot be asked.
+    Unknown,
+}
+
+impl Account {
+    pub fn record(&self) -> Option<&Record> {
+        if let Self::Record(record) = self { Some(record) } else { None }
+    }
+}
+
+impl Record {
+    pub fn has_waited(&self, patience: Duration) -> bool {
+        self.busy && u128::from(self.quiet_ms) >= patience.as_millis()
+    }
+}
+
+/// There is an account for each process. A rank counts as waiting after `patience`.
+pub fn judge(processes: &[Process], accounts: &[Account], patience: Duration) -> Vec<Fault> {
+    let records: Vec<_> = accounts.iter().filter_map(Account::record).collect();
+    let mut faults: Vec<_> = records.iter().filter_map(|record| record.fault.clone()).collect();
+    faults.sort_by_key(|fault| (fault.kind, fault.ranks.clone()));
+    faults.dedup_by_key(|fault| (fault.kind, fault.ranks.clone()));
+    if !faults.is_empty() {
+        return faults;
+    }
+
+    let (mut culprits, mut absent) = (BTreeMap::new(), BTreeMap::new());
+    let waiters: Vec<_> = records.iter().filter(|record| record.has_waited(patience)).collect();
+    for waiter in &waiters {
+        for count in waiter.queues.iter().filter(|count| count.calls > 0 || count.in_graph) {
+            let shares = |rank| rank != waiter.rank && count.queue.peer().is_none_or(|peer| peer == rank);
+            for (process, account) in processes.iter().zip(accounts).filter(|(it, _)| shares(it.rank)) {
+                let fault = match account {
+                    Account::Record(record) => lateness(waiter, count, record, process),
+                    Account::Absent => {
+                        absent.insert(process.rank, process.blame(Kind::Left, "has exited"));
+                        None
+                    }
+                    _ => None,
+                };
+                fault.map(|fault| culprits.entry(process.rank).or_insert(fault));
+            }
+        }
+    }
+    for (process, _) in processes.iter().zip(accounts).filter(|(_, it)| matches!(it, Account::Mute)) {
+        let hearsay = records.iter().flat_map(|record| &record.heard).filter(|it| it.rank == process.rank);
+        let last =
+            hearsay.max_by_key(|it| it.number).map_or("it is not known to have made a call".into(), |it| {
+                format!("its last known call is collective call {}, {}", it.number, it.call)
+            });
+        culprits.insert(process.rank, process.blame(Kind::Frozen, format!("is frozen, and {last}")));
+    }
+
+    // A rank that has exited may have done its part.
+    let mut faults: Vec<_> = if culprits.is_empty() { absent } else { culprits }.into_values().collect();
+    faults.sort_by_key(|fault| fault.kind);
+    // A rank that launches graph after graph is always busy, and that is no wait.
+    let is_stalled = |record: &&&&Record| record.queues.iter().all(|count| !count.in_graph);
+    if let (Some(waiter), true) = (waiters.iter().find(is_stalled), faults.is_empty()) {
+        let text = format!(
+            "no rank is late, but the calls of rank {} do not end: earlier work on a stream may still run, or a \
+             thread may free GPU memory or load a kernel while ranks of its process share the GPU",
+            waiter.rank
+        );
+        faults.push(Fault { kind: Kind::Stalled, ranks: Vec::new(), text });
+    }
+    faults
+}
+
+/// Whether `other` has yet to do its part in one of the waiter's queues.
+fn lateness(waiter: &Record, count: &Count, other: &Record, process: &Process) -> Option<Fault> {
+    let theirs = other.count(count.queue.facing(waiter.rank));
+    let lack = if count.in_graph || theirs.in_graph {
+        (!other.busy && other.quiet_ms >= waiter.quiet_ms / 2).then(|| "has launched nothing".into())
+    } else {
+        (theirs.calls < count.calls).then(|| {
+            let call =
+                waiter.call(count.queue, theirs.calls + 1).filter(|_| count.queue == Queue::Collectives);
+            let call = call.map(|it| format!(" ({})", it.call)).unwrap_or_default();
+            format!("has not reached {}{call}", count.queue.name(waiter.rank, theirs.calls + 1))
+        })
+    }?;
+    let last = other.calls.last().map_or("it has made no call".into(), |Call { call, start_us, .. }| {
+        let seconds = other.time_us.saturating_sub(*start_us) as f64 / 1e6;
+        format!(
+            "{} {call}, made {seconds:.1} s ago",
+            if other.busy { "it waits in" } else { "its last call was" }
+        )
+    });
+    Some(process.blame(Kind::Late, format!("is running, but {lack}: {last}")))
+}

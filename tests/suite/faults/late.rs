@@ -1,0 +1,88 @@
+//! Ranks that are late, frozen or absent.
+
+use std::ffi::c_int;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use nccl::{Comm, code};
+use rustix::process::Signal;
+use rustix::time::{ClockId, clock_gettime};
+
+use super::{ALL_REDUCE, eventually, messages, names, signal};
+use crate::raw;
+use crate::world::{World, assert_fails, capture, launch, set, state};
+
+fn cpu_time() -> Result<Duration> {
+    Ok(clock_gettime(ClockId::ProcessCPUTime).try_into()?)
+}
+
+/// The notice comes after half the timeout. Rank 1 makes its call once it has read it.
+pub fn a_late_rank_gets_a_notice(world: &mut World) -> Result<()> {
+    let team = world.connect()?;
+    let (staged, (_, names)) = (team.stage(ALL_REDUCE, 7)?, names(world)?);
+    team.sum(5)?;
+    let words = format!(
+        "{} is running, but has not reached collective call 2 (AllReduce of 7 float32 by Sum): its last call was \
+         AllReduce of 5 float32 by Sum",
+        names[1]
+    );
+    if team.rank() == 1 {
+        eventually(&words, || Ok(messages()?.contains(&words).then_some(())))?;
+    }
+    let (start, used) = (Instant::now(), cpu_time()?);
+    staged.enqueue().and_then(|()| staged.verify())?;
+    // A GPU's wait costs what the user's way to synchronise does.
+    if team.rank() != 1 && team.members[0].site.context().is_none() {
+        ensure!(cpu_time()? - used < start.elapsed() / 10, "waiting took {:?} of CPU", cpu_time()? - used);
+    }
+    world.worker.barrier()?;
+    assert_eq!((state(team.members[0].comm)?, messages()?.matches("has waited").count()), (code::SUCCESS, 1));
+    team.destroy()
+}
+
+/// One rank's timeout holds for all. The frozen rank learns of it when it wakes.
+pub fn a_frozen_rank_times_out(world: &mut World) -> Result<()> {
+    set("ALLFOLD_TIMEOUT", if world.own.start == 1 { "2" } else { "" });
+    world.worker.barrier()?;
+    let team = world.connect()?;
+    let (staged, (processes, names)) = (team.stage(ALL_REDUCE, 7)?, names(world)?);
+    team.sum(5)?;
+    // Its neighbours hear of a call within a tick.
+    std::thread::sleep(Duration::from_millis(500));
+    let words = format!(
+        "ALLFOLD_TIMEOUT of 2 s has passed: {} is frozen, and its last known call is collective call 1, AllReduce of 5",
+        names[1]
+    );
+    if team.rank() == 1 {
+        signal(processes[1], Signal::STOP)?;
+        team.expect_failure(code::REMOTE, &words)?;
+    } else {
+        let outcome = team.fail_in(&staged, code::REMOTE, &words);
+        signal(processes[1], Signal::CONT).and(outcome)?;
+    }
+    world.worker.barrier()?;
+    team.destroy()
+}
+
+pub fn a_graph_that_is_not_launched_times_out(world: &mut World) -> Result<()> {
+    set("ALLFOLD_TIMEOUT", "2");
+    let team = world.connect()?;
+    let (staged, site, (_, names)) = (team.stage(ALL_REDUCE, 7)?, &team.members[0].site, names(world)?);
+    let graph = capture(site, || staged.enqueue())?;
+    launch(&graph, site).and_then(|()| staged.verify())?;
+    (team.rank() == 0).then(|| launch(&graph, site)).transpose()?;
+    team.expect_failure(code::REMOTE, &format!("{} is running, but has launched nothing", names[1]))?;
+    world.worker.barrier()?;
+    team.destroy()
+}
+
+/// Only rank 3 has a short deadline, and its parent in the tree is absent.
+pub fn init_names_the_absent(world: &mut World) -> Result<()> {
+    let (id, rank, mut comm) = (world.new_id()?, world.own.start as c_int, Comm(0));
+    set("ALLFOLD_TIMEOUT", if rank == 3 { "1.5" } else { "" });
+    if rank != 1 {
+        let words = "init has not ended within 1.5 s (see ALLFOLD_TIMEOUT): rank 1, rank 4 have not come";
+        assert_fails(raw!(ncclCommInitRank(&raw mut comm, 5, id, rank)), code::REMOTE, words);
+    }
+    world.worker.barrier()
+}

@@ -1,0 +1,96 @@
+//! Ranks whose calls differ.
+
+use std::ffi::c_int;
+use std::time::Instant;
+
+use allfold::{Collective, DataType};
+use allfold_harness::{Case, Operation, Operator};
+use anyhow::{Result, ensure};
+use nccl::code;
+
+use super::{ALL_REDUCE, PROMISE};
+use crate::raw;
+use crate::staged::Staged;
+use crate::world::{LIBRARY, World};
+
+/// Rank 1 makes another second call than the others.
+pub fn calls_differ(world: &mut World) -> Result<()> {
+    let [broadcast, gather] = [Collective::Broadcast(0), Collective::AllGather].map(Operation::Collective);
+    type Change = fn(Case) -> Case;
+    let ways: [(Operation, Change, &str); 7] = [
+        (ALL_REDUCE, |it| Case { count: 30_000, ..it }, "calls AllReduce of 30000 float32 by Sum"),
+        (ALL_REDUCE, |it| Case { count: 0, ..it }, "calls AllReduce of 0 float32 by Sum"),
+        (ALL_REDUCE, |it| Case { data_type: DataType::I32, ..it }, "calls AllReduce of 256 int32 by Sum"),
+        (ALL_REDUCE, |it| Case { operator: Operator::Max, ..it }, "calls AllReduce of 256 float32 by Max"),
+        (gather, |it| Case { operation: ALL_REDUCE, ..it }, "calls AllReduce of 256 float32 by Sum"),
+        (
+            broadcast,
+            |it| Case { operation: Operation::Collective(Collective::Broadcast(1)), ..it },
+            "calls Broadcast of 1024 bytes with root 1",
+        ),
+        (Operation::Shift(1), |it| Case { count: 100, ..it }, "of 400 bytes"),
+    ];
+    for (operation, change, words) in ways {
+        let team = world.connect()?;
+        // Calls that only copy need not agree on the type.
+        let (count, data_type) = if team.rank() == 1 { (64, DataType::U8) } else { (16, DataType::F32) };
+        let first = Staged::new(&team, Case { data_type, ..team.case(gather, count) })?;
+        first.enqueue().and_then(|()| first.verify_guards())?;
+
+        let case = team.case(operation, 256);
+        let staged = Staged::new(&team, if team.rank() == 1 { change(case) } else { case })?;
+        world.worker.barrier()?;
+        let (start, outcome) = (Instant::now(), staged.enqueue());
+        let failed = team.expect_failure(code::USAGE, words)?;
+        ensure!(failed - start < PROMISE, "{words}: the error took {:?}", failed - start);
+        let (text, is_transfer) = (LIBRARY.last_error(), matches!(operation, Operation::Shift(_)));
+        let expected = if is_transfer {
+            ["ranks differ in message 1 from rank ", "of 1024 bytes"]
+        } else {
+            ["ranks differ in collective call 2: rank ", "rank 1 calls"]
+        };
+        ensure!(expected.iter().all(|words| text.contains(words)) && text.contains(", but rank "), "{text}");
+        // A host rank that has returned success has received nothing that differs.
+        let is_done = outcome.is_ok() && team.members[0].site.context().is_none();
+        if is_done { staged.verify() } else { staged.verify_guards() }?;
+        ensure!(
+            staged.enqueue().is_err_and(|error| error.to_string().contains(words)),
+            "the error is not sticky"
+        );
+        team.destroy()?;
+    }
+    Ok(())
+}
+
+/// Two calls swap places, and the ranks are far beyond them by the time that they compare.
+pub fn the_first_difference_is_named(world: &mut World) -> Result<()> {
+    let team = world.connect()?;
+    let at = team.members[0].endpoint();
+    let mut operators: Vec<c_int> = vec![0; 500];
+    operators[40 + at.rank] = 3;
+    for op in operators {
+        raw!(ncclAllReduce(std::ptr::null(), std::ptr::null_mut(), 0, 7, op, at.comm, at.stream));
+    }
+    let words =
+        "call 41: rank 0 calls AllReduce of 0 float32 by Min, but rank 1 calls AllReduce of 0 float32 by Sum";
+    team.expect_failure(code::USAGE, words)?;
+    team.destroy()
+}
+
+/// Ranks 0 and 3 have no connection to each other, and the others make no call.
+pub fn with_late_ranks_between(world: &mut World) -> Result<()> {
+    let team = world.connect()?;
+    let (staged, words) = (
+        team.stage(ALL_REDUCE, 10 + team.rank())?,
+        "rank 0 calls AllReduce of 10 float32 by Sum, but rank 3",
+    );
+    world.worker.barrier()?;
+    let start = Instant::now();
+    let failed = if [0, 3].contains(&team.rank()) {
+        team.fail_in(&staged, code::USAGE, words)
+    } else {
+        team.expect_failure(code::USAGE, words)
+    }?;
+    ensure!(failed - start < PROMISE, "the error took {:?}", failed - start);
+    team.destroy()
+}

@@ -1,0 +1,183 @@
+//! What happens when ranks differ, die, lag or leave, and when the network fails. Each process has one rank.
+
+mod chaos;
+pub mod death;
+pub mod ending;
+mod late;
+mod mismatch;
+mod recovery;
+mod resources;
+mod wires;
+
+use std::ffi::c_int;
+use std::time::{Duration, Instant};
+
+use allfold::Collective;
+use allfold_harness::Operation;
+use anyhow::{Context, Result, ensure};
+use nccl::{Comm, code};
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::catalogue::{A_HOST_EACH, Catalogue, SHARED_MEMORY, TWO_BY_TWO};
+use crate::cluster::Wiring;
+use crate::scenario::{Network, On, Scenario, Variable, processes};
+use crate::staged::Staged;
+use crate::world::{LIBRARY, Team, World, state};
+
+const ALL_REDUCE: Operation = Operation::Collective(Collective::AllReduce);
+/// Within this time of a mismatch or a death, every rank has the error.
+const PROMISE: Duration = Duration::from_secs(2);
+
+/// By then a departure that was taken for a fault would have shown.
+const GRACE_AND_MORE: Duration = Duration::from_millis(1500);
+
+/// Otherwise freed memory that a thread keeps at hand counts as in use.
+const EXACT_HEAP: Variable = ("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0");
+
+impl Catalogue {
+    pub fn for_faults(&mut self) {
+        self.add("fault_calls_differ", processes(3), mismatch::calls_differ);
+        self.add("fault_calls_differ", processes(4), mismatch::calls_differ)
+            .across(Network::Loopback, TWO_BY_TWO);
+        self.add("fault_first_difference", processes(2), mismatch::the_first_difference_is_named);
+        self.add("fault_kill", processes(4), death::is_named_and_survived).with_kills = true;
+        self.add("fault_kill", processes(4), death::is_named_and_survived)
+            .across(Network::Loopback, TWO_BY_TWO)
+            .with_kills = true;
+        self.add("fault_late", processes(3), late::a_late_rank_gets_a_notice)
+            .with(&[("ALLFOLD_TIMEOUT", "5")]);
+        self.add("fault_frozen", processes(3), late::a_frozen_rank_times_out);
+        self.add("fault_abort", processes(3), ending::an_abort_in_a_call_is_named);
+        self.add("fault_exit", processes(3), ending::an_exit_fails_only_what_needs_it);
+        self.add("fault_exit", processes(3), ending::an_exit_fails_only_what_needs_it)
+            .across(Network::Loopback, A_HOST_EACH);
+        self.add("fault_revoke", processes(3), recovery::revoke_shrink_and_grow);
+        self.add("fault_resets", processes(3), wires::resets_lose_nothing)
+            .across(Network::Loopback, A_HOST_EACH);
+        self.add("cycles", processes(2), resources::cycles_leave_nothing).with(&[EXACT_HEAP]);
+        self.add("unlimited_stack", processes(2), resources::unlimited_stack);
+        self.add_chaos();
+        self.add_chaos().across(Network::Loopback, TWO_BY_TWO);
+    }
+
+    /// What does not depend on where the ranks run.
+    pub fn for_faults_of_hosts(&mut self) {
+        let namespaces = Network::Namespaces(Wiring::TwoNics);
+        self.add("fault_late_ranks_between", processes(8), mismatch::with_late_ranks_between);
+        self.add("fault_init_deadline", processes(4), late::init_names_the_absent);
+        self.add("fault_kill_in_init", processes(3), death::of_the_door_ends_init).with_kills = true;
+        self.add("fault_left", processes(2), ending::a_rank_that_has_left_is_named)
+            .across(Network::Loopback, A_HOST_EACH);
+        self.add("fault_strangers", processes(2), wires::strangers_do_no_harm)
+            .across(Network::Loopback, A_HOST_EACH);
+        self.add("fault_silence", processes(3), wires::silence_is_outlasted_or_named)
+            .across(namespaces, &[0, 1, 2]);
+        self.add("cycles", processes(2), resources::cycles_leave_nothing)
+            .with(&[EXACT_HEAP])
+            .across(Network::Loopback, A_HOST_EACH);
+        self.add_chaos().across(namespaces, TWO_BY_TWO);
+    }
+
+    pub fn for_faults_of_gpus(&mut self) {
+        self.add("fault_kill", processes(3), death::is_named_and_survived)
+            .with(&[SHARED_MEMORY])
+            .with_kills = true;
+        self.add("fault_graph_after_abort", processes(2), ending::a_graph_outlives_an_abort);
+        self.add("fault_late_graph", processes(2), late::a_graph_that_is_not_launched_times_out);
+        self.add("fault_late", processes(3), late::a_late_rank_gets_a_notice)
+            .with(&[("ALLFOLD_TIMEOUT", "5"), ("CUDA_LAUNCH_BLOCKING", "1")]);
+        self.add("fault_kill", processes(3), death::is_named_and_survived)
+            .with(&[("CUDA_LAUNCH_BLOCKING", "1")])
+            .with_kills = true;
+    }
+
+    /// On a real GPU this would take the memory of all ranks.
+    pub fn for_faults_of_emulated_gpus(&mut self) {
+        self.add("fault_out_of_memory", processes(3), resources::out_of_memory_is_named);
+    }
+
+    /// Five of these run with no GPU, so 200 rounds make 1,000 faults.
+    fn add_chaos(&mut self) -> &mut Scenario {
+        let rounds =
+            std::env::var("ALLFOLD_CHAOS_ROUNDS").map(|text| text.parse().expect("a number of rounds"));
+        let rounds = rounds.unwrap_or(if matches!(self.on, On::Host) { 6 } else { 3 });
+        let scenario = self.add("fault_chaos", processes(4), chaos::run).with(&[("ALLFOLD_TIMEOUT", "10")]);
+        (scenario.rounds, scenario.with_kills) = (rounds, true);
+        scenario
+    }
+}
+
+/// Polls until there is something, for far longer than that should take.
+fn eventually<T>(what: &str, mut find: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+    let start = Instant::now();
+    loop {
+        if let Some(found) = find()? {
+            return Ok(found);
+        }
+        ensure!(start.elapsed() < Duration::from_secs(30), "waited in vain for {what}");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+fn await_failure(comm: Comm) -> Result<c_int> {
+    eventually("a failure", || Ok(Some(state(comm)?).filter(|&state| state != code::SUCCESS)))
+}
+
+/// What the scenario's processes have written to stderr.
+fn messages() -> Result<String> {
+    Ok(std::fs::read_to_string("/proc/self/fd/2")?)
+}
+
+fn signal(process: u32, signal: Signal) -> Result<()> {
+    Ok(kill_process(Pid::from_raw(process as i32).context("a process")?, signal)?)
+}
+
+/// How the messages name each rank.
+fn names(world: &mut World) -> Result<(Vec<u32>, Vec<String>)> {
+    let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    let processes = world.worker.meeting.all_gather(std::process::id())?;
+    let names = processes
+        .iter()
+        .enumerate()
+        .map(|(rank, pid)| format!("rank {rank} (host {host}, pid {pid})"))
+        .collect();
+    Ok((processes, names))
+}
+
+impl Team {
+    fn rank(&self) -> usize {
+        self.members[0].rank
+    }
+
+    fn stage(&self, operation: Operation, count: usize) -> Result<Staged> {
+        Staged::new(self, self.case(operation, count))
+    }
+
+    /// A checked call that needs no other channel between the workers.
+    fn sum(&self, count: usize) -> Result<()> {
+        let staged = self.stage(ALL_REDUCE, count)?;
+        staged.enqueue().and_then(|()| staged.verify())
+    }
+
+    /// Waits for the communicator to fail with a code and words, and then for its stream. Returns when it failed.
+    fn expect_failure(&self, code: c_int, words: &str) -> Result<Instant> {
+        let found = await_failure(self.members[0].comm).context(words.to_owned())?;
+        let (time, text) = (Instant::now(), LIBRARY.last_error());
+        ensure!(
+            found == code && text.contains(words),
+            "expected {code} and {words:?}, but got {found} and {text:?}"
+        );
+        self.members[0].site.synchronize().map(|()| time)
+    }
+
+    /// Makes a call that cannot end. A host rank's returns the error, and a GPU rank's may return before it.
+    fn fail_in(&self, staged: &Staged, code: c_int, words: &str) -> Result<Instant> {
+        let comm = self.members[0].comm;
+        // The launch may block until its kernel has ended.
+        let failed = std::thread::spawn(move || await_failure(comm).map(|_| Instant::now()));
+        let outcome = staged.enqueue();
+        ensure!(outcome.is_err() || self.members[0].site.context().is_some(), "the call has succeeded");
+        let time = self.expect_failure(code, words).and(failed.join().expect("no panic"))?;
+        staged.verify_guards().map(|()| time)
+    }
+}

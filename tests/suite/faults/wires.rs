@@ -1,0 +1,152 @@
+//! Connections that break or fall silent, and callers that are not of the job.
+
+use std::collections::BTreeSet;
+use std::io::Write;
+use std::net::{SocketAddr, TcpStream};
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use allfold::Collective;
+use allfold_harness::Operation;
+use anyhow::{Context, Result, ensure};
+use nccl::code;
+use rustix::net::{AddressFamily, sockopt};
+
+use super::resources::descriptors;
+use super::{ALL_REDUCE, eventually, names};
+use crate::world::{World, set, state};
+
+/// The process's TCP sockets, each with its inode.
+fn sockets() -> Result<Vec<(u64, OwnedFd)>> {
+    let numbers =
+        std::fs::read_dir("/proc/self/fd")?.flatten().flat_map(|it| it.file_name().to_string_lossy().parse());
+    // SAFETY: the descriptor is only duplicated. If it has been closed meanwhile, that fails or gives another.
+    let copies = numbers.flat_map(|number| unsafe { BorrowedFd::borrow_raw(number) }.try_clone_to_owned());
+    let tcp = copies.filter(|copy| sockopt::socket_domain(copy) == Ok(AddressFamily::INET));
+    tcp.map(|socket| Ok((rustix::fs::fstat(&socket)?.st_ino, socket))).collect()
+}
+
+/// Resets the connections that the process has made since it was made.
+pub struct Resetter(BTreeSet<u64>);
+
+impl Resetter {
+    pub fn new() -> Result<Self> {
+        Ok(Self(sockets()?.into_iter().map(|(inode, _)| inode).collect()))
+    }
+
+    /// Says how many there were.
+    pub fn reset(&self) -> Result<usize> {
+        let mut sockets = sockets()?;
+        sockets.retain(|(inode, socket)| !self.0.contains(inode) && rustix::net::getpeername(socket).is_ok());
+        Ok(sockets.iter().filter(|(_, socket)| rustix::net::connect_unspec(socket).is_ok()).count())
+    }
+}
+
+/// Drops a share of the packets that reach or leave this network namespace, while it lives.
+pub struct Loss;
+
+fn nft(script: &str) -> Result<()> {
+    ensure!(Command::new("nft").arg(script).status()?.success(), "nft {script}");
+    Ok(())
+}
+
+impl Loss {
+    pub fn new(percent: u32) -> Result<Self> {
+        let namespace = |process| std::fs::read_link(format!("/proc/{process}/ns/net"));
+        ensure!(
+            namespace(std::process::id())? != namespace(std::os::unix::process::parent_id())?,
+            "it is no test network"
+        );
+        let chain = |hook| {
+            format!(
+                "chain {hook} {{ type filter hook {hook} priority 0; numgen random mod 100 <= {} drop; }};",
+                percent - 1
+            )
+        };
+        nft(&format!("table inet loss {{ {} {} }}", chain("input"), chain("output"))).map(|()| Self)
+    }
+}
+
+impl Drop for Loss {
+    fn drop(&mut self) {
+        nft("delete table inet loss").expect("the table is there");
+    }
+}
+
+/// Every rank resets all its connections again and again, during checked calls.
+pub fn resets_lose_nothing(world: &mut World) -> Result<()> {
+    let (resetter, team, is_done) = (Resetter::new()?, world.connect()?, AtomicBool::new(false));
+    let (mut random, size) = (fastrand::Rng::with_seed(team.rank() as u64), world.scaled(600_000));
+    let resets = std::thread::scope(|scope| {
+        let saboteur = scope.spawn(|| {
+            let mut resets = 0;
+            while !is_done.load(Ordering::Relaxed) {
+                std::thread::sleep(Duration::from_millis(random.u64(5..80)));
+                resets += resetter.reset()?;
+            }
+            anyhow::Ok(resets)
+        });
+        let operations = [ALL_REDUCE, Operation::Collective(Collective::AllToAll), Operation::Shift(1)];
+        let outcome = (0..30).try_for_each(|call| {
+            let staged = team.stage(operations[call % 3], size + call)?;
+            staged.enqueue().and_then(|()| staged.verify())
+        });
+        is_done.store(true, Ordering::Relaxed);
+        outcome.and(saboteur.join().expect("no panic"))
+    })?;
+    ensure!(resets > 10, "there were only {resets} resets");
+    world.worker.barrier()?;
+    assert_eq!(state(team.members[0].comm)?, code::SUCCESS);
+    team.destroy()
+}
+
+/// The host of rank 2 is cut off for less than the deadline, and then for good.
+pub fn silence_is_outlasted_or_named(world: &mut World) -> Result<()> {
+    const DEADLINE: Duration = Duration::from_secs(3);
+    set("ALLFOLD_HOST_TIMEOUT", "3");
+    let team = world.connect()?;
+    let (staged, (_, names)) = (team.stage(ALL_REDUCE, 100_000)?, names(world)?);
+    team.sum(100_000)?;
+    let cut = || (team.rank() == 2).then(|| Loss::new(100)).transpose();
+    world.worker.barrier()?;
+    let loss = cut()?;
+    std::thread::spawn(|| (std::thread::sleep(DEADLINE / 2), drop(loss)));
+    std::thread::sleep(Duration::from_millis(300));
+    staged.enqueue().and_then(|()| staged.verify())?;
+    world.worker.barrier()?;
+    assert_eq!(state(team.members[0].comm)?, code::SUCCESS);
+
+    let (_loss, start) = (cut()?, Instant::now());
+    let words = format!("{} has not been reachable for 3 s", names[if team.rank() == 2 { 0 } else { 2 }]);
+    let failed = team.expect_failure(code::REMOTE, &words)?;
+    ensure!(failed - start > DEADLINE, "the host was given up after {:?}", failed - start);
+    team.destroy()
+}
+
+/// More callers than a process holds: mute ones, garbled ones, and ones that start well and name nothing.
+pub fn strangers_do_no_harm(world: &mut World) -> Result<()> {
+    const STRANGERS: usize = 600;
+    let first = world.connect()?;
+    first.sum(5000)?;
+    let listener = sockets()?.into_iter().find(|(_, socket)| sockopt::socket_acceptconn(socket) == Ok(true));
+    let address = SocketAddr::try_from(rustix::net::getsockname(listener.context("a listener")?.1)?)?;
+    let (before, address) = (descriptors()?, world.worker.meeting.all_gather(address)?[0]);
+    let mut strangers = Vec::new();
+    for number in 0..if first.rank() == 1 { STRANGERS } else { 0 } {
+        let mut stranger = TcpStream::connect(address)?;
+        let noise: Vec<_> = (0..world.random.usize(1..200)).map(|_| world.random.u8(..)).collect();
+        _ = stranger.write_all([&[][..], &noise, &[&b"allfold\x03"[..], &noise].concat()][number % 3]);
+        strangers.push(stranger);
+    }
+    world.worker.barrier()?;
+    if first.rank() == 0 {
+        eventually("few descriptors", || Ok((descriptors()? <= before + 128).then_some(())))?;
+    }
+    // A mute caller is held for 30 s.
+    let (start, second) = (Instant::now(), world.connect()?);
+    second.sum(5000).and(first.sum(5000))?;
+    ensure!(start.elapsed() < Duration::from_secs(10), "the strangers have held the job up");
+    first.destroy().and(second.destroy())
+}
