@@ -10,7 +10,7 @@ mod launcher;
 mod node;
 pub mod protocol;
 mod rendezvous;
-mod wire;
+pub mod wire;
 
 use std::io;
 

@@ -54,7 +54,7 @@ impl Mirror {
     ///
     /// # Safety
     /// The route must be a pumped one as the CPU sees it, and its memory must outlive the mirror.
-    pub(super) unsafe fn new(layout: &Layout, route: Route, wanted: impl Fn(usize) -> bool) -> Self {
+    pub unsafe fn new(layout: &Layout, route: Route, wanted: impl Fn(usize) -> bool) -> Self {
         let queues = layout.links().filter(|link| wanted(link.lane)).map(|link| Queue {
             offsets: [link.pumped_counters, link.slots],
             slots: link.queues.slots as u64,

@@ -18,7 +18,7 @@ use allfold_cuda::{Context, DeviceMemory};
 use memmap2::MmapOptions;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-use self::mirror::Mirror;
+pub use self::mirror::Mirror;
 pub use self::pumps::{Pumps, Stripe, Waker};
 pub use self::tcp::Tcp;
 use crate::shm::HostView;

@@ -1,0 +1,133 @@
+//! `allfold status` on running jobs, and on saved records.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use allfold::{Builder, Call, Collective, Communicator, DataType, Location, UniqueId};
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::{Value, json};
+
+const ALLFOLD: &str = env!("CARGO_BIN_EXE_allfold");
+
+fn status<'a>(arguments: impl IntoIterator<Item = &'a Path>) -> (i32, String) {
+    let output = Command::new(ALLFOLD).arg("status").args(arguments).output().unwrap();
+    (output.status.code().unwrap(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+}
+
+/// Other jobs may run on this host too.
+fn await_job(is_wanted: impl Fn(&Value) -> bool) -> Value {
+    let start = Instant::now();
+    loop {
+        let report: Value = serde_json::from_str(&status(["--json".as_ref()]).1).unwrap();
+        if let Some(job) = report["jobs"].as_array().unwrap().iter().find(|job| is_wanted(job)) {
+            return job.clone();
+        }
+        assert!(start.elapsed() < Duration::from_secs(30), "{report:#}");
+        std::thread::sleep(Duration::from_millis(100));
+    }
+}
+
+fn states(job: &Value) -> Vec<&str> {
+    job["ranks"].as_array().unwrap().iter().map(|rank| rank["state"].as_str().unwrap()).collect()
+}
+
+fn sum(communicator: &Communicator) {
+    let mut value = 1;
+    let call = Call::collective(Collective::AllReduce, &raw const value, &raw mut value, 1, DataType::I32);
+    // SAFETY: the value is the one element.
+    unsafe { communicator.enqueue(&call) }.unwrap();
+    assert_eq!(value, 3);
+}
+
+#[test]
+fn a_late_rank_is_named_and_the_job_goes_on() {
+    let id = UniqueId::fresh(false).unwrap();
+    let run = |rank| {
+        let communicator = Builder::new(id, rank, 3, Location::Host).unwrap().join().unwrap();
+        sum(&communicator);
+        let is_stuck = |job: &Value| {
+            job["ranks"][0]["pid"] == std::process::id() && states(job) == ["waiting", "running", "waiting"]
+        };
+        let job = (rank == 1).then(|| (await_job(is_stuck), status([])));
+        sum(&communicator);
+        job
+    };
+    let (job, (code, text)) = std::thread::scope(|scope| {
+        [0, 1, 2]
+            .map(|rank| scope.spawn(move || run(rank)))
+            .into_iter()
+            .find_map(|it| it.join().unwrap())
+            .unwrap()
+    });
+    assert_eq!((&job["findings"][0]["kind"], &job["findings"][0]["ranks"]), (&json!("late"), &json!([1])));
+    let words = "is running, but has not reached collective call 2 (AllReduce of 1 int32 by Sum)";
+    assert!(code == 3 && text.contains(words), "{text}");
+}
+
+#[test]
+fn a_frozen_rank_is_named() {
+    let mut command = Command::new(ALLFOLD);
+    command
+        .args(["bench", "--host", "-n", "2", "--sizes", "1232", "--iters", "100000", "--rounds", "100000"]);
+    let mut bench =
+        command.env("ALLFOLD_RECORD_DIR", "off").stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+    let is_child = |pid: &Value| {
+        let text = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
+        text.contains(&format!("PPid:\t{}\n", bench.id()))
+    };
+    let job = await_job(|job| {
+        is_child(&job["ranks"][1]["pid"]) && job["ranks"][0]["record"]["heard"][0].is_object()
+    });
+    assert_eq!(job["findings"], json!([]));
+    let victim = Pid::from_raw(job["ranks"][1]["pid"].as_i64().unwrap() as i32).unwrap();
+    kill_process(victim, Signal::STOP).unwrap();
+    let job = await_job(|other| other["job"] == job["job"]);
+    kill_process(victim, Signal::KILL).unwrap();
+    bench.wait().unwrap();
+    let text = job["findings"][0]["text"].as_str().unwrap();
+    assert!(states(&job)[1] == "frozen" && text.contains("is frozen, and its last known call is"), "{job:#}");
+}
+
+/// Records of format 1, as they were saved. They are never to be changed.
+fn records() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/records")
+}
+
+fn first_record() -> (PathBuf, String) {
+    let path = records().read_dir().unwrap().map(|entry| entry.unwrap().path()).min().unwrap();
+    (path.clone(), std::fs::read_to_string(path).unwrap())
+}
+
+#[test]
+fn saved_records_open_whole_and_give_one_verdict() {
+    let (code, text) = status([&*records()]);
+    assert!(code == 3 && text.matches(") has died").count() == 1, "{text}");
+    let report: Value = serde_json::from_str(&status(["--json".as_ref(), &*records()]).1).unwrap();
+    let job = &report["jobs"][0];
+    assert_eq!(states(job), ["unknown", "failed", "failed", "failed"]);
+    assert_eq!(job["findings"][0]["ranks"], json!([0]));
+    assert_eq!(job["ranks"][1]["record"], serde_json::from_str::<Value>(&first_record().1).unwrap());
+}
+
+#[test]
+fn a_record_is_read_as_an_editor_saves_it_or_refused_with_the_cause() {
+    let (folder, (original, record)) = (tempfile::tempdir().unwrap(), first_record());
+    assert!(status([folder.path()]).1.contains("holds no flight record"));
+    let path = folder.path().join("copy.json");
+    let read = |text: &str| {
+        std::fs::write(&path, text).unwrap();
+        status([&*path])
+    };
+    assert_eq!(read(&format!("\u{feff}{}\r\n\r\n", record.replace('\n', "\r\n"))), status([&*original]));
+    assert!(!read(&record.replace("has died", r"\u001b[2J")).1.contains('\u{1b}'));
+    for (text, words) in [
+        (record[..200].into(), "it is no flight record: EOF"),
+        (record.replace(r#""format": 1"#, r#""format": 2"#), "it has format 2, which needs a later allfold"),
+        (record.replacen(r#""rank": 1"#, r#""rank": 9"#, 1), "its processes are not those of ranks"),
+        (" ".repeat(5 << 20), "4 MiB or more"),
+    ] {
+        let (code, message) = read(&text);
+        assert!(code == 1 && message.contains("copy.json: ") && message.contains(words), "{message}");
+    }
+}

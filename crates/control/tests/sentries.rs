@@ -1,0 +1,200 @@
+//! The watches' own state machines, on a simulated network that delivers in a seeded random order.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::Duration;
+
+use allfold_control::health::sentry::{Action, Event, Sentry, Tie};
+use allfold_control::health::{Journal, Kind, Process, Queue};
+
+const TICK: Duration = Duration::from_millis(100);
+const PROMISE: Duration = Duration::from_secs(2);
+
+struct Job {
+    /// `None` once the process has ended.
+    sentries: Vec<Option<Sentry>>,
+    journals: Vec<Journal>,
+    /// By follower and followed.
+    connections: BTreeSet<(usize, usize)>,
+    /// By sender and receiver. Each keeps its order.
+    pipes: BTreeMap<(usize, usize), VecDeque<Event>>,
+    /// One entry for each event under way.
+    busy: Vec<(usize, usize)>,
+    now: Duration,
+    random: fastrand::Rng,
+}
+
+impl Job {
+    fn new(ranks: usize, seed: u64) -> Self {
+        let processes: Vec<_> =
+            (0..ranks).map(|rank| Process { rank, host: String::new(), pid: 0 }).collect();
+        let sentry =
+            |rank| Some(Sentry::new(rank, processes.clone(), |it| format!("#{it}"), Duration::from_secs(60)));
+        let (connections, pipes, busy, now) = Default::default();
+        let (sentries, journals) = (0..ranks).map(|rank| (sentry(rank), Journal::default())).unzip();
+        let mut job = Self {
+            sentries,
+            journals,
+            connections,
+            pipes,
+            busy,
+            now,
+            random: fastrand::Rng::with_seed(seed),
+        };
+        job.run(TICK);
+        job
+    }
+
+    fn post(&mut self, ends: (usize, usize), event: Event) {
+        self.pipes.entry(ends).or_default().push_back(event);
+        self.busy.push(ends);
+    }
+
+    fn act(&mut self, rank: usize) {
+        for action in self.sentries[rank].iter_mut().flat_map(Sentry::take_actions).collect::<Vec<_>>() {
+            match action {
+                Action::Dial(other) if self.sentries[other].is_none() => {
+                    self.post((other, rank), Event::Refused(other))
+                }
+                Action::Dial(other) => {
+                    self.connections.insert((rank, other));
+                    self.post((other, rank), Event::Tied(Tie { rank: other, followed: true }));
+                    self.post((rank, other), Event::Tied(Tie { rank, followed: false }));
+                }
+                Action::Send(tie, message) => self.post((rank, tie.rank), Event::Received(message)),
+                Action::Fail(_) => {}
+            }
+        }
+    }
+
+    fn run(&mut self, time: Duration) {
+        for _ in 0..time.as_millis() / TICK.as_millis() {
+            self.now += TICK;
+            for rank in 0..self.sentries.len() {
+                self.sentries[rank].iter_mut().for_each(|sentry| sentry.tick(self.now, &self.journals[rank]));
+                self.act(rank);
+            }
+            while !self.busy.is_empty() {
+                let ends @ (_, rank) = self.busy.swap_remove(self.random.usize(..self.busy.len()));
+                let event = self.pipes.get_mut(&ends).unwrap().pop_front().unwrap();
+                if let Some(sentry) = &mut self.sentries[rank] {
+                    sentry.handle(self.now, event, &self.journals[rank]);
+                }
+                self.act(rank);
+            }
+        }
+    }
+
+    fn reset(&mut self, rank: usize) {
+        let broken: Vec<_> =
+            self.connections.iter().copied().filter(|&(a, b)| a == rank || b == rank).collect();
+        for (follower, followed) in broken {
+            self.connections.remove(&(follower, followed));
+            for (from, to) in [(follower, followed), (followed, follower)] {
+                self.post(
+                    (from, to),
+                    Event::Broken { tie: Tie { rank: from, followed: from == followed }, timed_out: false },
+                );
+            }
+        }
+    }
+
+    fn kill(&mut self, rank: usize) {
+        self.sentries[rank] = None;
+        self.reset(rank);
+    }
+
+    fn exit(&mut self, rank: usize) {
+        self.sentries[rank].as_mut().unwrap().close(self.now, &self.journals[rank]);
+        self.act(rank);
+        self.kill(rank);
+    }
+
+    fn call(&mut self, rank: usize, queue: Queue, signatures: impl IntoIterator<Item = u64>) {
+        signatures.into_iter().for_each(|signature| _ = self.journals[rank].add(queue, signature, false));
+    }
+
+    /// Some ranks, in no order.
+    fn choose(&mut self, count: usize) -> Vec<usize> {
+        let mut ranks: Vec<_> = (0..self.sentries.len()).collect();
+        self.random.shuffle(&mut ranks);
+        ranks[..count].to_vec()
+    }
+
+    #[track_caller]
+    fn assert_all_fail(&mut self, kind: Kind, words: &str) {
+        self.run(PROMISE);
+        for fault in self.sentries.iter().flatten().map(Sentry::fault) {
+            assert!(fault.is_some_and(|it| it.kind == kind && it.text.contains(words)), "{words}: {fault:?}");
+        }
+    }
+}
+
+fn jobs() -> impl Iterator<Item = (usize, Job)> {
+    (3..40).chain([128]).map(|ranks| (ranks, Job::new(ranks, ranks as u64)))
+}
+
+#[test]
+fn a_death_among_2048_ranks_is_found_with_log_n_connections() {
+    let mut job = Job::new(2048, 0);
+    assert_eq!(job.connections.len(), 2048 * 11);
+    job.kill(0);
+    job.assert_all_fail(Kind::Dead, "rank 0 (");
+}
+
+#[test]
+fn survivors_agree_on_who_has_died() {
+    for (ranks, mut job) in jobs() {
+        let mut dead = job.choose(ranks.div_ceil(4));
+        dead.iter().for_each(|&rank| job.kill(rank));
+        job.assert_all_fail(Kind::Dead, "has died");
+        dead.sort();
+        job.sentries.iter().flatten().for_each(|sentry| assert_eq!(sentry.lost(job.now), dead));
+    }
+}
+
+#[test]
+fn resets_and_exits_are_no_faults_and_the_last_two_still_watch_each_other() {
+    for (ranks, mut job) in jobs() {
+        (0..ranks).for_each(|rank| job.call(rank, Queue::Collectives, 0..20));
+        job.choose(2).into_iter().for_each(|rank| job.reset(rank));
+        job.run(TICK);
+        let order = job.choose(ranks);
+        order[2..].iter().for_each(|&rank| job.exit(rank));
+        job.run(TICK * (20 + ranks as u32));
+        assert!(job.sentries.iter().flatten().all(|sentry| sentry.fault().is_none()));
+        job.kill(order[0]);
+        job.assert_all_fail(Kind::Dead, &format!("rank {} (", order[0]));
+    }
+}
+
+#[test]
+fn any_two_ranks_that_differ_are_found_while_all_others_are_late() {
+    for (ranks, mut job) in jobs() {
+        let (two, ahead) = (job.choose(2), job.random.u64(..100));
+        (0..ranks).for_each(|rank| job.call(rank, Queue::Collectives, 0..5));
+        for (signature, &rank) in (1000..).zip(&two) {
+            job.call(rank, Queue::Collectives, [signature].into_iter().chain(0..ahead));
+        }
+        job.assert_all_fail(Kind::Different, &format!("rank {} calls #1001", two[1]));
+    }
+}
+
+#[test]
+fn a_send_and_its_receive_are_compared_between_any_two_ranks() {
+    for (_, mut job) in jobs() {
+        let [a, b] = job.choose(2).try_into().unwrap();
+        job.call(a, Queue::SendsTo(b), [1, 2, 3, 4]);
+        job.call(b, Queue::ReceivesFrom(a), [1, 2]);
+        job.run(PROMISE);
+        assert!(job.sentries.iter().flatten().all(|sentry| sentry.fault().is_none()));
+        job.call(b, Queue::ReceivesFrom(a), [5]);
+        job.assert_all_fail(Kind::Different, &format!("message 3 from rank {a} to rank {b}"));
+    }
+}
+
+#[test]
+fn a_difference_that_is_older_than_the_trails_is_still_found() {
+    let mut job = Job::new(2, 0);
+    (0..2).for_each(|rank| job.call(rank, Queue::Collectives, [rank as u64].into_iter().chain(0..50_000)));
+    job.assert_all_fail(Kind::Different, "or an earlier one");
+}
