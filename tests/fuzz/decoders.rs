@@ -74,7 +74,7 @@ fn frames(bytes: &[u8]) {
 fn door(bytes: &[u8]) {
     let mut door = Door::default();
     values(bytes).for_each(|visit| drop(door.admit(visit)));
-    door.absent();
+    door.call_roll(Some(1));
 }
 
 fn member(bytes: &[u8]) {

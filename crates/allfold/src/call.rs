@@ -43,8 +43,6 @@ pub(crate) struct Work {
     pub stream: Stream,
     /// The id of the capture that the stream is part of.
     pub capture: Option<u64>,
-    /// There is nothing to do, but the other ranks must make the call too.
-    pub is_void: bool,
     pub signature: u64,
     /// From the journal: the same on all ranks whose calls have matched so far.
     pub label: u64,
@@ -118,9 +116,11 @@ impl Call {
         Self { stream, ..self }
     }
 
+    /// Returns `None` if there is nothing to do. As in NCCL, other ranks need not make such a call.
+    ///
     /// # Safety
     /// The stream must be alive for as long as the work.
-    pub(crate) unsafe fn check(&self, rank: &Rank) -> Result<Work> {
+    pub(crate) unsafe fn check(&self, rank: &Rank) -> Result<Option<Work>> {
         let Self { operation, input, output, count, data_type, reduction, .. } = *self;
         rank.brake.check()?;
         let ranks = rank.ranks;
@@ -158,21 +158,9 @@ impl Call {
         let arithmetic = reduces.then(|| Arithmetic::new(data_type, reduction, ranks));
         // SAFETY: the caller vouches for the stream.
         let stream = unsafe { Stream::from_raw(self.stream) };
-        let in_place_alone = ranks == 1 && input == output && !arithmetic.is_some_and(|it| it.scales_input());
-        let is_void = collective.is_some() && (bytes == 0 || in_place_alone);
         let signature = collective.map_or(bytes as u64, |it| signature::of(it, count, data_type, reduction));
-        let mut work = Work {
-            operation,
-            input,
-            output,
-            bytes,
-            arithmetic,
-            stream,
-            capture: None,
-            is_void,
-            signature,
-            label: 0,
-        };
+        let mut work =
+            Work { operation, input, output, bytes, arithmetic, stream, capture: None, signature, label: 0 };
         if let Some(context) = rank.context {
             let _entered = context.enter()?;
             work.capture = stream.capture()?.map(|capture| capture.id);
@@ -182,7 +170,8 @@ impl Call {
                 used().try_for_each(|buffer| buffer.check_reachable(context))?;
             }
         }
-        Ok(work)
+        let in_place_alone = ranks == 1 && input == output && !arithmetic.is_some_and(|it| it.scales_input());
+        Ok((collective.is_none() || (bytes > 0 && !in_place_alone)).then_some(work))
     }
 }
 

@@ -64,7 +64,7 @@ impl Communicator {
     /// them until the call has run. The same goes for the scalar of [`crate::Reduction::ScaledSumAt`].
     pub unsafe fn enqueue(&self, call: &Call) -> Result<()> {
         // SAFETY: the caller vouches for the stream and the buffers.
-        unsafe { schedule::run_alone(&self.0, call.check(&self.0)?) }
+        unsafe { call.check(&self.0)?.map_or(Ok(()), |work| schedule::run_alone(&self.0, work)) }
     }
 
     /// Waits until this rank's calls have run.

@@ -72,8 +72,8 @@ mod tests {
             "Reduce of 21474836480 float8e5m2 by PreMulSum with root 127"
         );
         assert_eq!(
-            words(Collective::AllReduce, 0, DataType::Bf16, Reduction::Min),
-            "AllReduce of 0 bfloat16 by Min"
+            words(Collective::AllReduce, 1, DataType::Bf16, Reduction::Min),
+            "AllReduce of 1 bfloat16 by Min"
         );
         assert_eq!(
             words(Collective::Scatter(3), 5, DataType::F64, Reduction::Max),

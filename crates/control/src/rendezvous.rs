@@ -15,13 +15,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::id::Invitation;
 use crate::node::{Node, ask};
-use crate::protocol::{Action, Event, Failure, Member, Message, Visit};
+use crate::protocol::{Action, Event, Failure, Knock, Member, Message, Roll};
 use crate::wire::{self, Edge, decode, encode};
 use crate::{Contact, Error, Mail, Mailbox, Result, UniqueId, Way, explain, is_refusal};
 
 /// After this long, a rank says once whom it is waiting for.
 const NOTICE_AFTER: Duration = Duration::from_secs(30);
-/// How often a rank that lacks a neighbour makes sure that the door is still there.
+/// How often a rank that lacks a neighbour makes sure that the door and the neighbour are still there.
 const ROLL_CALL: Duration = Duration::from_secs(1);
 /// How long a wait lasts before the caller's abort test gets its turn.
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
@@ -37,6 +37,8 @@ pub(crate) enum Note {
     Failed(Failure),
     /// A descriptor follows.
     Gift,
+    /// The caller wants to know whether the rank lives.
+    Ping,
 }
 
 /// One rank's part in a meeting. All ranks must make the same calls in the same order.
@@ -122,7 +124,7 @@ impl<'a> Rendezvous<'a> {
     pub fn wait_for(&mut self, is_done: impl Fn() -> bool) -> Result<()> {
         while !is_done() {
             let checked = if (self.aborted)() { Err(Error::Aborted) } else { self.check_time() };
-            checked.inspect_err(|error| self.leave(error))?;
+            checked.map_err(|error| self.leave(error))?;
         }
         Ok(())
     }
@@ -139,7 +141,7 @@ impl<'a> Rendezvous<'a> {
                 values = self.member.handle(event)?;
             }
         };
-        round().inspect_err(|error| self.leave(error))
+        round().map_err(|error| self.leave(error))
     }
 
     /// Gives a group of ranks the descriptor that its first makes. All ranks must call, each with its own group,
@@ -181,24 +183,30 @@ impl<'a> Rendezvous<'a> {
 
     /// Leaves, and tells the others why.
     pub fn give_up(mut self, reason: String) {
-        self.leave(&Failure::Peer { rank: self.rank, reason }.into());
+        self.leave(Failure::Peer { rank: self.rank, reason }.into());
     }
 
-    fn leave(&mut self, error: &Error) {
+    /// A neighbour may have left because of another rank, so a door may know a better error.
+    fn leave(&mut self, mut error: Error) -> Error {
         if std::mem::replace(&mut self.has_left, true) {
-            return;
+            return error;
         }
-        let failure = match error {
+        let failure = match &error {
             Error::Failed(failure) => failure.clone(),
             Error::System(error) => Failure::Peer { rank: self.rank, reason: explain(error) },
             _ => left(self.rank),
         };
-        self.member.leave(failure);
+        self.member.leave(failure.clone());
         _ = self.act();
         let start = Instant::now();
-        while self.visits > 0 && start.elapsed() < FAREWELL {
-            match self.mailbox.take() {
-                Some(mail) => _ = self.read_mail(mail),
+        loop {
+            match self.mailbox.take().map(|mail| self.read_mail(mail)) {
+                Some(Ok(Some(Event::Linked(rank)))) => _ = self.send(rank, &Message::Failed(failure.clone())),
+                Some(Ok(Some(Event::Answered(Err(first))))) if matches!(error, Error::Failed(_)) => {
+                    error = first.into()
+                }
+                Some(_) => {}
+                None if self.visits == 0 || start.elapsed() > FAREWELL => return error,
                 None => _ = self.wait(&[(self.mailbox.as_fd(), PollFlags::IN)]),
             }
         }
@@ -211,7 +219,7 @@ impl<'a> Rendezvous<'a> {
                     let Invitation { meeting, opened_by_rank_0, ref door } = self.doors[visit.door];
                     let way =
                         if opened_by_rank_0 && visit.failure.is_none() { Way::Patient } else { Way::Nearest };
-                    self.mailbox.dial(DOOR, door, way, &(meeting, Some(visit)));
+                    self.mailbox.dial(DOOR, door, way, &(meeting, Knock::Visit(visit)));
                     self.visits += 1;
                 }
                 Action::Dial(rank, contact) => {
@@ -278,8 +286,16 @@ impl<'a> Rendezvous<'a> {
                 return Err(Failure::Overdue { ranks: vec![rank], text }.into());
             }
             let door = self.rank.min(rank) % self.doors.len();
-            let answer = self.call_roll(&self.doors[door..=door]).pop().flatten();
-            self.has_lost_door = answer.is_some_and(|answer| answer.is_err_and(|error| is_refusal(&error)));
+            match self.call_roll(&self.doors[door..=door]).pop().flatten() {
+                Some(Ok(Roll { neighbour: Some(contact), .. })) => {
+                    let answer = ask::<()>(&[contact], &Note::Ping, FAREWELL)?.pop().flatten();
+                    if answer.is_some_and(|answer| answer.is_err_and(|error| is_refusal(&error))) {
+                        return Err(left(rank).into());
+                    }
+                }
+                Some(Err(error)) => self.has_lost_door = is_refusal(&error),
+                _ => {}
+            }
         }
         Ok(())
     }
@@ -289,16 +305,18 @@ impl<'a> Rendezvous<'a> {
     }
 
     /// Asks doors which ranks have not come.
-    fn call_roll(&self, doors: &[Invitation]) -> Vec<Option<io::Result<Vec<usize>>>> {
+    fn call_roll(&self, doors: &[Invitation]) -> Vec<Option<io::Result<Roll>>> {
         let contacts: Vec<_> = doors.iter().map(|it| it.door.clone()).collect();
-        ask(&contacts, &(doors[0].meeting, None::<Visit>), FAREWELL).unwrap_or_default()
+        ask(&contacts, &(doors[0].meeting, Knock::RollCall(self.missing_neighbour())), FAREWELL)
+            .unwrap_or_default()
     }
 
     /// The ranks that hold the meeting up, and the words for that.
     fn obstacle(&self) -> (Vec<usize>, String) {
         let Invitation { door: Contact { place, .. }, opened_by_rank_0, .. } = &self.doors[0];
         let doors = if self.contacts.is_empty() { self.call_roll(&self.doors) } else { Vec::new() };
-        let absent: BTreeSet<_> = doors.into_iter().flatten().flatten().flatten().collect();
+        let absent: BTreeSet<_> =
+            doors.into_iter().flatten().flatten().flat_map(|roll| roll.absent).collect();
         let named =
             |ranks: &[usize]| ranks.iter().map(|rank| format!("rank {rank}")).collect::<Vec<_>>().join(", ");
         match Vec::from_iter(absent) {
@@ -343,6 +361,7 @@ impl<'a> Rendezvous<'a> {
             Mail::Call { socket, note } => match note.read()? {
                 Note::Neighbour(rank) => (rank, socket),
                 Note::Failed(failure) => return Err(failure.into()),
+                Note::Ping => return Ok(None),
                 Note::Gift => {
                     self.gift = Some(socket);
                     return Ok(None);

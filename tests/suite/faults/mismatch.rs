@@ -1,6 +1,5 @@
 //! Ranks whose calls differ.
 
-use std::ffi::c_int;
 use std::time::Instant;
 
 use allfold::{Collective, DataType};
@@ -9,7 +8,6 @@ use anyhow::{Result, ensure};
 use nccl::code;
 
 use super::{ALL_REDUCE, PROMISE};
-use crate::raw;
 use crate::staged::Staged;
 use crate::world::{LIBRARY, World};
 
@@ -17,9 +15,8 @@ use crate::world::{LIBRARY, World};
 pub fn calls_differ(world: &mut World) -> Result<()> {
     let [broadcast, gather] = [Collective::Broadcast(0), Collective::AllGather].map(Operation::Collective);
     type Change = fn(Case) -> Case;
-    let ways: [(Operation, Change, &str); 7] = [
+    let ways: [(Operation, Change, &str); 6] = [
         (ALL_REDUCE, |it| Case { count: 30_000, ..it }, "calls AllReduce of 30000 float32 by Sum"),
-        (ALL_REDUCE, |it| Case { count: 0, ..it }, "calls AllReduce of 0 float32 by Sum"),
         (ALL_REDUCE, |it| Case { data_type: DataType::I32, ..it }, "calls AllReduce of 256 int32 by Sum"),
         (ALL_REDUCE, |it| Case { operator: Operator::Max, ..it }, "calls AllReduce of 256 float32 by Max"),
         (gather, |it| Case { operation: ALL_REDUCE, ..it }, "calls AllReduce of 256 float32 by Sum"),
@@ -36,6 +33,8 @@ pub fn calls_differ(world: &mut World) -> Result<()> {
         let (count, data_type) = if team.rank() == 1 { (64, DataType::U8) } else { (16, DataType::F32) };
         let first = Staged::new(&team, Case { data_type, ..team.case(gather, count) })?;
         first.enqueue().and_then(|()| first.verify_guards())?;
+        // Nor does an empty one count.
+        (team.rank() == 0).then(|| team.sum(0)).transpose()?;
 
         let case = team.case(operation, 256);
         let staged = Staged::new(&team, if team.rank() == 1 { change(case) } else { case })?;
@@ -65,14 +64,13 @@ pub fn calls_differ(world: &mut World) -> Result<()> {
 /// Two calls swap places, and the ranks are far beyond them by the time that they compare.
 pub fn the_first_difference_is_named(world: &mut World) -> Result<()> {
     let team = world.connect()?;
-    let at = team.members[0].endpoint();
-    let mut operators: Vec<c_int> = vec![0; 500];
-    operators[40 + at.rank] = 3;
-    for op in operators {
-        raw!(ncclAllReduce(std::ptr::null(), std::ptr::null_mut(), 0, 7, op, at.comm, at.stream));
-    }
+    let case = team.case(ALL_REDUCE, 1);
+    let [sum, min] = [case, Case { operator: Operator::Min, ..case }].map(|case| Staged::new(&team, case));
+    let (sum, min) = (sum?, min?);
+    _ = LIBRARY
+        .group(|| (0..100).try_for_each(|call| if call == 40 + team.rank() { &min } else { &sum }.enqueue()));
     let words =
-        "call 41: rank 0 calls AllReduce of 0 float32 by Min, but rank 1 calls AllReduce of 0 float32 by Sum";
+        "call 41: rank 0 calls AllReduce of 1 float32 by Min, but rank 1 calls AllReduce of 1 float32 by Sum";
     team.expect_failure(code::USAGE, words)?;
     team.destroy()
 }

@@ -45,8 +45,6 @@ impl<'a> Member<'a> {
     fn new(rank: &'a Rank, works: &'a mut [Work]) -> Self {
         let engine = rank.engine.lock().expect("no call has panicked");
         Work::record(works, rank);
-        works.sort_by_key(|work| work.is_void);
-        let works = &works[..works.partition_point(|work| !work.is_void)];
         Self { rank, engine, works, _launching: rank.context.map(|_| rank.brake.run()) }
     }
 
@@ -78,7 +76,7 @@ impl Group {
     pub unsafe fn add(&mut self, communicator: &Communicator, call: &Call) -> Result<()> {
         let rank = &communicator.0;
         // SAFETY: the caller vouches for the stream.
-        let work = unsafe { call.check(rank) }?;
+        let Some(work) = (unsafe { call.check(rank) })? else { return Ok(()) };
         match self.shares.iter_mut().rfind(|(known, _)| Arc::ptr_eq(known, rank)) {
             Some((_, works)) => works.push(work),
             None => self.shares.push((rank.clone(), vec![work])),
@@ -97,26 +95,21 @@ impl Group {
     /// Puts the calls of GPU ranks on their streams, and runs those of host ranks.
     pub fn submit(mut self) -> Result<()> {
         // Kernels on one stream run in turn, so all ranks must take the communicators in one order.
-        self.shares.sort_by_key(|(rank, works)| (rank.id, rank.context, capture_of(works), rank.rank));
+        self.shares.sort_by_key(|(rank, works)| (rank.id, rank.context, works[0].capture, rank.rank));
         self.arrange()?;
         for (rank, works) in &self.shares {
             rank.brake.check()?;
             ensure!(
-                works.iter().filter(|work| !work.is_void).all(|work| work.capture == capture_of(works)),
+                works.iter().all(|work| work.capture == works[0].capture),
                 Usage,
                 "a group's streams for one communicator must all be captured into one graph, or none be captured"
             );
         }
         let members = self.shares.iter_mut().map(|(rank, works)| Member::new(rank, works));
-        let (mut on_gpus, mut on_host): (Vec<_>, _) =
-            members.filter(|it| !it.works.is_empty()).partition(|it| it.rank.context.is_some());
+        let (mut on_gpus, mut on_host): (Vec<_>, _) = members.partition(|it| it.rank.context.is_some());
         // SAFETY: whoever added the calls vouches for them.
         unsafe { start(&mut on_gpus, &mut on_host) }
     }
-}
-
-fn capture_of(works: &[Work]) -> Option<u64> {
-    works.iter().find(|work| !work.is_void)?.capture
 }
 
 /// # Safety
@@ -128,13 +121,7 @@ pub(crate) unsafe fn run_alone(rank: &Rank, work: Work) -> Result<()> {
     let mut works = [work];
     let members = &mut [Member::new(rank, &mut works)];
     // SAFETY: the caller vouches for the work.
-    unsafe {
-        match rank.context {
-            _ if work.is_void => Ok(()),
-            Some(_) => start(members, &mut []),
-            None => start(&mut [], members),
-        }
-    }
+    unsafe { if rank.context.is_some() { start(members, &mut []) } else { start(&mut [], members) } }
 }
 
 /// A failure leaves calls half made, so it ends their communicators. A capture that fails has launched nothing.

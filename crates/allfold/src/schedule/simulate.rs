@@ -10,8 +10,6 @@ impl Group {
     /// Drops the calls, and predicts the time that they would have taken if no rank were late.
     pub fn simulate(mut self) -> Result<Duration> {
         self.arrange()?;
-        self.shares.iter_mut().for_each(|(_, works)| works.retain(|work| !work.is_void));
-        self.shares.retain(|(_, works)| !works.is_empty());
         // The ranks of one communicator work together, and communicators take turns.
         let mut times = BTreeMap::<_, f64>::new();
         for (rank, works) in &self.shares {

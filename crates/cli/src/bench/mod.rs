@@ -13,6 +13,7 @@ use allfold_harness::{Library, Site};
 use anyhow::{Result, ensure};
 
 use self::measure::Bench;
+use self::options::Kind;
 pub use self::options::Options;
 use self::report::Report;
 
@@ -56,6 +57,11 @@ pub fn run(options: &Options) -> Result<()> {
 /// allfold, and then the library that it is compared with.
 fn libraries(options: &Options) -> Result<Vec<Library>> {
     let other = options.against.as_deref().map(Library::load).transpose()?;
+    let fits = options.host && !options.threads && matches!(options.collective, Kind::AllReduce);
+    ensure!(
+        fits || !other.is_some_and(|it| it.only_all_reduces),
+        "MPI is compared on all_reduce with --host, under mpirun"
+    );
     Ok([Library::ALLFOLD].into_iter().chain(other).collect())
 }
 

@@ -46,7 +46,7 @@ pub struct Options {
     /// Use host memory even if there are GPUs
     #[arg(long)]
     pub host: bool,
-    /// Also time this libnccl.so.2, and print its time over allfold's
+    /// Also time this libnccl.so.2, or Open MPI's libmpi.so, and print its time over allfold's
     #[arg(long, value_name = "LIBRARY")]
     pub against: Option<PathBuf>,
     /// Print one JSON document in place of the table

@@ -18,13 +18,15 @@ use super::process::Private;
 use super::{Node, Way, lock};
 use crate::contact::{Key, Name, Place};
 use crate::health::rosters;
-use crate::protocol::{Answer, Door, Visit};
+use crate::protocol::{Answer, Door, Knock, Visit};
 use crate::rendezvous::Note;
 use crate::wire::{decode, encode};
 use crate::{bad_setting, explain};
 
 /// For a caller to finish its handshake.
 const DEADLINE: Duration = Duration::from_secs(30);
+/// How long a door answers roll calls after its last visitor.
+const LINGER: Duration = Duration::from_secs(3);
 /// How long a door tells late ranks of a failure.
 const MOURNING: Duration = Duration::from_secs(30);
 
@@ -127,12 +129,12 @@ impl Node {
             Some(tray) => tray.accept(stream.socket()?, Letter(note)),
             None if name == RECEPTION => timeout(DEADLINE, stream.tell(&rosters())).await?,
             None if self.door_key(name).is_some() => match decode(&note)? {
-                (meeting, Some(visit)) => {
+                (meeting, Knock::Visit(visit)) => {
                     stream.reply(&encode(&self.keep_door((name, meeting), visit).await)).await
                 }
-                (meeting, None) => {
-                    let absent = lock(&self.doors).get(&(name, meeting)).map(Door::absent);
-                    stream.tell(&absent.unwrap_or_default()).await
+                (meeting, Knock::RollCall(neighbour)) => {
+                    let roll = lock(&self.doors).get(&(name, meeting)).map(|door| door.call_roll(neighbour));
+                    stream.tell(&roll.unwrap_or_default()).await
                 }
             },
             None => Ok(()),
@@ -140,20 +142,20 @@ impl Node {
     }
 
     async fn keep_door(&'static self, meeting: (Name, Name), visit: Visit) -> Answer {
-        let (answer, bereaved) = {
+        let ((answer, bereaved), is_done) = {
             let mut doors = lock(&self.doors);
             let door = doors.entry(meeting).or_default();
-            let outcome = door.admit(visit);
-            if door.is_done() {
-                doors.remove(&meeting);
-            }
-            outcome
+            (door.admit(visit), door.is_done())
         };
-        let (Err(failure), false) = (&answer, bereaved.is_empty()) else { return answer };
-        tokio::spawn(async move {
-            sleep(MOURNING).await;
-            lock(&self.doors).retain(|&other, door| other != meeting || !door.has_failed());
-        });
+        if is_done || answer.is_err() {
+            tokio::spawn(async move {
+                sleep(if is_done { LINGER } else { MOURNING }).await;
+                let is_over = |door: &Door| door.is_done() || (!is_done && door.has_failed());
+                let mut doors = lock(&self.doors);
+                doors.get(&meeting).is_some_and(is_over).then(|| doors.remove(&meeting));
+            });
+        }
+        let Err(failure) = &answer else { return answer };
         // They are told first, since the visitor may be in this process, and end it.
         let mut calls = JoinSet::new();
         for contact in bereaved {

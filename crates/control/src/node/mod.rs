@@ -9,7 +9,7 @@ mod listen;
 mod mailbox;
 pub(crate) mod process;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::net::IpAddr;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -42,8 +42,8 @@ pub(crate) struct Node {
     trays: Mutex<HashMap<Name, Arc<Tray>>>,
     /// The doors that a rank 0 has opened for an id that no process made.
     opened: Mutex<HashMap<Name, Key>>,
-    /// By name and meeting, while some visitors have come and others have not.
-    doors: Mutex<HashMap<(Name, Name), Door>>,
+    /// By name and meeting, from the first visit until a little after the last.
+    doors: Mutex<BTreeMap<(Name, Name), Door>>,
     /// The callers that have not named anything yet, and those that have yet to show its key.
     crowds: [Crowd; 2],
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Answer, Failure, Visit, doors_of, neighbours};
+use super::{Answer, Failure, Roll, Visit, doors_of, neighbours};
 use crate::Contact;
 
 /// A door counts its visitors beforehand, so their number needs a limit.
@@ -16,6 +16,8 @@ pub struct Door {
     /// The visitors that are still to come.
     awaited: usize,
     failure: Option<Failure>,
+    /// Those that were present then.
+    bereaved: Vec<Contact>,
 }
 
 impl Door {
@@ -27,7 +29,11 @@ impl Door {
         } else if let Some(failure) = visit.failure {
             // If the door does not know the rank, the meeting that it leaves is over here.
             let known = self.present.get(&rank) == Some(&visit.contact);
-            return if known { self.fail(failure) } else { (Err(failure), Vec::new()) };
+            let has_failed = self.failure.clone().filter(|_| self.bereaved.contains(&visit.contact));
+            return if known { self.fail(failure) } else { (Err(has_failed.unwrap_or(failure)), Vec::new()) };
+        } else if self.is_done() {
+            // An agreed id serves one meeting after another.
+            *self = Self::default();
         }
         let first = self.first.get_or_insert_with(|| {
             self.awaited = visit.fellows().count();
@@ -54,12 +60,16 @@ impl Door {
 
     fn fail(&mut self, failure: Failure) -> (Answer, Vec<Contact>) {
         self.failure = Some(failure.clone());
-        (Err(failure), std::mem::take(&mut self.present).into_values().collect())
+        let present: Vec<_> = std::mem::take(&mut self.present).into_values().collect();
+        self.bereaved.extend(present.clone());
+        (Err(failure), present)
     }
 
-    /// The ranks that are still to come.
-    pub fn absent(&self) -> Vec<usize> {
-        self.first.iter().flat_map(Visit::fellows).filter(|rank| !self.present.contains_key(rank)).collect()
+    /// For a rank that lacks a neighbour.
+    pub fn call_roll(&self, neighbour: Option<usize>) -> Roll {
+        let expected = self.first.iter().filter(|_| !self.has_failed()).flat_map(Visit::fellows);
+        let absent = expected.filter(|rank| !self.present.contains_key(rank)).collect();
+        Roll { absent, neighbour: neighbour.and_then(|rank| self.present.get(&rank)).cloned() }
     }
 
     pub fn has_failed(&self) -> bool {

@@ -41,6 +41,22 @@ pub struct Visit {
     pub failure: Option<Failure>,
 }
 
+/// Why a rank calls at a door.
+#[derive(Serialize, Deserialize)]
+pub enum Knock {
+    Visit(Visit),
+    /// With the neighbour that it lacks. The answer is a [`Roll`].
+    RollCall(Option<usize>),
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Roll {
+    /// The ranks that are still to come.
+    pub absent: Vec<usize>,
+    /// If it has come.
+    pub neighbour: Option<Contact>,
+}
+
 /// The neighbours that the visitor must dial.
 pub type Answer = Result<Vec<(usize, Contact)>, Failure>;
 

@@ -1,6 +1,6 @@
 //! The element types and their arithmetic, bit for bit as in `kernels/cuda/elements.cuh`.
-
-use half::{bf16, f16};
+//!
+//! Conversions use only selections and plain arithmetic, so that the loops around them vectorise.
 
 /// What is accumulated.
 pub(super) trait Value: Copy + Default {
@@ -65,16 +65,61 @@ impl<T: Value> Element for T {
     }
 }
 
-macro_rules! halves {
-    ($($type:ty),*) => {$(
-        impl Element for $type {
-            type Value = f32;
-            fn decode(self) -> f32 { self.to_f32() }
-            fn encode(value: f32) -> Self { Self::from_f32(value) }
-        }
-    )*};
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(super) struct Brain16(u16);
+
+impl Element for Brain16 {
+    type Value = f32;
+
+    #[inline(always)]
+    fn decode(self) -> f32 {
+        f32::from_bits(u32::from(self.0) << 16)
+    }
+
+    #[inline(always)]
+    fn encode(value: f32) -> Self {
+        Self(if value.is_nan() { 0x7fff } else { nearest_even(value.to_bits(), 16) as u16 })
+    }
 }
-halves!(f16, bf16);
+
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(super) struct Float16(u16);
+
+impl Element for Float16 {
+    type Value = f32;
+
+    #[inline(always)]
+    fn decode(self) -> f32 {
+        const REBIAS: u32 = (127 - 15) << 23;
+        let (sign, magnitude) = (u32::from(self.0 & 0x8000) << 16, u32::from(self.0 & 0x7fff));
+        let subnormal = (magnitude as i32 as f32 / (1 << 24) as f32).to_bits();
+        let normal = (magnitude << 13) + if magnitude >= 0x7c00 { 2 * REBIAS } else { REBIAS };
+        f32::from_bits(sign | if magnitude < 0x400 { subnormal } else { normal })
+    }
+
+    #[inline(always)]
+    fn encode(value: f32) -> Self {
+        let bits = value.to_bits() >> 16 & 0x8000 | narrow(value, 10, 15).min(0x7c00);
+        Self(if value.is_nan() { 0x7fff } else { bits as u16 })
+    }
+}
+
+#[inline(always)]
+fn nearest_even(bits: u32, dropped: u32) -> u32 {
+    bits.wrapping_add((1 << (dropped - 1)) - 1 + (bits >> dropped & 1)) >> dropped
+}
+
+/// The magnitude in a smaller format whose exponent has no upper end.
+#[inline(always)]
+fn narrow(value: f32, mantissa: u32, bias: u32) -> u32 {
+    // A float this large has the format's subnormal as its last place, so adding it rounds.
+    let rounder = (127 + 24 - bias - mantissa) << 23;
+    let subnormal = (value.abs() + f32::from_bits(rounder)).to_bits().wrapping_sub(rounder);
+    let normal = nearest_even(value.abs().to_bits(), 23 - mantissa).wrapping_sub((127 - bias) << mantissa);
+    if value.abs().to_bits() < (128 - bias) << 23 { subnormal } else { normal }
+}
 
 /// e4m3 (no infinities) or e5m2. Encoding saturates at the largest finite value.
 #[derive(Clone, Copy)]
@@ -84,26 +129,45 @@ pub(super) struct Float8<const MANTISSA: u32>(u8);
 impl<const MANTISSA: u32> Element for Float8<MANTISSA> {
     type Value = f32;
 
+    #[inline(always)]
     fn decode(self) -> f32 {
         let bits = u16::from(self.0);
         match MANTISSA {
-            2 => f16::from_bits(bits << 8).to_f32(),
+            2 => Float16(bits << 8).decode(),
             _ if bits & 0x7f == 0x7f => f32::NAN,
-            _ => f16::from_bits((bits & 0x80) << 8 | (bits & 0x7f) << 7).to_f32() * 256.0,
+            _ => Float16((bits & 0x80) << 8 | (bits & 0x7f) << 7).decode() * 256.0,
         }
     }
 
+    #[inline(always)]
     fn encode(value: f32) -> Self {
         let (bias, largest) = if MANTISSA == 3 { (7, 0x7e) } else { (15, 0x7b) };
-        let (magnitude, dropped) = (value.abs().to_bits(), 23 - MANTISSA);
-        let rounded = if magnitude < (128 - bias) << 23 {
-            // A float this large has the fp8 subnormal as its last place, so adding it rounds.
-            let rounder = (127 + 24 - bias - MANTISSA) << 23;
-            (value.abs() + f32::from_bits(rounder)).to_bits() - rounder
-        } else {
-            let nearest_even = (magnitude + (1 << (dropped - 1)) - 1 + (magnitude >> dropped & 1)) >> dropped;
-            nearest_even - ((127 - bias) << MANTISSA)
-        };
-        Self(if value.is_nan() { 0x7f } else { (value.to_bits() >> 24 & 0x80 | rounded.min(largest)) as u8 })
+        let bits = value.to_bits() >> 24 & 0x80 | narrow(value, MANTISSA, bias).min(largest);
+        Self(if value.is_nan() { 0x7f } else { bits as u8 })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use half::{bf16, f16};
+
+    use super::*;
+
+    fn same(a: f32, b: f32) -> bool {
+        a.to_bits() == b.to_bits() || (a.is_nan() && b.is_nan())
+    }
+
+    #[test]
+    fn halves_convert_as_the_half_crate_does() {
+        for bits in 0..=u16::MAX {
+            assert!(same(Float16(bits).decode(), f16::from_bits(bits).to_f32()), "{bits:#x}");
+            assert!(same(Brain16(bits).decode(), bf16::from_bits(bits).to_f32()), "{bits:#x}");
+        }
+        // Every tie, and the floats on both sides of it.
+        for bits in (0..1 << 20).flat_map(|high: u32| [0, 1, 0xfff].map(|low| high << 12 | low)) {
+            let value = f32::from_bits(bits);
+            assert!(same(Float16::encode(value).decode(), f16::from_f32(value).to_f32()), "{value:e}");
+            assert!(same(Brain16::encode(value).decode(), bf16::from_f32(value).to_f32()), "{value:e}");
+        }
     }
 }

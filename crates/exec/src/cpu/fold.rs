@@ -2,9 +2,8 @@
 
 use allfold_kernels::{Operator, Scaling};
 use allfold_plan::{Action, Operand};
-use half::{bf16, f16};
 
-use super::elements::{Element, Float8, Value};
+use super::elements::{Brain16, Element, Float8, Float16, Value};
 use crate::{Arithmetic, DataType};
 
 const BLOCK: usize = 1024;
@@ -12,6 +11,37 @@ const BLOCK: usize = 1024;
 /// # Safety
 /// Every pointer must be valid for `bytes`, and so must the address of an indirect scalar for one element.
 pub(super) unsafe fn fold(
+    arithmetic: &Arithmetic,
+    action: Action,
+    sources: impl Iterator<Item = (Operand, *const u8)> + Clone,
+    destinations: impl Iterator<Item = *mut u8> + Clone,
+    bytes: usize,
+) {
+    #[cfg(target_arch = "x86_64")]
+    if std::arch::is_x86_feature_detected!("avx2") {
+        // SAFETY: the CPU has the feature, and the caller vouches for the pointers.
+        return unsafe { fold_with_avx2(arithmetic, action, sources, destinations, bytes) };
+    }
+    // SAFETY: the caller vouches for the pointers.
+    unsafe { fold_any(arithmetic, action, sources, destinations, bytes) }
+}
+
+/// The same source, compiled for wider vectors. The bits are the same, since nothing is fused or reordered.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+unsafe fn fold_with_avx2(
+    arithmetic: &Arithmetic,
+    action: Action,
+    sources: impl Iterator<Item = (Operand, *const u8)> + Clone,
+    destinations: impl Iterator<Item = *mut u8> + Clone,
+    bytes: usize,
+) {
+    // SAFETY: the caller vouches for the pointers.
+    unsafe { fold_any(arithmetic, action, sources, destinations, bytes) }
+}
+
+#[inline(always)]
+unsafe fn fold_any(
     arithmetic: &Arithmetic,
     action: Action,
     sources: impl Iterator<Item = (Operand, *const u8)> + Clone,
@@ -28,10 +58,11 @@ pub(super) unsafe fn fold(
     }
     by_type!(
         I8: i8, U8: u8, I32: i32, U32: u32, I64: i64, U64: u64,
-        F16: f16, F32: f32, F64: f64, Bf16: bf16, F8E4M3: Float8<3>, F8E5M2: Float8<2>
+        F16: Float16, F32: f32, F64: f64, Bf16: Brain16, F8E4M3: Float8<3>, F8E5M2: Float8<2>
     )
 }
 
+#[inline(always)]
 unsafe fn fold_as<E: Element>(
     arithmetic: &Arithmetic,
     action: Action,
@@ -76,6 +107,7 @@ unsafe fn fold_as<E: Element>(
 }
 
 /// Folds one source into the totals, or with no operator starts them.
+#[inline(always)]
 fn combine<V: Value>(totals: &mut [V], operator: Option<Operator>, read: impl Fn(usize) -> V) {
     let totals = totals.iter_mut().enumerate();
     match operator {

@@ -1,5 +1,7 @@
 //! A library with NCCL's interface: allfold as linked in, or any libnccl.so.2.
 
+mod mpi;
+
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::path::Path;
 
@@ -19,18 +21,23 @@ macro_rules! functions {
         #[allow(non_snake_case)]
         pub struct Library {
             $($name: unsafe extern "C" fn($($argument),*) -> $result,)*
+            /// It is MPI, of which only all-reduce on the host is used.
+            pub only_all_reduces: bool,
         }
 
         impl Library {
-            pub const ALLFOLD: Self = Self { $($name: nccl::$name,)* };
+            pub const ALLFOLD: Self = Self { $($name: nccl::$name,)* only_all_reduces: false };
 
             /// Loads a library for good.
             pub fn load(path: &Path) -> Result<Self> {
+                if let Some(library) = mpi::load(path)? {
+                    return Ok(library);
+                }
                 // SAFETY: the user says that this is NCCL, so the signatures are its own.
                 unsafe {
                     let library = Box::leak(Box::new(libloading::Library::new(path)?));
-                    let lacks = || format!("{} is not NCCL 2.28 or later", path.display());
-                    Ok(Self { $($name: *library.get(stringify!($name).as_bytes()).with_context(lacks)?,)* })
+                    let lacks = || format!("{} is neither NCCL 2.28 or later nor Open MPI", path.display());
+                    Ok(Self { $($name: *library.get(stringify!($name).as_bytes()).with_context(lacks)?,)* only_all_reduces: false })
                 }
             }
         }
