@@ -19,7 +19,7 @@ static GPUS: LazyLock<Vec<GpuFacts>> = LazyLock::new(|| {
 });
 
 fn path_in(variable: &str) -> Option<PathBuf> {
-    std::env::var_os(variable).filter(|path| !path.is_empty()).map(PathBuf::from)
+    allfold_settings::get(variable).map(PathBuf::from)
 }
 
 pub struct Local {

@@ -57,4 +57,8 @@ pub use communicator::Communicator;
 pub use error::{Error, ErrorKind, Result};
 pub use memory::Memory;
 pub use schedule::Group;
+pub use settings::check_settings;
 pub use split::Split;
+
+#[doc(hidden)]
+pub const HAS_VERBS: bool = cfg!(feature = "verbs");

@@ -2,6 +2,8 @@
 
 mod bench;
 mod doctor;
+mod info;
+mod run;
 mod simulate;
 mod status;
 mod topo;
@@ -16,6 +18,10 @@ use clap::Parser;
 enum Command {
     /// Time a collective over a range of sizes, and check its results
     Bench(bench::Options),
+    /// Run a program on allfold in place of NCCL
+    Run(run::Options),
+    /// Show the build, the driver, the transports, and each setting with its origin
+    Info(info::Options),
     /// Check this host by moving real bytes, and give a remedy for each fault
     Doctor(doctor::Options),
     /// Say who is late, dead or different, in running jobs or from flight records
@@ -30,6 +36,8 @@ fn main() -> ExitCode {
     let succeed = |()| ExitCode::SUCCESS;
     let outcome = match Command::parse() {
         Command::Bench(options) => bench::run(&options).map(succeed),
+        Command::Run(options) => run::run(&options),
+        Command::Info(options) => info::run(&options).map(succeed),
         Command::Doctor(options) => Ok(doctor::run(&options)),
         Command::Status(options) => status::run(&options),
         Command::Topo(options) => topo::run(&options).map(succeed),

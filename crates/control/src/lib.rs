@@ -14,6 +14,7 @@ pub mod wire;
 
 use std::io;
 
+use allfold_settings::get as environment;
 pub use contact::Contact;
 pub use id::UniqueId;
 pub use launcher::Launcher;
@@ -54,12 +55,8 @@ pub fn is_refusal(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::ConnectionRefused | io::ErrorKind::NotFound)
 }
 
-/// Gives the value of an environment variable, unless that is blank.
+/// Gives the value of a variable, unless that is blank.
 type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
-
-fn environment(name: &str) -> Option<String> {
-    Some(std::env::var_os(name)?.to_string_lossy().trim().to_owned()).filter(|value| !value.is_empty())
-}
 
 fn bad_setting(text: String) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidInput, text)

@@ -46,7 +46,7 @@ impl Config {
             // SAFETY: as above.
             Some(&header) => unsafe { Self::from_fields(config, header) }?,
         };
-        match std::env::var("NCCL_COMM_BLOCKING").unwrap_or_default().trim() {
+        match allfold_settings::get("NCCL_COMM_BLOCKING").unwrap_or_default().as_str() {
             "" => {}
             text => {
                 require!(

@@ -19,6 +19,7 @@ mod api {
     pub mod declined;
     pub mod life_cycle;
     pub mod memory;
+    pub mod parameters;
     pub mod queries;
     pub mod recovery;
 }
@@ -27,6 +28,7 @@ pub use api::communication::*;
 pub use api::declined::*;
 pub use api::life_cycle::*;
 pub use api::memory::*;
+pub use api::parameters::*;
 pub use api::queries::*;
 pub use api::recovery::*;
 pub use boundary::code;

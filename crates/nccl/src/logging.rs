@@ -1,10 +1,11 @@
 //! Where messages go. Warnings and errors go to stderr. With `NCCL_DEBUG` set they go where NCCL's do:
 //! to stdout, or to `NCCL_DEBUG_FILE`.
 
+use std::collections::BTreeSet;
 use std::ffi::c_char;
 use std::fs::File;
 use std::io::Write;
-use std::sync::{Mutex, Once};
+use std::sync::{LazyLock, Mutex, Once};
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
 
@@ -24,16 +25,16 @@ pub fn set_last_error(text: impl std::fmt::Display) {
     *lock(&LAST_ERROR) = bytes;
 }
 
-struct Logger {
-    host: String,
-    sink: Mutex<Box<dyn Write + Send>>,
-}
+struct Logger;
 
-impl Logger {
-    fn write(&self, text: std::fmt::Arguments) {
+static OPENED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+/// With the name of the host.
+static SINK: Mutex<Option<(String, Box<dyn Write + Send>)>> = Mutex::new(None);
+
+pub fn write(text: std::fmt::Arguments) {
+    if let Some((host, sink)) = &mut *lock(&SINK) {
         // One write, so that the lines of ranks do not mix.
-        _ = lock(&self.sink)
-            .write_all(format!("{}:{} allfold {text}\n", self.host, std::process::id()).as_bytes());
+        _ = sink.write_all(format!("{host}:{} allfold {text}\n", std::process::id()).as_bytes());
     }
 }
 
@@ -46,40 +47,48 @@ impl Log for Logger {
         if record.level() <= Level::Warn {
             set_last_error(record.args());
         }
-        self.write(format_args!("{} {}", record.level(), record.args()));
+        write(format_args!("{} {}", record.level(), record.args()));
     }
 
     fn flush(&self) {}
 }
 
+/// False if a Rust program has a logger of its own.
+static IS_OURS: LazyLock<bool> = LazyLock::new(|| log::set_logger(&Logger).is_ok());
+
 pub fn start() {
     static STARTED: Once = Once::new();
-    STARTED.call_once(|| {
-        let variable = |name| std::env::var(name).unwrap_or_default().trim().to_owned();
-        let (debug, path) = (variable("NCCL_DEBUG").to_uppercase(), variable("NCCL_DEBUG_FILE"));
-        let asked = !["", "NONE"].contains(&debug.as_str());
-        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
-        let path = path.replace("%h", &host).replace("%p", &std::process::id().to_string());
-        let (sink, unopened): (Box<dyn Write + Send>, _) =
-            match (asked && !path.is_empty()).then(|| File::create(&path)) {
-                Some(Ok(file)) => (Box::new(file), None),
-                None if asked => (Box::new(std::io::stdout()), None),
-                file => (Box::new(std::io::stderr()), file.and_then(Result::err)),
-            };
+    STARTED.call_once(configure);
+}
 
-        let logger = Logger { host, sink: Mutex::new(sink) };
-        if asked {
-            logger.write(format_args!("version {}, in place of NCCL 2.32.7", env!("CARGO_PKG_VERSION")));
-        }
-        if log::set_boxed_logger(Box::new(logger)).is_ok() {
-            log::set_max_level(if ["INFO", "TRACE"].contains(&debug.as_str()) {
-                LevelFilter::Info
-            } else {
-                LevelFilter::Warn
-            });
-        }
-        if let Some(error) = unopened {
-            log::warn!("NCCL_DEBUG_FILE is {path:?}, which cannot be written: {error}");
-        }
-    });
+/// Reads the settings.
+pub fn configure() {
+    let variable = |name| allfold_settings::get(name).unwrap_or_default();
+    let (debug, path) = (variable("NCCL_DEBUG").to_uppercase(), variable("NCCL_DEBUG_FILE"));
+    let asked = !["", "NONE"].contains(&debug.as_str());
+    let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    let path = path.replace("%h", &host).replace("%p", &std::process::id().to_string());
+    // A file that is named again keeps its lines.
+    let is_known = !lock(&OPENED).insert(path.clone());
+    let open = || File::options().create(true).write(true).append(is_known).truncate(!is_known).open(&path);
+    let (sink, unopened): (Box<dyn Write + Send>, _) = match (asked && !path.is_empty()).then(open) {
+        Some(Ok(file)) => (Box::new(file), None),
+        None if asked => (Box::new(std::io::stdout()), None),
+        file => (Box::new(std::io::stderr()), file.and_then(Result::err)),
+    };
+
+    *lock(&SINK) = Some((host, sink));
+    if asked {
+        write(format_args!("version {}, in place of NCCL 2.32.7", env!("CARGO_PKG_VERSION")));
+    }
+    if *IS_OURS {
+        log::set_max_level(if ["INFO", "TRACE"].contains(&debug.as_str()) {
+            LevelFilter::Info
+        } else {
+            LevelFilter::Warn
+        });
+    }
+    if let Some(error) = unopened {
+        log::warn!("NCCL_DEBUG_FILE is {path:?}, which cannot be written: {error}");
+    }
 }

@@ -68,11 +68,11 @@ pub fn run(world: &mut World) -> Result<()> {
     let names_victim = [" ", ","].iter().any(|end| text.contains(&format!("rank {victim}{end}")));
     // A rank whose init has failed is then seen to leave.
     let from_init = in_init || text.contains("has left before");
-    // With rank 0 goes the door, which would tell the first failure to ranks that have no neighbour left.
+    // Rank 0 exits once its init has failed, and with it goes the door, which would tell late ranks who was first.
     let is_of_door =
         ["the process at which the ranks meet", "failed during init"].iter().any(|it| text.contains(it));
     match fault {
-        Fault::Kill if names_victim || (victim == 0 && is_of_door) => Ok(()),
+        Fault::Kill if names_victim || (in_init && is_of_door) => Ok(()),
         Fault::Reset if from_init && text.contains("rank") => Ok(()),
         _ => bail!("{story} has led to: {text}"),
     }

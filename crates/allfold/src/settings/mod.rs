@@ -1,10 +1,11 @@
-//! The environment, read once for each communicator. docs/settings.md lists the variables.
+//! What the settings mean. They are read once for each communicator, and docs/settings.md lists them.
 
 mod failure;
 mod network;
 
 use allfold_kernels::Protocol;
 use allfold_plan::{Algorithm, Collective};
+use allfold_settings::get as environment;
 use serde::{Deserialize, Serialize};
 
 pub use self::failure::FailureSettings;
@@ -35,6 +36,11 @@ pub struct Settings {
 
 impl Settings {
     pub fn from_environment() -> Result<Self> {
+        static REVIEWED: std::sync::Once = std::sync::Once::new();
+        REVIEWED.call_once(|| {
+            allfold_settings::warnings().iter().for_each(|warning| log::warn!("{warning}"));
+            allfold_settings::ignored().iter().for_each(|name| log::info!("{name} has no effect on allfold"));
+        });
         Self::read(environment)
     }
 
@@ -61,8 +67,10 @@ impl Settings {
     }
 }
 
-fn environment(name: &str) -> Option<String> {
-    std::env::var_os(name).map(|value| value.to_string_lossy().into_owned())
+/// Gives the first bad value that an init would find in these settings.
+#[doc(hidden)]
+pub fn check_settings() -> Result<()> {
+    Settings::read(environment).and(NetworkSettings::from_environment()).map(drop)
 }
 
 /// A variable that is blank counts as unset.
@@ -75,9 +83,8 @@ impl Variables<'_> {
 
     fn number(&self, name: &str) -> Result<Option<usize>> {
         let text = self.text(name);
-        let (digits, radix) = text.strip_prefix("0x").map_or((&text[..], 10), |digits| (digits, 16));
-        let parsed = (!text.is_empty()).then(|| usize::from_str_radix(digits, radix)).transpose();
-        parsed.map_err(|_| ErrorKind::Usage.error(format!("{name} is {text:?}, but must be a whole number")))
+        let bad = || ErrorKind::Usage.error(format!("{name} is {text:?}, but must be a whole number"));
+        (!text.is_empty()).then(|| allfold_settings::number(&text).ok_or_else(bad)).transpose()
     }
 
     fn flag(&self, name: &str) -> Result<Option<bool>> {

@@ -48,13 +48,8 @@ pub fn run(options: &Options) -> ExitCode {
     report.finish()
 }
 
-/// As the library reads it: trimmed, and unset if blank.
-fn setting(name: &str) -> Option<String> {
-    Some(std::env::var(name).ok()?.trim().to_owned()).filter(|value| !value.is_empty())
-}
-
 fn is_switched_on(name: &str) -> bool {
-    setting(name).is_some_and(|value| !value.trim_start_matches("0x").trim_start_matches('0').is_empty())
+    allfold_settings::get(name).is_some_and(|value| allfold_settings::number(&value) != Some(0))
 }
 
 /// The text of a file in sysfs, or nothing. Containers hide parts of it.

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::rank::CORRECT;
 use super::report::Report;
 use super::worker::{Request, Staff};
-use super::{attribute, entries, is_switched_on, setting};
+use super::{attribute, entries, is_switched_on};
 
 const LIFT_MEMLOCK: &str = "Run ulimit -l unlimited before the job. For Docker, pass --ulimit memlock=-1; for \
                             systemd and slurmd, set LimitMEMLOCK=infinity.";
@@ -82,7 +82,7 @@ pub fn nearest_devices(devices: &[String]) -> Result<Vec<Option<usize>>> {
 }
 
 pub fn check(staff: Staff, gpus: &[usize], report: &mut Report) {
-    let network = setting("NCCL_NET").unwrap_or_default().to_uppercase();
+    let network = allfold_settings::get("NCCL_NET").unwrap_or_default().to_uppercase();
     let is_required = network == "IB";
     if !is_required && (network == "SOCKET" || is_switched_on("NCCL_IB_DISABLE")) {
         return report.on("rdma").skip("NCCL_NET or NCCL_IB_DISABLE chooses TCP");
@@ -91,7 +91,7 @@ pub fn check(staff: Staff, gpus: &[usize], report: &mut Report) {
         Ok(ports) => ports,
         Err(cause) => return report.on("rdma").fail(format!("cannot list the ports: {cause}"), CHECK_DRIVER),
     };
-    let (all, list) = (Vec::from_iter(ports.iter().map(Port::name)), setting("NCCL_IB_HCA"));
+    let (all, list) = (Vec::from_iter(ports.iter().map(Port::name)), allfold_settings::get("NCCL_IB_HCA"));
     ports.retain(|port| list.as_ref().is_none_or(|list| names_device(list, &port.device, Some(port.number))));
     match (&all[..], &ports[..]) {
         ([], _) if is_required => {

@@ -180,7 +180,7 @@ impl Process {
                 .env("ALLFOLD_RECORD_DIR", "off")
                 .envs(worker.settings.iter().cloned())
                 // The doctor writes no file.
-                .env_remove("NCCL_TOPO_DUMP_FILE")
+                .env("NCCL_TOPO_DUMP_FILE", "")
                 .stdin(Stdio::piped())
                 .stdout(writer.try_clone()?)
                 .stderr(writer)

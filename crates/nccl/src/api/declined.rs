@@ -23,9 +23,6 @@ macro_rules! declined {
 declined! {
     ncclCommSuspend ncclCommResume ncclCommMemStats
     ncclPutSignal ncclSignal ncclWaitSignal ncclSetEncryption
-    ncclParamBind ncclParamGet ncclParamGetStr ncclParamGetParameter ncclParamGetAllParameterKeys
-    ncclParamGetI8 ncclParamGetI16 ncclParamGetI32 ncclParamGetI64
-    ncclParamGetU8 ncclParamGetU16 ncclParamGetU32 ncclParamGetU64
     ncclDevCommCreate ncclDevCommDestroy
     ncclLsaBarrierCreateRequirement ncclLLA2ACreateRequirement ncclGinBarrierCreateRequirement
     ncclGinInboxA2ACreateRequirement ncclGinOutboxCreateRequirement
@@ -53,21 +50,6 @@ declined_with! {
     ncclTeamWorld ncclTeamLsa ncclTeamRail ncclTeamCft ncclTeamCftMultimem -> Team = Team([0; 3]);
     ncclTeamRankToWorld ncclTeamRankToLsa -> c_int = -1;
     ncclLLA2ACalcSlots -> c_int = 0;
-}
-
-twins! {
-    fn ncclParamDumpAll() -> () {
-        enter("ncclParamDumpAll", decline);
-    }
-
-    fn ncclResetDebugInit() -> () {
-        enter("ncclResetDebugInit", decline);
-    }
-}
-
-#[unsafe(no_mangle)]
-pub extern "C" fn ncclResetDebugInitInternal() {
-    enter("ncclResetDebugInitInternal", decline);
 }
 
 /// Succeeds with a null result, as NCCL does on hardware without the feature.

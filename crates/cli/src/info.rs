@@ -1,0 +1,95 @@
+//! `allfold info`: what this build is, what it finds on this host, and how it is set.
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use allfold_cuda::{Device, driver_version, version_text};
+use allfold_kernels::{ARCHITECTURES, CUDA_VERSION};
+use allfold_settings::{SETTINGS, find, shown};
+use anyhow::Result;
+use serde::Serialize;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Info {
+    format: u32,
+    version: &'static str,
+    nccl_version: i32,
+    libraries: Option<PathBuf>,
+    /// The release of the kernels' compiler.
+    cuda: Option<String>,
+    architectures: &'static [u32],
+    driver: Option<String>,
+    gpus: Vec<String>,
+    transports: Vec<&'static str>,
+    settings: Vec<Setting>,
+    ignored: Vec<String>,
+    warnings: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Setting {
+    name: &'static str,
+    value: String,
+    origin: String,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let mut warnings = allfold_settings::warnings();
+    warnings.extend(allfold::check_settings().err().map(|error| error.to_string()));
+    let gpus = Device::all().and_then(|gpus| gpus.into_iter().map(Device::name).collect());
+    let gpus: Vec<_> = gpus.inspect_err(|error| warnings.push(error.to_string())).unwrap_or_default();
+    let setting = |&(name, default): &(&'static str, &str)| {
+        let (value, origin) = shown(name)
+            .map_or((default.into(), "default".into()), |(value, origin)| (value, origin.to_string()));
+        Setting { name, value, origin }
+    };
+    let has_kernels = !ARCHITECTURES.is_empty();
+    let transports = [("p2p", has_kernels), ("shm", true), ("tcp", true), ("rdma", allfold::HAS_VERBS)];
+    let origin = |name: String| find(&name).map(|(_, origin)| format!("{name} ({origin})"));
+    let info = Info {
+        format: 1,
+        version: env!("CARGO_PKG_VERSION"),
+        nccl_version: nccl::VERSION,
+        libraries: crate::run::libraries().ok(),
+        cuda: has_kernels.then(|| version_text(CUDA_VERSION)),
+        architectures: ARCHITECTURES,
+        driver: driver_version().ok().map(version_text),
+        gpus,
+        transports: transports.into_iter().filter(|it| it.1).map(|it| it.0).collect(),
+        settings: SETTINGS.iter().map(setting).collect(),
+        ignored: allfold_settings::ignored(),
+        warnings,
+    };
+    if options.json {
+        return Ok(writeln!(std::io::stdout(), "{}", serde_json::to_string_pretty(&info)?)?);
+    }
+
+    let or_none = |text: Option<String>| text.filter(|text| !text.is_empty()).unwrap_or("none".into());
+    let architectures: Vec<_> = info.architectures.iter().map(|it| format!("sm_{it}")).collect();
+    let mut lines = vec![
+        format!("allfold {}, with the interface of NCCL 2.32.7", info.version),
+        format!("Libraries:  {}", or_none(info.libraries.map(|path| path.display().to_string()))),
+        format!(
+            "Kernels:    {}",
+            or_none(info.cuda.map(|cuda| format!("CUDA {cuda}, for {} and PTX", architectures.join(", "))))
+        ),
+        format!("Driver:     {}", or_none(info.driver.map(|version| format!("CUDA {version}")))),
+        format!("GPUs:       {}", or_none(Some(info.gpus.join(", ")))),
+        format!("Transports: {}\n", info.transports.join(", ")),
+    ];
+    lines.extend(
+        info.settings
+            .iter()
+            .map(|it| format!("{:28} {:16} {}", it.name, it.value.escape_debug().to_string(), it.origin)),
+    );
+    lines.extend(info.ignored.into_iter().filter_map(origin).map(|name| format!("No effect: {name}")));
+    lines.extend(info.warnings.iter().map(|warning| format!("Warning: {warning}")));
+    Ok(writeln!(std::io::stdout(), "{}", lines.join("\n"))?)
+}

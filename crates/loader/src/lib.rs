@@ -1,0 +1,41 @@
+//! An auditor of glibc's loader, as in rtld-audit(7), which `allfold run` names in `LD_AUDIT`.
+//!
+//! `LD_PRELOAD` does not reach a program that opens NCCL by its path, or as `libnccl.so`. An auditor sees every
+//! request for a library, and this one turns those for NCCL to the libnccl.so beside it.
+
+use std::ffi::{CStr, CString, c_char, c_uint, c_void};
+use std::sync::LazyLock;
+
+static LIBRARY: LazyLock<CString> = LazyLock::new(|| {
+    // SAFETY: the address lies in this library, so the loader fills in its path.
+    let own = unsafe {
+        let mut found: libc::Dl_info = std::mem::zeroed();
+        libc::dladdr(la_version as *const c_void, &mut found);
+        CStr::from_ptr(found.dli_fname).to_bytes()
+    };
+    CString::new([&own[..own.len() - file_name(own).len()], b"libnccl.so"].concat()).expect("a path")
+});
+
+fn file_name(path: &[u8]) -> &[u8] {
+    path.rsplit(|&byte| byte == b'/').next().unwrap_or(path)
+}
+
+/// What is used here is the same in every version.
+#[unsafe(no_mangle)]
+pub extern "C" fn la_version(version: c_uint) -> c_uint {
+    LazyLock::force(&LIBRARY);
+    version
+}
+
+/// # Safety
+/// The name must be a string.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn la_objsearch(
+    name: *const c_char,
+    _cookie: *mut usize,
+    _flag: c_uint,
+) -> *const c_char {
+    // SAFETY: the loader vouches for the name.
+    let file = file_name(unsafe { CStr::from_ptr(name) }.to_bytes());
+    if file == b"libnccl.so" || file.starts_with(b"libnccl.so.2") { LIBRARY.as_ptr() } else { name }
+}
