@@ -17,20 +17,22 @@ pub struct Program {
     pub(crate) plan: Plan,
     /// The ports of a lane, from the first that the plan uses to the last.
     pub(crate) ports: Range<usize>,
+    /// For each stage, those that it uses.
+    pub(crate) stage_ports: Vec<Vec<usize>>,
     pub(crate) words: Vec<u32>,
     /// The most operands of a stage.
     pub(crate) operands: usize,
 }
 
-/// The ports of a lane that a stage uses.
-pub(crate) fn ports_of(stage: &Stage) -> impl Iterator<Item = usize> {
+fn ports_of(stage: &Stage) -> Vec<usize> {
     let receives = stage.receives().map(|peer| port_index(peer, Direction::Receive));
-    receives.chain(stage.sends().map(|peer| port_index(peer, Direction::Send)))
+    receives.chain(stage.sends().map(|peer| port_index(peer, Direction::Send))).collect()
 }
 
 impl Program {
     pub fn new(plan: Plan) -> Self {
-        let used = || plan.stages.iter().flat_map(ports_of);
+        let stage_ports: Vec<_> = plan.stages.iter().map(ports_of).collect();
+        let used = || stage_ports.iter().flatten().copied();
         let ports = used().min().unwrap_or(0)..used().max().map_or(0, |last| last + 1);
         let encode = |operand: Operand, direction| {
             let port = |peer| port_index(peer, direction) - ports.start;
@@ -63,7 +65,7 @@ impl Program {
             .map(|word| u32::try_from(word).expect("at most 128 ranks"))
             .chain([0])
             .collect();
-        Self { plan, ports, words, operands: most_operands }
+        Self { plan, ports, stage_ports, words, operands: most_operands }
     }
 
     /// Whether the exchange kernels can run the program with this arithmetic.

@@ -48,11 +48,6 @@ impl Partition {
         self.lanes
     }
 
-    /// An empty call still has one tile, so that an empty send is a message.
-    pub(crate) fn tiles(&self) -> usize {
-        self.stride.div_ceil(self.tile).max(1)
-    }
-
     /// The bytes of a chunk that lie in a tile.
     pub(crate) fn bytes(&self, chunk: usize, tile: usize) -> usize {
         let in_chunk = self.limit.saturating_sub(chunk * self.stride).min(self.stride);
@@ -87,10 +82,11 @@ mod tests {
                 for bytes in [0, 1, 127, 129, 960, 4097, 65_536, 1_000_003] {
                     for (parts, chunks) in [(1, 1), (1, 2), (1, 7), (7, 7)] {
                         let cut = Partition::new(bytes, parts, chunks, channel);
+                        let tiles = cut.stride.div_ceil(cut.tile).max(1);
                         let in_tile = |tile| (0..chunks).map(|chunk| cut.bytes(chunk, tile)).sum::<usize>();
-                        assert_eq!((0..cut.tiles()).map(in_tile).sum::<usize>(), parts * bytes, "{cut:?}");
+                        assert_eq!((0..tiles).map(in_tile).sum::<usize>(), parts * bytes, "{cut:?}");
                         assert!(cut.tile <= channel.slot_payload() && cut.tile.is_multiple_of(16), "{cut:?}");
-                        assert!((1..=lanes.min(cut.tiles())).contains(&cut.lanes), "{cut:?}");
+                        assert!((1..=lanes.min(tiles)).contains(&cut.lanes), "{cut:?}");
                     }
                 }
             }

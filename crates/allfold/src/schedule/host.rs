@@ -1,6 +1,7 @@
 //! Runs the work of host ranks on the calling thread, every queue a stage at a time.
 
 use allfold_exec::cpu::{Backoff, Run};
+use smallvec::SmallVec;
 
 use super::{Engine, Member};
 use crate::brake::Running;
@@ -17,7 +18,7 @@ struct Queue<'a> {
 /// # Safety
 /// The members must be host ranks with valid buffers.
 pub(super) unsafe fn run(members: &mut [Member]) -> Result<()> {
-    let mut queues = Vec::new();
+    let mut queues = SmallVec::<[_; 2]>::new();
     for (index, member) in members.iter().enumerate() {
         for works in member.queues() {
             queues.push(Queue {

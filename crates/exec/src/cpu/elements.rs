@@ -134,8 +134,10 @@ impl<const MANTISSA: u32> Element for Float8<MANTISSA> {
         let bits = u16::from(self.0);
         match MANTISSA {
             2 => Float16(bits << 8).decode(),
-            _ if bits & 0x7f == 0x7f => f32::NAN,
-            _ => Float16((bits & 0x80) << 8 | (bits & 0x7f) << 7).decode() * 256.0,
+            _ => {
+                let nan = if bits & 0x7f == 0x7f { 0x7e00 } else { 0 };
+                Float16((bits & 0x80) << 8 | (bits & 0x7f) << 7 | nan).decode() * 256.0
+            }
         }
     }
 

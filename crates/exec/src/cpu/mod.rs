@@ -14,16 +14,17 @@ use std::time::{Duration, Instant};
 use allfold_kernels::{Port, SENDS_TO_PUMP};
 use allfold_plan::{Action, Operand, Stage};
 use allfold_transports::{Channel, Direction, port_index};
+use smallvec::SmallVec;
 
+use self::fold::Fold;
 use crate::Task;
-use crate::program::ports_of;
 
 /// A task under way.
 pub struct Run<'a> {
     task: Task<'a>,
     label: u64,
     /// The tile and the stage of each lane that is not done.
-    lanes: Vec<(usize, usize)>,
+    lanes: SmallVec<[(usize, usize); 4]>,
 }
 
 impl<'a> Run<'a> {
@@ -56,26 +57,28 @@ impl Executor {
         let Task { program, channel, partition, .. } = run.task;
         let mut advanced = false;
         run.lanes.retain_mut(|(tile, number)| {
-            let stage = &program.plan.stages[*number];
+            let (stage, ports) =
+                (&program.plan.stages[*number], || program.stage_ports[*number].iter().copied());
             let lane = &mut self.ports[channel.first_port + *tile % partition.lanes * channel.port_pitch..];
-            if !ports_of(stage).all(|port| {
-                has_slot(&mut lane[port], channel.queues.slots) && take_label(&lane[port], channel, run.label)
-            }) {
+            let (bytes, slots) = (channel.label_bytes + partition.bytes(0, *tile), channel.queues.slots);
+            if !ports().all(|port| has_slot(&mut lane[port], slots)) {
+                return true;
+            }
+            ports().for_each(|port| prefetch(&lane[port], channel, bytes));
+            if !ports().all(|port| take_label(&lane[port], channel, run.label)) {
                 return true;
             }
             // SAFETY: the caller vouches for the buffers, and the slots are ours until they are released.
             unsafe { run_stage(&run.task, stage, *tile, lane) };
-            ports_of(stage).for_each(|port| {
-                release(
-                    &mut lane[port],
-                    channel.queues.slots,
-                    channel.label_bytes + partition.bytes(0, *tile),
-                )
-            });
+            ports().for_each(|port| release(&mut lane[port], slots, bytes));
+            for port in ports().map(|port| &lane[port]).filter(|port| port.sends != 0) {
+                prefetch(port, channel, bytes);
+            }
             *number = (*number + 1) % program.plan.stages.len();
             *tile += if *number == 0 { partition.lanes } else { 0 };
             advanced = true;
-            *tile < partition.tiles()
+            // An empty call has one tile too, so that an empty send is a message.
+            *number > 0 || *tile * partition.tile < partition.stride
         });
         advanced
     }
@@ -98,7 +101,29 @@ fn counter<'a>(address: u64) -> &'a AtomicU64 {
 
 /// The address of the port's next slot.
 fn slot(port: &Port, channel: &Channel) -> u64 {
-    port.slots + (port.count as usize % channel.queues.slots * channel.queues.slot_bytes) as u64
+    port.slots + ((port.count as usize & (channel.queues.slots - 1)) * channel.queues.slot_bytes) as u64
+}
+
+/// Asks for the start of the port's next slot, to write or to read. The lines of a small message then cross between
+/// cores together, and those of the next message while this rank waits.
+fn prefetch(port: &Port, channel: &Channel, bytes: usize) {
+    let start = slot(port, channel);
+    for line in (start..start + bytes.min(2 << 10) as u64).step_by(64) {
+        // SAFETY: a prefetch has no effect but on time.
+        #[cfg(target_arch = "x86_64")]
+        unsafe {
+            match port.sends {
+                0 => {
+                    std::arch::asm!("prefetcht0 [{}]", in(reg) line, options(nostack, readonly, preserves_flags))
+                }
+                _ => {
+                    std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags))
+                }
+            }
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        let _ = line;
+    }
 }
 
 /// Labels a slot that is to be sent. Of one that has come, says whether it has the label.
@@ -140,8 +165,21 @@ unsafe fn run_stage(task: &Task, stage: &Stage, tile: usize, lane: &[Port]) {
         };
         match task.arithmetic.filter(|arithmetic| step.action != Action::Copy || scaled(arithmetic)) {
             _ if bytes == 0 => {}
-            // SAFETY: the caller vouches for every operand's `bytes`.
-            Some(arithmetic) => unsafe { fold::fold(&arithmetic, step.action, sources, destinations, bytes) },
+            Some(arithmetic) => {
+                let (sources, destinations) =
+                    (SmallVec::<[_; 8]>::from_iter(sources), SmallVec::<[_; 8]>::from_iter(destinations));
+                // SAFETY: the caller vouches for every operand's `bytes`.
+                unsafe {
+                    Fold {
+                        arithmetic,
+                        action: step.action,
+                        sources: &sources,
+                        destinations: &destinations,
+                        bytes,
+                    }
+                    .run()
+                }
+            }
             None => {
                 let from = address(step.sources[0], Direction::Receive) as *const u8;
                 // SAFETY: as above.
@@ -162,7 +200,7 @@ pub struct Backoff {
 
 impl Backoff {
     pub fn pause(&mut self) {
-        if self.turns < 64 {
+        if self.turns < 256 {
             self.turns += 1;
             return std::hint::spin_loop();
         }
