@@ -23,6 +23,9 @@ INTERPRETER(int8, Integer<u8, u32>)
 INTERPRETER(e4m3, Float<Float8<3>>)
 INTERPRETER(e5m2, Float<Float8<2>>)
 
+// Too rare to be worth a second kernel.
+INTERPRETER(int16, Integer<u16, u32>)
+
 // Carries part of an image that is too long for one launch's arguments. Being a kernel, it is ordered
 // by the stream and kept by a graph, with no host buffer whose life we would have to track.
 KERNEL(allfold_upload, Upload, upload) {

@@ -6,7 +6,7 @@ use emulator::{Link, Machine};
 use crate::cluster::{PORTS, Wiring};
 use crate::scenario::{Network, On, REPRODUCIBLE, Scenario, Start, Variable, one_thread, processes, threads};
 use crate::world::World;
-use crate::{bad_input, faults, groups, life_cycle, links, mix, network, order, properties};
+use crate::{bad_input, faults, groups, life_cycle, links, mix, network, order, properties, safe};
 
 pub const SHARED_MEMORY: Variable = ("NCCL_P2P_DISABLE", "1");
 const ONE_GPU: Variable = ("CUDA_VISIBLE_DEVICES", "0");
@@ -128,6 +128,7 @@ impl Catalogue {
         add("init_conflicts", &[processes(2)], life_cycle::conflicts_are_named);
         add("allocated_memory", &[processes(2)], life_cycle::allocated_memory);
         add("transport", &[processes(2), two_processes_of(4)], links::are_as_asked_and_leave_nothing);
+        add("safe_api", &[processes(3)], safe::operations);
         add("bad_calls", &[processes(2)], bad_input::calls);
         add("bad_handles_and_groups", &[one_thread(1)], bad_input::handles_and_groups);
 

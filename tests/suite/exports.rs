@@ -30,8 +30,10 @@ fn inspect(program: &str, arguments: &[&str]) -> Result<String> {
     Ok(String::from_utf8(output.stdout)?)
 }
 
+/// Apart from those of allfold.h.
 fn names() -> Result<BTreeSet<String>> {
-    Ok(inspect("nm", &["-D", "--defined-only", "-j"])?.lines().map(String::from).collect())
+    let all = inspect("nm", &["-D", "--defined-only", "-j"])?;
+    Ok(all.lines().filter(|name| !name.starts_with("allfold")).map(String::from).collect())
 }
 
 fn are_those_of_nccl(list: &Path) -> Result<()> {

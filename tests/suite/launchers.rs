@@ -19,7 +19,7 @@ pub fn serve() -> Result<()> {
     let mut sum = 1u32 << communicator.rank();
     let call = Call::collective(Collective::AllReduce, &raw const sum, &raw mut sum, 1, DataType::U32);
     // SAFETY: the buffer holds one element, and a host rank's call is over when it returns.
-    unsafe { communicator.enqueue(&call) }?;
+    unsafe { communicator.run_raw(&call) }?;
     println!("rank {} of {} has {sum}", communicator.rank(), communicator.ranks());
     std::process::exit(0)
 }

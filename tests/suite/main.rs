@@ -14,6 +14,7 @@ mod mix;
 mod network;
 mod order;
 mod properties;
+mod safe;
 mod scenario;
 mod staged;
 mod world;

@@ -75,7 +75,7 @@ pub fn run(world: &mut World) -> Result<()> {
 fn any_case(world: &mut World, team: &Team) -> Case {
     use Operator::*;
     let (ranks, most_bytes, random) = (world.ranks, world.scaled(1 << 21), &mut world.random);
-    let operation = match Collective::all(random.usize(..ranks)).get(random.usize(..12)) {
+    let operation = match Collective::all(random.usize(..ranks)).get(random.usize(..14)) {
         Some(&collective) => Operation::Collective(collective),
         None if random.bool() => Operation::Collective(Collective::AllReduce),
         None => Operation::Shift(random.usize(..ranks)),

@@ -30,12 +30,18 @@ fn sweep(world: &mut World, rank_order: bool) -> Result<()> {
     let team = world.connect()?;
     let (ranks, most, random) = (world.ranks, world.scaled(12 << 20), &mut world.random);
     let mut cases = Vec::new();
-    for data_type in nccl::DATA_TYPES {
+    for data_type in nccl::DATA_TYPES.into_iter().chain(nccl::OWN_TYPES.map(|own| own.1)) {
         let collectives = Collective::all(random.usize(..ranks)).map(Operation::Collective);
         for operation in collectives.into_iter().chain([Operation::Shift(random.usize(..ranks))]) {
             let plain = Case { operation, ranks, count: 0, data_type, operator: Sum, seed: 0, rank_order };
-            let operators: &[_] =
-                if plain.reduces() { &[Sum, Product, Max, Min, Average, ScaledSum] } else { &[Sum, Sum] };
+            let mut operators = [Sum, Product, Max, Min, Average, ScaledSum];
+            random.shuffle(&mut operators);
+            let operators: &[_] = match operation {
+                // They share all their arithmetic with a reduce.
+                Operation::Collective(Collective::Scan | Collective::ExclusiveScan) => &operators[..2],
+                _ if plain.reduces() => &operators,
+                _ => &[Sum, Sum],
+            };
             for &operator in operators {
                 let count = part_bytes(random, most, plain.parts(0).0.max(plain.parts(0).1).max(1))
                     / data_type.size();

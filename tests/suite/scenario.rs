@@ -241,7 +241,7 @@ fn emulation(mut machine: Machine, seed: u64) -> Result<Vec<(&'static str, Strin
     let emulator = std::env::current_exe()?.with_file_name("libemulator.so");
     let folder = emulator.with_extension("links");
     std::fs::create_dir_all(&folder)?;
-    for name in ["libcuda.so.1", "libnvidia-ml.so.1"] {
+    for name in ["libcuda.so", "libcuda.so.1", "libnvidia-ml.so.1"] {
         match std::os::unix::fs::symlink("../libemulator.so", folder.join(name)) {
             Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error.into()),
             _ => {}

@@ -135,7 +135,7 @@ impl Share {
             ok!(ncclRedOpCreatePreMulSum(
                 &raw mut op,
                 scalar.cast(),
-                case.data_type as c_int,
+                nccl::type_code(case.data_type),
                 residence,
                 comm
             ));

@@ -7,7 +7,7 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use allfold::{Builder, Call, Collective, Communicator, DataType, ErrorKind, Location, Reduction, UniqueId};
+use allfold::{Builder, Communicator, ErrorKind, Host, Location, Op, Reduction, UniqueId};
 
 const RANKS: usize = 4;
 const VICTIM: usize = 2;
@@ -66,8 +66,7 @@ fn work(rank: usize) -> Result<(), Box<dyn Error>> {
     Ok(())
 }
 
-fn all_reduce(communicator: &Communicator, mut value: u32, reduction: Reduction) -> allfold::Result<u32> {
-    let call = Call::collective(Collective::AllReduce, &raw const value, &raw mut value, 1, DataType::U32);
-    // SAFETY: the value is the one element, and a host rank's call has ended when it returns.
-    unsafe { communicator.enqueue(&call.reduction(reduction)) }.map(|()| value)
+fn all_reduce(communicator: &Communicator, value: u32, reduction: Reduction) -> allfold::Result<u32> {
+    let mut data = [value];
+    communicator.run(Op::all_reduce_in_place(&Host, &mut data, reduction)).map(|()| data[0])
 }

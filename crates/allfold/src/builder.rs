@@ -1,6 +1,7 @@
 //! The way to a communicator: joining with an id.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use allfold_control::{Launcher, Rendezvous, UniqueId};
 use allfold_cuda::{Context, Device, relax_capture_mode};
@@ -9,7 +10,7 @@ use crate::brake::{AbortHandle, Brake};
 use crate::communicator::Communicator;
 use crate::connect::connect;
 use crate::error::{Error, ErrorKind, Result, ensure};
-use crate::settings::FailureSettings;
+use crate::settings::{FailureSettings, Options};
 use crate::split::{Growth, Parent};
 
 /// A kernel has a thread for each port, and an inbox grows with the number of peers.
@@ -48,7 +49,7 @@ pub struct Builder {
     pub(crate) rank: usize,
     pub(crate) ranks: usize,
     pub(crate) context: Option<Context>,
-    pub(crate) max_ctas: Option<usize>,
+    pub(crate) options: Options,
     pub(crate) brake: Arc<Brake>,
     pub(crate) parent: Option<Parent>,
     pub(crate) growth: Option<Growth>,
@@ -79,7 +80,7 @@ impl Builder {
             rank,
             ranks,
             context,
-            max_ctas: None,
+            options: Options::default(),
             brake: Brake::new()?,
             parent: None,
             growth: None,
@@ -108,8 +109,22 @@ impl Builder {
     }
 
     /// Caps the blocks of a kernel, unless `NCCL_MAX_CTAS` does. The lowest cap of any rank holds for all.
-    pub fn max_ctas(self, ctas: std::num::NonZeroUsize) -> Self {
-        Self { max_ctas: Some(ctas.get()), ..self }
+    pub fn max_ctas(mut self, ctas: std::num::NonZeroUsize) -> Self {
+        self.options.max_ctas = Some(ctas.get());
+        self
+    }
+
+    /// Folds every reduction in rank order, unless `ALLFOLD_REPRODUCIBLE` is set. All ranks must say the same.
+    pub fn reproducible(mut self, reproducible: bool) -> Self {
+        self.options.reproducible = reproducible;
+        self
+    }
+
+    /// Makes a wait for a late rank an error after this long, in init too, unless `ALLFOLD_TIMEOUT` is set. The
+    /// shortest time of any rank holds for all.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.options.timeout = Some(timeout.min(FailureSettings::LONGEST));
+        self
     }
 
     /// A handle that aborts the join, and the communicator after it.
@@ -139,7 +154,8 @@ impl Builder {
             || self.brake.check().and(self.parent.as_ref().map_or(Ok(()), |it| it.check(has_met.get())));
         // A meeting that fails because of what stops the rank has less to say about it.
         let explain = |error: Error| check().err().unwrap_or(error);
-        let (deadline, aborted) = (Some(FailureSettings::init_timeout()), || check().is_err());
+        let (deadline, aborted) =
+            (Some(FailureSettings::init_timeout(self.options.timeout)), || check().is_err());
         let mut meeting = Rendezvous::join(ids, self.rank, ranks, deadline, &aborted)
             .map_err(|error| explain(error.into()))?;
         has_met.set(true);

@@ -13,7 +13,8 @@ use crate::communicator::Rank;
 use crate::error::{ErrorKind, Result, ensure};
 use crate::signature;
 
-/// One operation on raw buffers. It sums and uses the default stream unless told otherwise.
+/// One operation on raw buffers, for what [`Op`](crate::Op) cannot express. It sums
+/// and uses the default stream unless told otherwise.
 #[derive(Clone, Copy, Debug)]
 pub struct Call {
     operation: Operation,
@@ -154,8 +155,8 @@ impl Call {
             check_overlap(&buffers, collective.in_place_parts(rank.rank), bytes)?;
         }
 
-        let reduces = collective.is_some_and(Collective::reduces);
-        let arithmetic = reduces.then(|| Arithmetic::new(data_type, reduction, ranks));
+        let contributors = collective.filter(|it| it.reduces()).map(|it| it.contributors(ranks, rank.rank));
+        let arithmetic = contributors.map(|them| Arithmetic::new(data_type, reduction, them.max(1)));
         // SAFETY: the caller vouches for the stream.
         let stream = unsafe { Stream::from_raw(self.stream) };
         let signature = collective.map_or(bytes as u64, |it| signature::of(it, count, data_type, reduction));
@@ -170,8 +171,8 @@ impl Call {
                 used().try_for_each(|buffer| buffer.check_reachable(context))?;
             }
         }
-        let in_place_alone = ranks == 1 && input == output && !arithmetic.is_some_and(|it| it.scales_input());
-        Ok((collective.is_none() || (bytes > 0 && !in_place_alone)).then_some(work))
+        let stays = parts.1 == 0 || (input == output && !arithmetic.is_some_and(|it| it.scales_input()));
+        Ok((collective.is_none() || (bytes > 0 && !(ranks == 1 && stays))).then_some(work))
     }
 }
 

@@ -2,19 +2,22 @@
 
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use allfold_control::UniqueId;
 use allfold_control::health::Health;
 use allfold_cuda::{Context, relax_capture_mode};
+use allfold_exec::cpu::Backoff;
 use allfold_exec::gpu::Events;
 use allfold_transports::net::Waker;
 
 use crate::brake::Brake;
-use crate::error::{Result, ensure};
+use crate::error::{ErrorKind, Result, ensure};
 use crate::schedule::{self, Engine};
+use crate::settings::Options;
 use crate::split::Doors;
 use crate::tuning::Tuning;
-use crate::{AbortHandle, Call, Location};
+use crate::{AbortHandle, Builder, Call, Group, Location, Op};
 
 /// This rank's place among the ranks that joined with one [`UniqueId`].
 ///
@@ -29,8 +32,8 @@ pub(crate) struct Rank {
     pub rank: usize,
     pub ranks: usize,
     pub context: Option<Context>,
-    /// The cap that the user's code set, which a split inherits.
-    pub max_ctas: Option<usize>,
+    /// A split inherits them.
+    pub options: Options,
     /// The most blocks in one kernel.
     pub ctas: usize,
     pub tuning: Tuning,
@@ -42,6 +45,27 @@ pub(crate) struct Rank {
 }
 
 impl Communicator {
+    /// Starts a rank at each location, all in this process. Give each a thread, or drive them in [`Group`]s.
+    pub fn in_process(locations: &[Location]) -> Result<Vec<Self>> {
+        ensure!(!locations.is_empty(), Argument, "the list of locations is empty");
+        let (id, ranks) = (UniqueId::fresh(false)?, locations.len());
+        let builders =
+            locations.iter().enumerate().map(|(rank, &location)| Builder::new(id, rank, ranks, location));
+        let builders = builders.collect::<Result<Vec<_>>>()?;
+        let outcomes: Vec<_> = std::thread::scope(|scope| {
+            let threads: Vec<_> =
+                builders.into_iter().map(|builder| scope.spawn(|| builder.join())).collect();
+            threads.into_iter().map(|thread| thread.join().expect("no init panics")).collect()
+        });
+        // A rank that fails takes its peers with it, and its own error says more than theirs.
+        let cause = outcomes
+            .iter()
+            .filter_map(|it| it.as_ref().err())
+            .find(|it| it.kind() != ErrorKind::Peer)
+            .cloned();
+        cause.map_or_else(|| outcomes.into_iter().collect(), Err)
+    }
+
     /// This rank's number.
     pub fn rank(&self) -> usize {
         self.0.rank
@@ -57,12 +81,26 @@ impl Communicator {
         self.0.context.map_or(Location::Host, |context| Location::Gpu(context.device().ordinal()))
     }
 
-    /// Makes one call. A GPU rank puts it on its stream, and a host rank runs it.
+    /// Runs one operation. A GPU rank puts it on its stream, and on a host rank it has ended when this returns.
+    pub fn run(&self, op: Op) -> Result<()> {
+        // SAFETY: the calls keep within the loans, which end after the launch.
+        unsafe {
+            match &op.calls(self)?[..] {
+                [call] => self.run_raw(call),
+                calls => {
+                    let mut group = Group::new();
+                    group.add_raw(self, calls).and_then(|()| group.submit())
+                }
+            }
+        }
+    }
+
+    /// Likewise for a raw call.
     ///
     /// # Safety
     /// The stream must be alive. The buffers must hold the call's elements, and nothing else may use
     /// them until the call has run. The same goes for the scalar of [`crate::Reduction::ScaledSumAt`].
-    pub unsafe fn enqueue(&self, call: &Call) -> Result<()> {
+    pub unsafe fn run_raw(&self, call: &Call) -> Result<()> {
         // SAFETY: the caller vouches for the stream and the buffers.
         unsafe { call.check(&self.0)?.map_or(Ok(()), |work| schedule::run_alone(&self.0, work)) }
     }
@@ -73,6 +111,42 @@ impl Communicator {
             relax_capture_mode(|| events.latest.synchronize())?;
         }
         self.check()
+    }
+
+    /// Like [`Self::synchronize`], but says whether they have run within the time. If not, they go on.
+    pub fn synchronize_within(&self, time: Duration) -> Result<bool> {
+        let (start, mut backoff) = (Instant::now(), Backoff::default());
+        while !self.is_idle()? {
+            if start.elapsed() >= time {
+                return self.check().map(|()| false);
+            }
+            backoff.pause();
+        }
+        self.check().map(|()| true)
+    }
+
+    /// Like [`Self::synchronize`], on any runtime. To drop the future ends nothing.
+    pub async fn finished(&self) -> Result<()> {
+        if let (Some(events), false) = (self.0.events.clone(), self.is_idle()?) {
+            let (sender, receiver) = futures_channel::oneshot::channel();
+            let wait = move || _ = sender.send(relax_capture_mode(|| events.latest.synchronize()));
+            std::thread::Builder::new().name("allfold-await".into()).spawn(wait)?;
+            receiver.await.expect("the thread always sends")?;
+        }
+        self.check()
+    }
+
+    fn is_idle(&self) -> Result<bool> {
+        Ok(self
+            .0
+            .events
+            .as_ref()
+            .map_or(Ok(true), |events| relax_capture_mode(|| events.latest.is_done()))?)
+    }
+
+    /// Waits until this rank's calls have run, and ends it. The error is that of any fault so far.
+    pub fn close(self) -> Result<()> {
+        self.synchronize()
     }
 
     /// Gives the error with which later calls would fail: an abort, or the first fault of any rank. It never waits.

@@ -25,10 +25,9 @@ use crate::survey::Survey;
 use crate::tuning::{Findings, Tuning};
 
 pub fn connect(builder: &Builder, meeting: &mut Rendezvous) -> Result<Rank> {
-    let Builder { rank, ranks, context, max_ctas, ref brake, .. } = *builder;
+    let Builder { rank, ranks, context, options, ref brake, .. } = *builder;
     let abort = &brake.word;
-    let mut settings = Settings::from_environment()?;
-    settings.max_ctas = settings.max_ctas.or(max_ctas);
+    let settings = Settings::from_environment()?.or(options);
     let survey = Survey::take(context)?;
     let profile = Profile::new(meeting.scope(), context.map(Gpu::of).transpose()?, settings.clone());
     // The id that the ranks have joined with may be used again, so the communicator gets its own.
@@ -45,10 +44,10 @@ pub fn connect(builder: &Builder, meeting: &mut Rendezvous) -> Result<Rank> {
     let mut holdings = estate.holdings();
     let failure = settings.failure.agree(profiles.iter().map(|profile| &profile.settings.failure));
     let (describe, host_timeout) = (signature::describe, failure.host_timeout());
-    let options = Options { describe, timeout: failure.timeout, host_timeout, records: failure.records };
+    let watching = Options { describe, timeout: failure.timeout, host_timeout, records: failure.records };
     let roster = Roster { job: format!("{id:?}"), processes, contacts };
     let health =
-        Arc::clone(holdings.watch.insert(Watch::start(rank, roster, mailbox, options, brake.clone())?));
+        Arc::clone(holdings.watch.insert(Watch::start(rank, roster, mailbox, watching, brake.clone())?));
     let _entered = context.map(|context| context.enter()).transpose()?;
     let gpu = context.map(|context| OwnedStream::new(context).map(|stream| (context, stream))).transpose()?;
     let gpu = gpu.as_ref().map(|(context, stream)| (*context, **stream));
@@ -110,7 +109,7 @@ pub fn connect(builder: &Builder, meeting: &mut Rendezvous) -> Result<Rank> {
         rank,
         ranks,
         context,
-        max_ctas,
+        options,
         ctas: agreement.ctas,
         tuning,
         brake: brake.clone(),

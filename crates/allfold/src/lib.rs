@@ -1,28 +1,31 @@
 //! Collective communication among GPUs, and among processes with no GPU.
 //!
-//! Each rank joins a [`Communicator`] through a [`Builder`], and then makes [`Call`]s, alone or in a
-//! [`Group`]. On a GPU a call is put on a stream and returns. On a host rank it returns when it is done.
+//! Each rank has a [`Communicator`], and runs [`Op`]s on it, alone or in a [`Group`]. On a GPU an operation is put on
+//! a stream. On a host rank it has ended when it returns.
 //!
 //! ```
-//! use allfold::{Builder, Call, Collective, DataType, Location, UniqueId};
+//! use allfold::{Communicator, Host, Location, Op, Reduction};
 //!
-//! let id = UniqueId::generate()?;
-//! let run = |rank: usize| -> allfold::Result<[f32; 2]> {
-//!     let communicator = Builder::new(id, rank, 2, Location::Host)?.join()?;
-//!     let mut data = [1.0, rank as f32];
-//!     let buffer = data.as_mut_ptr();
-//!     let call = Call::collective(Collective::AllReduce, buffer, buffer, 2, DataType::F32);
-//!     // SAFETY: the buffer holds two elements, and outlives the call.
-//!     unsafe { communicator.enqueue(&call) }?;
-//!     Ok(data)
-//! };
+//! let ranks = Communicator::in_process(&[Location::Host; 2])?;
 //! std::thread::scope(|scope| {
-//!     for rank in 0..2 {
-//!         scope.spawn(move || assert_eq!(run(rank).unwrap(), [2.0, 1.0]));
+//!     for communicator in ranks {
+//!         scope.spawn(move || {
+//!             let mut data = [1.0, communicator.rank() as f32];
+//!             communicator.run(Op::all_reduce_in_place(&Host, &mut data, Reduction::Sum)).unwrap();
+//!             assert_eq!(data, [2.0, 1.0]);
+//!         });
 //!     }
 //! });
-//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! # Ok::<(), allfold::Error>(())
 //! ```
+//!
+//! Ranks in several processes start with [`Builder::from_launcher`], or with [`Builder::new`] and a [`UniqueId`].
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `cudarc` | An `Arc<CudaStream>` in place of [`Host`], with cudarc's slices and views as buffers |
+//! | `half`, `float8`, `num-complex` | Those crates' types as [`Element`]s |
+//! | `verbs` | InfiniBand and RoCE |
 
 #![warn(missing_docs)]
 
@@ -39,12 +42,14 @@ mod memory;
 mod network;
 mod programs;
 mod routing;
+mod safe;
 mod schedule;
 mod settings;
 mod signature;
 mod split;
 mod survey;
 mod tuning;
+mod uneven;
 
 pub use allfold_control::UniqueId;
 pub use allfold_exec::{DataType, Reduction};
@@ -56,9 +61,11 @@ pub use call::Call;
 pub use communicator::Communicator;
 pub use error::{Error, ErrorKind, Result};
 pub use memory::Memory;
+pub use safe::{Bool, Element, Host, Input, Loan, Op, Output, Stream};
 pub use schedule::Group;
 pub use settings::check_settings;
 pub use split::Split;
+pub use uneven::Uneven;
 
 #[doc(hidden)]
 pub const HAS_VERBS: bool = cfg!(feature = "verbs");

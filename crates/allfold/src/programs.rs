@@ -13,7 +13,7 @@ pub struct Programs {
     pub placement: Placement,
     pub rank: usize,
     /// By root, then by collective.
-    collectives: Vec<[ByAlgorithm; 8]>,
+    collectives: Vec<[ByAlgorithm; Collective::COUNT]>,
     /// By port.
     transfers: Vec<OnceLock<Program>>,
 }

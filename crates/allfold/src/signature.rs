@@ -6,11 +6,11 @@
 use allfold_exec::{DataType, Reduction};
 use allfold_plan::Collective;
 
-const WIDTHS: [u32; 5] = [3, 11, 4, 3, 43];
+const WIDTHS: [u32; 5] = [4, 7, 4, 3, 46];
 /// Each rank may have its own scalar, so PreMulSum is one operator.
 const OPERATORS: [&str; 6] = ["Sum", "Prod", "Max", "Min", "Avg", "PreMulSum"];
 /// In the order of [`DataType`].
-const TYPES: [&str; 12] = [
+const TYPES: [&str; 14] = [
     "int8",
     "uint8",
     "int32",
@@ -23,6 +23,8 @@ const TYPES: [&str; 12] = [
     "bfloat16",
     "float8e4m3",
     "float8e5m2",
+    "int16",
+    "uint16",
 ];
 
 pub fn of(collective: Collective, count: usize, data_type: DataType, reduction: Reduction) -> u64 {

@@ -92,7 +92,7 @@ impl Rank {
         let ids = vec![self.doors.next(&needed)?];
         let parent =
             Parent { brake: self.brake.clone(), health: self.health.clone(), needed, may_have_stopped };
-        Ok(Builder { ids, max_ctas: self.max_ctas, parent: Some(parent), ..builder })
+        Ok(Builder { ids, options: self.options, parent: Some(parent), ..builder })
     }
 
     /// Likewise among all. That needs a communicator that works, or has been revoked.

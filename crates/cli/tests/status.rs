@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use allfold::{Builder, Call, Collective, Communicator, DataType, Location, UniqueId};
+use allfold::{Builder, Communicator, Host, Location, Op, Reduction, UniqueId};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
@@ -33,11 +33,9 @@ fn states(job: &Value) -> Vec<&str> {
 }
 
 fn sum(communicator: &Communicator) {
-    let mut value = 1;
-    let call = Call::collective(Collective::AllReduce, &raw const value, &raw mut value, 1, DataType::I32);
-    // SAFETY: the value is the one element.
-    unsafe { communicator.enqueue(&call) }.unwrap();
-    assert_eq!(value, 3);
+    let mut data = [1];
+    communicator.run(Op::all_reduce_in_place(&Host, &mut data, Reduction::Sum)).unwrap();
+    assert_eq!(data, [3]);
 }
 
 #[test]

@@ -107,6 +107,24 @@ impl Invitation {
     }
 }
 
+/// As 256 hexadecimal digits. They hold the job's secret.
+impl std::fmt::Display for UniqueId {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.write_str(&hex::encode(self.to_bytes()))
+    }
+}
+
+impl std::str::FromStr for UniqueId {
+    type Err = io::Error;
+
+    fn from_str(text: &str) -> io::Result<Self> {
+        let mut bytes = [0; 128];
+        let bad = |error| bad_setting(format!("an id is 256 hexadecimal digits, and this is none: {error}"));
+        hex::decode_to_slice(text.trim(), &mut bytes).map_err(bad).map(|()| Self::from_bytes(bytes))
+    }
+}
+
+/// A digest, which is safe to log.
 impl std::fmt::Debug for UniqueId {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(formatter, "{:016x}", u64::from_le_bytes(digest(&self.to_bytes(), &[])))

@@ -2,7 +2,7 @@
 
 use allfold_kernels::{Operator, Scaling};
 
-/// The type of a buffer's elements, in the order of `ncclDataType_t`.
+/// The type of a buffer's elements. Those that NCCL has come first, in its order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum DataType {
@@ -20,6 +20,8 @@ pub enum DataType {
     F8E4M3,
     /// 8-bit float with 5 bits of exponent.
     F8E5M2,
+    I16,
+    U16,
 }
 
 impl DataType {
@@ -27,10 +29,15 @@ impl DataType {
     pub fn size(self) -> usize {
         match self {
             Self::I8 | Self::U8 | Self::F8E4M3 | Self::F8E5M2 => 1,
-            Self::F16 | Self::Bf16 => 2,
+            Self::I16 | Self::U16 | Self::F16 | Self::Bf16 => 2,
             Self::I32 | Self::U32 | Self::F32 => 4,
             Self::I64 | Self::U64 | Self::F64 => 8,
         }
+    }
+
+    /// Whether the exchange kernels fold it.
+    pub(crate) fn folds_in_exchanges(self) -> bool {
+        self.size() > 1 && !matches!(self, Self::I16 | Self::U16)
     }
 }
 
@@ -70,7 +77,7 @@ impl Arithmetic {
             Reduction::ScaledSumAt(address) => (Operator::Sum, Scaling::Indirect, address),
             Reduction::Average => {
                 let scalar = match data_type {
-                    I8 | U8 | I32 | U32 | I64 | U64 => ranks as u64,
+                    I8 | U8 | I16 | U16 | I32 | U32 | I64 | U64 => ranks as u64,
                     F64 => (1.0 / ranks as f64).to_bits(),
                     F16 | F32 | Bf16 | F8E4M3 | F8E5M2 => (1.0 / ranks as f32).to_bits().into(),
                 };

@@ -71,7 +71,7 @@ impl Program {
     /// Whether the exchange kernels can run the program with this arithmetic.
     pub fn runs_as_exchange(&self, arithmetic: Option<Arithmetic>) -> bool {
         self.plan.exchange.is_some()
-            && arithmetic.is_none_or(|it| it.data_type.size() > 1 && !it.scales_input())
+            && arithmetic.is_none_or(|it| it.data_type.folds_in_exchanges() && !it.scales_input())
     }
 
     /// Chunks in the larger of the two buffers.

@@ -124,6 +124,8 @@ impl Case {
         let (everyone, only) = (0..self.ranks, |rank| rank..rank + 1);
         match self.operation {
             Operation::Collective(AllReduce | Reduce(_)) => (everyone, 0),
+            Operation::Collective(Scan) => (0..rank + 1, 0),
+            Operation::Collective(ExclusiveScan) => (0..rank, 0),
             Operation::Collective(ReduceScatter) => (everyone, rank),
             Operation::Collective(Broadcast(root)) => (only(root), 0),
             Operation::Collective(AllGather | Gather(_)) => (only(part), 0),
@@ -167,8 +169,8 @@ impl Case {
     }
 
     /// Folds (rank, bits) as docs/architecture.md defines it.
-    fn fold(&self, mut inputs: impl Iterator<Item = (usize, u64)>) -> u64 {
-        let Self { data_type, operator, ranks, .. } = *self;
+    fn fold(&self, mut inputs: impl ExactSizeIterator<Item = (usize, u64)>) -> u64 {
+        let (Self { data_type, operator, .. }, ranks) = (*self, inputs.len());
         if !self.reduces() || (ranks == 1 && operator != Operator::ScaledSum) {
             return inputs.next().expect("a source").1;
         }

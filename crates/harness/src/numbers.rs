@@ -86,7 +86,9 @@ pub fn epsilon(data_type: DataType) -> f64 {
 pub fn to_integer(data_type: DataType, bits: u64) -> i128 {
     let unused = 64 - 8 * data_type.size();
     match data_type {
-        DataType::I8 | DataType::I32 | DataType::I64 => ((bits << unused) as i64 >> unused).into(),
+        DataType::I8 | DataType::I16 | DataType::I32 | DataType::I64 => {
+            ((bits << unused) as i64 >> unused).into()
+        }
         _ => (bits << unused >> unused).into(),
     }
 }

@@ -11,7 +11,7 @@ use crate::jobs::{self, Job};
 #[derive(Default)]
 struct Open {
     depth: usize,
-    calls: Group,
+    calls: Group<'static>,
     jobs: Vec<Job>,
     /// A call that fails takes its whole group with it: half of an exchange would leave peers waiting.
     failure: Option<Failure>,
@@ -73,12 +73,24 @@ pub fn member(body: impl FnOnce() -> Result) -> Result {
 /// Makes the call, now or at the end of the group.
 ///
 /// # Safety
-/// As for [`Group::add`].
+/// As for [`Group::add_raw`].
 pub unsafe fn call(communicator: &Communicator, call: &Call) -> Result {
     // SAFETY: the caller vouches for the call.
     Ok(OPEN.with_borrow_mut(|open| unsafe {
-        if open.depth > 0 { open.calls.add(communicator, call) } else { communicator.enqueue(call) }
+        if open.depth > 0 { open.calls.add_raw(communicator, &[*call]) } else { communicator.run_raw(call) }
     })?)
+}
+
+/// Makes the calls as one group, or as part of the one that is open.
+///
+/// # Safety
+/// As for [`Group::add_raw`].
+pub unsafe fn calls(communicator: &Communicator, calls: &[Call]) -> Result {
+    start();
+    // SAFETY: the caller vouches for the calls.
+    let added = OPEN.with_borrow_mut(|open| unsafe { open.calls.add_raw(communicator, calls) });
+    let ended = end();
+    added.map_err(Failure::from).and(ended)
 }
 
 /// Runs the jobs, now or at the end of the group.

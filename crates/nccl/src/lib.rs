@@ -15,6 +15,7 @@ mod logging;
 mod types;
 
 mod api {
+    pub mod additions;
     pub mod communication;
     pub mod declined;
     pub mod life_cycle;
@@ -24,6 +25,7 @@ mod api {
     pub mod recovery;
 }
 
+pub use api::additions::*;
 pub use api::communication::*;
 pub use api::declined::*;
 pub use api::life_cycle::*;
@@ -32,4 +34,4 @@ pub use api::parameters::*;
 pub use api::queries::*;
 pub use api::recovery::*;
 pub use boundary::code;
-pub use types::{Comm, DATA_TYPES, Id, REDUCTIONS, Stream, VERSION};
+pub use types::{Comm, DATA_TYPES, Id, OWN_TYPES, REDUCTIONS, Stream, VERSION, type_code};

@@ -28,14 +28,26 @@ pub const DATA_TYPES: [DataType; 12] = {
     [I8, U8, I32, U32, I64, U64, F16, F32, F64, Bf16, F8E4M3, F8E5M2]
 };
 
+/// The values that allfold.h adds. They leave room for NCCL's next types.
+pub const OWN_TYPES: [(c_int, DataType); 2] = [(64, DataType::I16), (65, DataType::U16)];
+
+/// The `ncclDataType_t` of a type.
+pub fn type_code(data_type: DataType) -> c_int {
+    OWN_TYPES.iter().find(|own| own.1 == data_type).map_or(data_type as c_int, |own| own.0)
+}
+
 /// The built-in values of `ncclRedOp_t`.
 pub const REDUCTIONS: [Reduction; 5] =
     [Reduction::Sum, Reduction::Product, Reduction::Max, Reduction::Min, Reduction::Average];
 
+pub const SUM: c_int = 0;
+
 pub fn data_type(datatype: c_int) -> Result<DataType> {
-    let unknown =
-        || Failure::new(code::ARGUMENT, format!("datatype is {datatype}, but the types are 0 to 11"));
-    DATA_TYPES.get(datatype as usize).copied().ok_or_else(unknown)
+    let unknown = || {
+        Failure::new(code::ARGUMENT, format!("datatype is {datatype}, but the types are 0 to 11, 64 and 65"))
+    };
+    let own = || Some(OWN_TYPES.iter().find(|own| own.0 == datatype)?.1);
+    DATA_TYPES.get(datatype as usize).copied().or_else(own).ok_or_else(unknown)
 }
 
 /// The start of each versioned struct.

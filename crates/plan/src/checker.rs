@@ -242,9 +242,12 @@ impl<'a> Machine<'a> {
 
     /// The inputs, as (rank, chunk), that an output chunk must hold.
     fn expected(&self, rank: usize, chunk: usize) -> Vec<(usize, usize)> {
-        let of_all = |chunk| (0..self.plans.len()).map(|rank| (rank, chunk)).collect();
+        let contributors = self.collective.contributors(self.plans.len(), rank);
+        let of_all = |chunk| (0..contributors).map(|rank| (rank, chunk)).collect();
         match self.collective {
-            Collective::AllReduce | Collective::Reduce(_) => of_all(chunk),
+            Collective::AllReduce | Collective::Reduce(_) | Collective::Scan | Collective::ExclusiveScan => {
+                of_all(chunk)
+            }
             Collective::ReduceScatter => of_all(rank),
             Collective::Broadcast(root) => vec![(root, chunk)],
             Collective::AllGather | Collective::Gather(_) => vec![(chunk, 0)],
@@ -270,7 +273,7 @@ impl<'a> Machine<'a> {
                     Value::Input { .. } => true,
                     Value::Fold { parts, finished } => {
                         rank_order &= parts.len() == expected.len() && found == expected;
-                        *finished && self.collective.reduces()
+                        *finished && self.collective.reduces() && expected.len() > 1
                     }
                 };
                 found.sort_unstable();

@@ -19,11 +19,20 @@ pub enum Collective {
     Gather(usize),
     /// Rank `r` gets part `r` of the root's input.
     Scatter(usize),
+    /// Rank `r` gets the fold of the inputs of ranks 0 to `r`.
+    Scan,
+    /// Rank `r` gets the fold of the inputs of the ranks before it. Rank 0 gets nothing.
+    ExclusiveScan,
 }
 
 impl Collective {
+    /// How many there are.
+    #[doc(hidden)]
+    pub const COUNT: usize = 10;
+
     /// Every collective, with this root where it has one.
-    pub fn all(root: usize) -> [Self; 8] {
+    #[doc(hidden)]
+    pub fn all(root: usize) -> [Self; Self::COUNT] {
         use Collective::*;
         [
             AllReduce,
@@ -34,10 +43,13 @@ impl Collective {
             AllToAll,
             Gather(root),
             Scatter(root),
+            Scan,
+            ExclusiveScan,
         ]
     }
 
     /// The place of this collective in [`Collective::all`].
+    #[doc(hidden)]
     pub fn index(self) -> usize {
         match self {
             Self::AllReduce => 0,
@@ -48,13 +60,25 @@ impl Collective {
             Self::AllToAll => 5,
             Self::Gather(_) => 6,
             Self::Scatter(_) => 7,
+            Self::Scan => 8,
+            Self::ExclusiveScan => 9,
         }
     }
 
     /// The name that NCCL's settings use.
     pub fn name(self) -> &'static str {
-        ["AllReduce", "Reduce", "Broadcast", "AllGather", "ReduceScatter", "AlltoAll", "Gather", "Scatter"]
-            [self.index()]
+        [
+            "AllReduce",
+            "Reduce",
+            "Broadcast",
+            "AllGather",
+            "ReduceScatter",
+            "AlltoAll",
+            "Gather",
+            "Scatter",
+            "Scan",
+            "ExclusiveScan",
+        ][self.index()]
     }
 
     /// The root, if the collective has one.
@@ -69,19 +93,34 @@ impl Collective {
 
     /// Whether the collective does arithmetic.
     pub fn reduces(self) -> bool {
-        matches!(self, Self::AllReduce | Self::Reduce(_) | Self::ReduceScatter)
+        matches!(
+            self,
+            Self::AllReduce | Self::Reduce(_) | Self::ReduceScatter | Self::Scan | Self::ExclusiveScan
+        )
+    }
+
+    /// How many ranks, from rank 0 on, have a share in what a fold gives this rank.
+    #[doc(hidden)]
+    pub fn contributors(self, ranks: usize, rank: usize) -> usize {
+        match self {
+            Self::Scan => rank + 1,
+            Self::ExclusiveScan => rank,
+            _ => ranks,
+        }
     }
 
     /// The length of the largest buffer on any rank, in multiples of the call's count.
     pub fn parts(self, ranks: usize) -> usize {
-        if matches!(self, Self::AllReduce | Self::Reduce(_) | Self::Broadcast(_)) { 1 } else { ranks }
+        let (input, output) = self.buffer_parts(ranks, self.root().unwrap_or(0));
+        input.max(output)
     }
 
     /// The lengths of this rank's input and output, in multiples of the call's count. Zero means unused.
     pub fn buffer_parts(self, ranks: usize, rank: usize) -> (usize, usize) {
         let at_root = usize::from(self.root() == Some(rank));
         match self {
-            Self::AllReduce => (1, 1),
+            Self::AllReduce | Self::Scan => (1, 1),
+            Self::ExclusiveScan => (1, usize::from(rank > 0)),
             Self::Reduce(_) => (1, at_root),
             Self::Broadcast(_) => (at_root, 1),
             Self::AllGather => (1, ranks),

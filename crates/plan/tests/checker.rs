@@ -40,7 +40,7 @@ fn every_algorithm_passes_for_1_to_17_ranks() {
                     }
                 }
             }
-            assert_eq!(applied, if ranks == 1 { [8, 0, 0, 0, 0, 0, 0] } else { [8, 3, 5, 1, 0, 0, 0] });
+            assert_eq!(applied, if ranks == 1 { [10, 0, 0, 0, 0, 0, 0] } else { [10, 3, 5, 1, 0, 0, 0] });
         }
     }
 }

@@ -10,13 +10,14 @@ use std::sync::{Arc, MutexGuard};
 use allfold_exec::cpu;
 use allfold_exec::gpu::{Executor, Launch, Order};
 use allfold_transports::Direction;
+use smallvec::SmallVec;
 
 use crate::brake::Running;
 use crate::call::Work;
 use crate::communicator::Rank;
 use crate::error::{Result, ensure};
 use crate::estate::Estate;
-use crate::{Call, Communicator};
+use crate::{Call, Communicator, Loan, Op};
 
 /// What changes as a rank makes calls.
 pub(crate) enum Engine {
@@ -54,32 +55,56 @@ impl<'a> Member<'a> {
     }
 }
 
-/// Calls that start together, on any communicators and streams.
+/// Operations that start together, on any communicators and streams.
 ///
-/// Sends and receives in a group progress together, and so do the ranks that one thread drives.
-/// No call may read what another in the group writes.
+/// Sends and receives in a group progress together, and so do the ranks that one thread drives. Nothing happens until
+/// it is submitted, and it borrows its buffers until then:
+///
+/// ```compile_fail,E0505
+/// # use allfold::*;
+/// # fn misuse(communicator: &Communicator) -> Result<()> {
+/// let (mut data, mut group) = (vec![0u8; 4], Group::new());
+/// group.add(communicator, Op::receive(&Host, &mut data, 0))?;
+/// drop(data);
+/// group.submit()
+/// # }
+/// ```
 #[derive(Default)]
-pub struct Group {
+#[must_use = "a group does nothing until it is submitted"]
+pub struct Group<'a> {
     shares: Vec<(Arc<Rank>, Vec<Work>)>,
+    /// They end after the launch.
+    loans: Vec<Loan<'a>>,
 }
 
-impl Group {
+impl<'a> Group<'a> {
     /// An empty group.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Checks a call and adds it. A call that fails leaves the group as it was.
+    /// Checks an operation and adds it. One that fails leaves the group as it was.
+    pub fn add(&mut self, communicator: &Communicator, op: Op<'a>) -> Result<()> {
+        // SAFETY: the calls keep within the loans, which the group holds from here on.
+        unsafe { self.add_raw(communicator, &op.calls(communicator)?) }?;
+        self.loans.extend(op.loans.into_iter().flatten());
+        Ok(())
+    }
+
+    /// Likewise for raw calls.
     ///
     /// # Safety
-    /// As for [`Communicator::enqueue`], and the stream must be alive until the group is submitted.
-    pub unsafe fn add(&mut self, communicator: &Communicator, call: &Call) -> Result<()> {
+    /// As for [`Communicator::run_raw`]. The streams must be alive until the group is submitted, and no call may read
+    /// what another in the group writes.
+    pub unsafe fn add_raw(&mut self, communicator: &Communicator, calls: &[Call]) -> Result<()> {
         let rank = &communicator.0;
-        // SAFETY: the caller vouches for the stream.
-        let Some(work) = (unsafe { call.check(rank) })? else { return Ok(()) };
+        // SAFETY: the caller vouches for the streams.
+        let checked = calls.iter().filter_map(|call| unsafe { call.check(rank) }.transpose());
+        let checked = checked.collect::<Result<SmallVec<[_; 1]>>>()?;
         match self.shares.iter_mut().rfind(|(known, _)| Arc::ptr_eq(known, rank)) {
-            Some((_, works)) => works.push(work),
-            None => self.shares.push((rank.clone(), vec![work])),
+            Some((_, works)) => works.extend(checked),
+            None if checked.is_empty() => {}
+            None => self.shares.push((rank.clone(), checked.into_vec())),
         }
         Ok(())
     }
@@ -113,7 +138,7 @@ impl Group {
 }
 
 /// # Safety
-/// The work's stream and buffers must be as [`Communicator::enqueue`] demands.
+/// The work's stream and buffers must be as [`Communicator::run_raw`] demands.
 pub(crate) unsafe fn run_alone(rank: &Rank, work: Work) -> Result<()> {
     if work.queue().is_some_and(|(peer, _)| peer == rank.rank) {
         return join_local_transfers(rank.rank, &mut vec![work]);

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::Group;
 use crate::error::Result;
 
-impl Group {
+impl Group<'_> {
     /// Drops the calls, and predicts the time that they would have taken if no rank were late.
     pub fn simulate(mut self) -> Result<Duration> {
         self.arrange()?;

@@ -11,7 +11,6 @@ use crate::error::{ErrorKind, Result};
 const HOST_TIMEOUT: Duration = Duration::from_secs(60);
 /// Ranks may load a model first, or wait for a container's image.
 const INIT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
-const LONGEST: Duration = Duration::from_secs(1_000_000);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct FailureSettings {
@@ -22,9 +21,11 @@ pub struct FailureSettings {
 }
 
 impl FailureSettings {
+    pub const LONGEST: Duration = Duration::from_secs(1_000_000);
+
     /// A bad value is reported once the ranks have met, so that all hear of it.
-    pub fn init_timeout() -> Duration {
-        Self::read(&Variables(&environment)).unwrap_or_default().timeout.unwrap_or(INIT_TIMEOUT)
+    pub fn init_timeout(option: Option<Duration>) -> Duration {
+        Self::read(&Variables(&environment)).unwrap_or_default().timeout.or(option).unwrap_or(INIT_TIMEOUT)
     }
 
     pub(super) fn read(variables: &Variables) -> Result<Self> {
@@ -51,10 +52,10 @@ impl FailureSettings {
 fn seconds(variables: &Variables, name: &str) -> Result<Option<Duration>> {
     let text = variables.text(name);
     let time = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    match time.filter(|time| !time.is_zero() && *time <= LONGEST) {
+    match time.filter(|time| !time.is_zero() && *time <= FailureSettings::LONGEST) {
         None if !text.is_empty() => Err(ErrorKind::Usage.error(format!(
             "{name} is {text:?}, but must be a number of seconds above 0 and up to {}, such as 90 or 2.5",
-            LONGEST.as_secs()
+            FailureSettings::LONGEST.as_secs()
         ))),
         time => Ok(time),
     }

@@ -3,6 +3,8 @@
 mod failure;
 mod network;
 
+use std::time::Duration;
+
 use allfold_kernels::Protocol;
 use allfold_plan::{Algorithm, Collective};
 use allfold_settings::get as environment;
@@ -34,7 +36,22 @@ pub struct Settings {
     pub failure: FailureSettings,
 }
 
+/// What the program has set for one communicator. A variable that is set beats it.
+#[derive(Clone, Copy, Default)]
+pub struct Options {
+    pub max_ctas: Option<usize>,
+    pub reproducible: bool,
+    pub timeout: Option<Duration>,
+}
+
 impl Settings {
+    pub fn or(mut self, options: Options) -> Self {
+        self.max_ctas = self.max_ctas.or(options.max_ctas);
+        self.reproducible |= options.reproducible && environment("ALLFOLD_REPRODUCIBLE").is_none();
+        self.failure.timeout = self.failure.timeout.or(options.timeout);
+        self
+    }
+
     pub fn from_environment() -> Result<Self> {
         static REVIEWED: std::sync::Once = std::sync::Once::new();
         REVIEWED.call_once(|| {
@@ -103,7 +120,7 @@ impl Variables<'_> {
 pub struct Choices {
     pub text: String,
     /// A bit for each name. The last entry is for sends and receives.
-    pub masks: [u8; 9],
+    pub masks: [u8; Collective::COUNT + 1],
 }
 
 impl Choices {
@@ -117,7 +134,7 @@ impl Choices {
             ErrorKind::Usage.error(format!("{variable} has {word:?}, which is none of {}", names.join(", ")))
         };
 
-        let mut masks = [u8::MAX; 9];
+        let mut masks = [u8::MAX; Collective::COUNT + 1];
         for entry in words(&text, ';') {
             let (scope, list) = match entry.split_once(':') {
                 None => (0..masks.len(), entry),
@@ -142,7 +159,7 @@ impl Choices {
 
     /// Whether the name at `index` may serve a collective or, with none, sends and receives.
     pub fn allows(&self, collective: Option<Collective>, index: usize) -> bool {
-        self.masks[collective.map_or(8, Collective::index)] >> index & 1 != 0
+        self.masks[collective.map_or(Collective::COUNT, Collective::index)] >> index & 1 != 0
     }
 }
 

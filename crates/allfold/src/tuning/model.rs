@@ -36,9 +36,9 @@ type Table = Vec<(Algorithm, Protocol)>;
 #[derive(Default)]
 pub struct Tables {
     /// Then by algorithm. Empty if it does not apply.
-    prices: [[OnceLock<Vec<Priced>>; Algorithm::ALL.len()]; 8],
+    prices: [[OnceLock<Vec<Priced>>; Algorithm::ALL.len()]; Collective::COUNT],
     /// Then by whether exchanges can do the arithmetic.
-    choices: [[OnceLock<Table>; 2]; 8],
+    choices: [[OnceLock<Table>; 2]; Collective::COUNT],
 }
 
 fn row(bytes: usize) -> usize {

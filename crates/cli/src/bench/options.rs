@@ -128,8 +128,9 @@ impl Options {
 
     pub fn cases(&self, ranks: usize) -> Result<Vec<Case>> {
         ensure!(self.root < ranks, "--root is {}, but the ranks are 0 to {}", self.root, ranks - 1);
-        // The kinds are in the order of the collectives, and the last is none.
-        let collective = Collective::all(self.root).get(self.collective as usize).copied();
+        // The other kinds are in the order of the collectives.
+        let is_collective = !matches!(self.collective, Kind::Sendrecv);
+        let collective = is_collective.then(|| Collective::all(self.root)[self.collective as usize]);
         let operation = collective.map_or(Operation::Shift(1), Operation::Collective);
         let parts = collective.map_or(1, |collective| collective.parts(ranks));
         let operators = match collective.is_some_and(Collective::reduces) {

@@ -33,7 +33,7 @@ macro_rules! integers {
         }
     )*};
 }
-integers!(i8 as i32, u8 as u32, i32 as i32, u32 as u32, i64 as i64, u64 as u64);
+integers!(i8 as i32, u8 as u32, i16 as i32, u16 as u32, i32 as i32, u32 as u32, i64 as i64, u64 as u64);
 
 // `min` and `max` of the standard library leave the order of -0 and +0 open.
 macro_rules! floats {

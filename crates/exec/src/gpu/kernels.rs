@@ -9,10 +9,11 @@ use super::Error;
 use crate::DataType;
 
 /// The kernels' names for each `DataType`, in its order, and then for bytes that are only moved.
-const ELEMENTS: [&str; 13] = [
-    "int8", "int8", "int32", "int32", "int64", "int64", "f16", "f32", "f64", "bf16", "e4m3", "e5m2", "bytes",
+const ELEMENTS: [&str; 15] = [
+    "int8", "int8", "int32", "int32", "int64", "int64", "f16", "f32", "f64", "bf16", "e4m3", "e5m2", "int16",
+    "int16", "bytes",
 ];
-const WITHOUT_EXCHANGE: [&str; 3] = ["int8", "e4m3", "e5m2"];
+const WITHOUT_EXCHANGE: [&str; 4] = ["int8", "int16", "e4m3", "e5m2"];
 
 #[derive(Clone)]
 pub(super) struct Kernels {
@@ -58,7 +59,7 @@ impl Kernels {
 
     /// Likewise, for a program that runs as an exchange.
     pub fn exchange(&self, data_type: Option<DataType>) -> Function {
-        self.exchanges[element(data_type)].expect("one-byte types do not fold in exchanges")
+        self.exchanges[element(data_type)].expect("the type folds in exchanges")
     }
 }
 

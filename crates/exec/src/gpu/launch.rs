@@ -159,7 +159,8 @@ impl Launch {
 
 fn encode(executor: &Executor, task: &Task) -> device::Task {
     let Task { program, channel, partition, input, output, arithmetic } = *task;
-    let signed = |it: Arithmetic| matches!(it.data_type, DataType::I8 | DataType::I32 | DataType::I64);
+    let signed =
+        |it: Arithmetic| matches!(it.data_type, DataType::I8 | DataType::I16 | DataType::I32 | DataType::I64);
     device::Task {
         input,
         output,

@@ -152,7 +152,8 @@ impl Library {
         output: *mut u8,
     ) -> Result<()> {
         let Endpoint { comm, rank, stream } = at;
-        let (from, to, count, kind) = (input.cast(), output.cast(), case.count, case.data_type as c_int);
+        let (from, to, count, kind) =
+            (input.cast(), output.cast(), case.count, nccl::type_code(case.data_type));
         // SAFETY: the caller vouches for the arguments.
         unsafe {
             let collective = match case.operation {
@@ -184,6 +185,11 @@ impl Library {
                 Collective::AllToAll => (self.ncclAlltoAll)(from, to, count, kind, comm, stream),
                 Collective::Gather(_) => (self.ncclGather)(from, to, count, kind, root, comm, stream),
                 Collective::Scatter(_) => (self.ncclScatter)(from, to, count, kind, root, comm, stream),
+                // No other library has these.
+                Collective::Scan => nccl::allfoldScan(from, to, count, kind, op, comm, stream),
+                Collective::ExclusiveScan => {
+                    nccl::allfoldExclusiveScan(from, to, count, kind, op, comm, stream)
+                }
             })
         }
     }

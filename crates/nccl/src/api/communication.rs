@@ -7,9 +7,7 @@ use allfold::{Call, Collective, DataType, Reduction};
 use crate::boundary::{Failure, Result, code, place};
 use crate::group;
 use crate::handle::Handle;
-use crate::types::{self, Comm, Header, Stream};
-
-const SUM: c_int = 0;
+use crate::types::{self, Comm, Header, SUM, Stream};
 
 /// A `ncclSimInfo_t`.
 #[repr(C)]
@@ -32,8 +30,8 @@ unsafe fn check_simulation(header: *const Header) -> Result {
 }
 
 /// # Safety
-/// As for [`allfold::Group::add`].
-unsafe fn make(
+/// As for [`allfold::Group::add_raw`].
+pub(super) unsafe fn make(
     comm: Comm,
     datatype: c_int,
     op: c_int,

@@ -17,6 +17,14 @@ pub(super) fn plan(collective: Collective, place: Place) -> Plan {
         }
         Collective::AllGather => return Exchange { deals: false, folds: false, collects: true }.plan(place),
         Collective::AllToAll => return Exchange { deals: true, folds: false, collects: true }.plan(place),
+        Collective::Scan | Collective::ExclusiveScan => {
+            let push = vec![Step::copy(0, Input(0), (rank + 1..ranks).map(Link))];
+            let contributors = Place { ranks: collective.contributors(ranks, rank), rank };
+            return Plan::new(
+                1,
+                [push, contributors.finish(0, (contributors.ranks > 0).then_some(Output(0)))],
+            );
+        }
         Collective::Reduce(root) if root == rank => place.finish(0, [Output(0)]),
         Collective::Broadcast(root) if root == rank => {
             vec![Step::copy(0, Input(0), place.peers().map(Link).chain([Output(0)]))]

@@ -60,9 +60,9 @@ calls! {
         call.gpu(device);
         *value = match attribute {
             16 => machine().multiprocessors as i32,
-            // Compute capability 9.0, no access to pageable memory, VMM with descriptors, and dmabuf.
+            // Compute capability 9.0, no access to pageable memory, no pools, VMM with descriptors, and dmabuf.
             75 => 9,
-            76 | 88 => 0,
+            76 | 88 | 115 => 0,
             102 | 103 | 124 => 1,
             _ => fault!("attribute {attribute} is not emulated"),
         };
@@ -83,6 +83,21 @@ calls! {
 
     fn cuDevicePrimaryCtxRetain(call, context: &mut Handle, device: i32) {
         *context = context_of(call.gpu(device));
+    }
+
+    fn cuDevicePrimaryCtxRelease_v2(call, device: i32) {
+        call.gpu(device);
+    }
+
+    fn cuCtxSetCurrent(_, context: Handle) {
+        CONTEXTS.with_borrow_mut(|stack| {
+            stack.pop();
+            stack.extend((context != 0).then(|| gpu_of(context)));
+        });
+    }
+
+    fn cuCtxSynchronize(call) {
+        call.drain();
     }
 
     fn cuCtxGetCurrent(_, context: &mut Handle) {

@@ -82,6 +82,24 @@ impl Call {
         self.wait_until(|driver| driver.queue.is_finished(tail));
     }
 
+    fn copy(&mut self, to: u64, from: u64, bytes: usize, stream: Handle) {
+        let mut pageable =
+            |address| !Memory::is_device_address(address) && self.memory.find(address).is_none();
+        // A pageable source is staged at once, and a copy to pageable memory returns when it is done.
+        if pageable(to) {
+            self.enqueue(stream, Work::Nothing);
+            self.finish_stream(stream);
+            // SAFETY: the source is resolved, and the caller vouches for its own memory.
+            unsafe { self.memory.resolve(from, bytes, None).pointer.copy_to(to as *mut u8, bytes) };
+        } else if pageable(from) {
+            // SAFETY: the caller vouches for its own memory.
+            let data = unsafe { std::slice::from_raw_parts(from as *const u8, bytes) }.into();
+            self.enqueue(stream, Work::Write { to, data });
+        } else {
+            self.enqueue(stream, Work::Copy { to, from, bytes });
+        }
+    }
+
     fn recorded(&mut self, event: Handle) -> Ticket {
         self.refuse_during_capture();
         let (name, event) = (self.name, self.events.at(event));
@@ -163,20 +181,15 @@ calls! {
     }
 
     fn cuMemcpyAsync(call, to: u64, from: u64, bytes: usize, stream: Handle) {
-        let mut pageable = |address| !Memory::is_device_address(address) && call.memory.find(address).is_none();
-        // A pageable source is staged at once, and a copy to pageable memory returns when it is done.
-        if pageable(to) {
-            call.enqueue(stream, Work::Nothing);
-            call.finish_stream(stream);
-            // SAFETY: the source is resolved, and the caller vouches for its own memory.
-            unsafe { call.memory.resolve(from, bytes, None).pointer.copy_to(to as *mut u8, bytes) };
-        } else if pageable(from) {
-            // SAFETY: the caller vouches for its own memory.
-            let data = unsafe { std::slice::from_raw_parts(from as *const u8, bytes) }.into();
-            call.enqueue(stream, Work::Write { to, data });
-        } else {
-            call.enqueue(stream, Work::Copy { to, from, bytes });
-        }
+        call.copy(to, from, bytes, stream);
+    }
+
+    fn cuMemcpyHtoDAsync_v2(call, to: u64, from: u64, bytes: usize, stream: Handle) {
+        call.copy(to, from, bytes, stream);
+    }
+
+    fn cuMemcpyDtoHAsync_v2(call, to: u64, from: u64, bytes: usize, stream: Handle) {
+        call.copy(to, from, bytes, stream);
     }
 
     fn cuStreamWriteValue32_v2(call, stream: Handle, to: u64, value: u32, _flags: u32) {
