@@ -1,5 +1,6 @@
 //! Compiles the kernels into one image: machine code for each GPU generation, and PTX for later ones.
-//! It downloads nothing. With no CUDA compiler the image is empty, and the library serves host memory only.
+//! It downloads nothing. With no CUDA compiler it takes the image that ci/package puts into the packaged crate. With
+//! neither the image is empty, and the library serves host memory only.
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -17,6 +18,13 @@ fn main() {
             let architectures = architectures(&nvcc);
             compile(&nvcc, &architectures, &ptx, &image);
             (cuda_version(&nvcc), architectures)
+        }
+        None if Path::new("prebuilt").is_dir() => {
+            let copy = |name| std::fs::copy(Path::new("prebuilt").join(name), out.join(name)).map(drop);
+            return ["built.rs", "kernels.fatbin", "kernels.ptx"]
+                .into_iter()
+                .try_for_each(copy)
+                .expect("the package is whole");
         }
         None => {
             println!("cargo::warning=no CUDA compiler (nvcc) found: building for host memory only");

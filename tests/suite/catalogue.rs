@@ -17,7 +17,7 @@ pub const UNEQUAL: &[usize] = &[0, 1, 0, 2, 0, 2];
 pub const TWO_BY_TWO: &[usize] = &[0, 0, 1, 1];
 pub const A_HOST_EACH: &[usize] = &[];
 
-const fn two_processes_of(ranks_per_thread: usize) -> Start {
+pub const fn two_processes_of(ranks_per_thread: usize) -> Start {
     Start { ranks_per_thread, ..processes(2) }
 }
 
@@ -37,6 +37,7 @@ pub fn all() -> Vec<Scenario> {
     all.for_faults();
     all.for_faults_of_hosts();
     all.for_networks();
+    all.for_plugins_of_hosts();
     all.for_soft_roce();
 
     all.on = On::Gpu;
@@ -102,6 +103,7 @@ impl Catalogue {
             hosts: None,
             words: Vec::new(),
             with_kills: false,
+            needs: None,
             rounds: 1,
             test,
         });
@@ -109,6 +111,8 @@ impl Catalogue {
     }
 
     fn for_any_rank(&mut self) {
+        self.for_plugins();
+        self.for_ways();
         let two_by_two = two_processes_of(2);
         let mut add =
             |title, starts: &[Start], test| starts.iter().for_each(|&it| _ = self.add(title, it, test));
@@ -209,6 +213,7 @@ impl Catalogue {
         let mut machine = machine.clone();
         machine.peer_memory = true;
         self.on = On::Emulated("peer_memory", machine);
+        self.for_plugins_on_gpu_memory();
         self.on_soft_roce("every_collective", 3, every).with(&[ANYWHERE]).logs("through GPU memory");
         self.on_soft_roce("exit_loses_nothing", 2, network::exit_loses_nothing).logs("through host memory");
     }

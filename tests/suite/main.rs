@@ -13,10 +13,12 @@ mod links;
 mod mix;
 mod network;
 mod order;
+mod plugins;
 mod properties;
 mod safe;
 mod scenario;
 mod staged;
+mod ways;
 mod world;
 
 use allfold_cuda::Device;

@@ -1,7 +1,7 @@
 //! A scenario: a test, the machine that it runs on, and how its ranks are started.
 
 use std::fs::File;
-use std::io::ErrorKind;
+use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
@@ -13,6 +13,7 @@ use emulator::Machine;
 use libtest_mimic::Trial;
 
 use crate::cluster::{Cluster, Wiring};
+use crate::plugins;
 use crate::world::{World, seed};
 
 const TIME_LIMIT: Duration = Duration::from_secs(300);
@@ -84,6 +85,8 @@ pub struct Scenario {
     pub words: Vec<&'static str>,
     /// Whether a process may be killed.
     pub with_kills: bool,
+    /// A variable without which it is ignored, and the one under which the ranks get its value.
+    pub needs: Option<(&'static str, &'static str)>,
     /// How often it is launched, each time with the next seed.
     pub rounds: u64,
     pub test: fn(&mut World) -> Result<()>,
@@ -153,20 +156,23 @@ impl Scenario {
             Some(Network::Namespaces(_)) => means.namespaces,
             _ => true,
         };
+        let lacks_input = self.needs.is_some_and(|(name, _)| std::env::var_os(name).is_none());
         let (name, mut seeds) = (self.name(), seed()..seed() + self.rounds);
         let launch =
             move |seed| self.launch(means.gpus, seed).with_context(|| format!("ALLFOLD_TEST_SEED={seed}"));
         let trial = Trial::test(name, move || {
             Ok(seeds.try_for_each(launch).map_err(|error| format!("{error:#}"))?)
         });
-        trial.with_ignored_flag(lacks_gpus || !has_network)
+        trial.with_ignored_flag(lacks_gpus || lacks_input || !has_network)
     }
 
     fn launch(&self, real_gpus: usize, seed: u64) -> Result<()> {
+        let libraries = tempfile::tempdir()?;
+        self.variables.iter().try_for_each(|&variable| plugins::build(variable, libraries.path()))?;
         let (gpus, emulation) = match &self.on {
             On::Host => (0, Vec::new()),
             On::Gpu => (real_gpus, Vec::new()),
-            On::Emulated(_, machine) => (machine.gpus(), emulation(machine.clone(), seed)?),
+            On::Emulated(_, machine) => (machine.gpus(), emulation(machine.clone(), seed, libraries.path())?),
         };
         ensure!(gpus >= self.gpus, "the trial needs {} GPUs, and there are {gpus}", self.gpus);
         // Many scenarios provoke messages, so these are shown only with a failure.
@@ -182,6 +188,15 @@ impl Scenario {
             let mut command = self.command(process, cluster.as_ref())?;
             if !emulation.is_empty() {
                 command.env_remove("CUDA_VISIBLE_DEVICES").envs(emulation.clone());
+            }
+            let others = std::env::var_os("LD_LIBRARY_PATH");
+            let folders = others.iter().flat_map(std::env::split_paths);
+            command.env(
+                "LD_LIBRARY_PATH",
+                std::env::join_paths([libraries.path().into()].into_iter().chain(folders))?,
+            );
+            if let Some((name, as_name)) = self.needs {
+                command.env(as_name, std::env::var(name).context(name)?);
             }
             command.stderr(messages.as_file().try_clone()?);
             if !self.words.is_empty() {
@@ -235,20 +250,15 @@ impl Scenario {
     }
 }
 
-/// The variables with which a process loads the emulator in place of NVIDIA's libraries.
-fn emulation(mut machine: Machine, seed: u64) -> Result<Vec<(&'static str, String)>> {
+/// Puts the emulator among the libraries under NVIDIA's names, and gives its variables.
+fn emulation(mut machine: Machine, seed: u64, libraries: &Path) -> Result<Vec<(&'static str, String)>> {
     // Cargo leaves it beside the test.
     let emulator = std::env::current_exe()?.with_file_name("libemulator.so");
-    let folder = emulator.with_extension("links");
-    std::fs::create_dir_all(&folder)?;
     for name in ["libcuda.so", "libcuda.so.1", "libnvidia-ml.so.1"] {
-        match std::os::unix::fs::symlink("../libemulator.so", folder.join(name)) {
-            Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error.into()),
-            _ => {}
-        }
+        std::os::unix::fs::symlink(&emulator, libraries.join(name))?;
     }
     machine.seed = seed;
     // With small links, the smaller calls of emulation still use each slot many times.
     let links = ("NCCL_BUFFSIZE", "16384".into());
-    Ok(vec![machine.variable(), ("LD_LIBRARY_PATH", folder.display().to_string()), links])
+    Ok(vec![machine.variable(), links])
 }

@@ -219,6 +219,12 @@ impl World {
         self.worker.barrier()
     }
 
+    pub fn connect_and_check(&mut self) -> Result<()> {
+        let team = self.connect()?;
+        self.check_all_reduce(&team)?;
+        team.destroy()
+    }
+
     pub fn check_all_reduce(&mut self, team: &Team) -> Result<()> {
         self.check(
             team,

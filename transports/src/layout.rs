@@ -9,7 +9,7 @@ pub(crate) const LINE: usize = 128;
 /// so that every run crosses it early. The gap lets each slot be written once before it.
 pub(crate) const FIRST_COUNT: u64 = (1 << 32) - 12;
 
-const LARGEST_PAGE: usize = 64 << 10;
+pub(crate) const LARGEST_PAGE: usize = 64 << 10;
 
 /// Each kind of traffic has links of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

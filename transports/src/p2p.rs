@@ -50,6 +50,10 @@ impl Arena {
         Ok(arena)
     }
 
+    pub fn bytes(&self) -> usize {
+        self.memory.bytes()
+    }
+
     pub fn offer(&self) -> Offer {
         self.offer.clone()
     }

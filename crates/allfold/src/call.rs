@@ -11,7 +11,7 @@ use allfold_transports::Direction;
 
 use crate::communicator::Rank;
 use crate::error::{ErrorKind, Result, ensure};
-use crate::signature;
+use crate::{Way, Wish, signature};
 
 /// One operation on raw buffers, for what [`Op`](crate::Op) cannot express. It sums
 /// and uses the default stream unless told otherwise.
@@ -24,6 +24,7 @@ pub struct Call {
     data_type: DataType,
     reduction: Reduction,
     stream: *mut c_void,
+    wish: Wish,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,7 +41,13 @@ pub(crate) struct Work {
     pub output: u64,
     /// The bytes of `count` elements.
     pub bytes: usize,
+    pub data_type: DataType,
     pub arithmetic: Option<Arithmetic>,
+    /// Unless it is the default.
+    pub way: Option<Way>,
+    /// As in [`Wish`].
+    pub event: usize,
+    pub tag: u64,
     pub stream: Stream,
     /// The id of the capture that the stream is part of.
     pub capture: Option<u64>,
@@ -62,6 +69,11 @@ impl Work {
             };
             work.label = journal.add(queue, work.signature, work.capture.is_some());
         }
+    }
+
+    /// The most blocks that it may run in.
+    pub fn ctas(&self, rank: &Rank) -> usize {
+        self.way.and_then(Way::ctas).unwrap_or(rank.ctas)
     }
 
     /// The peer and direction of a send or receive. Calls with the same queue run one after another.
@@ -104,7 +116,16 @@ impl Call {
         data_type: DataType,
     ) -> Self {
         let (input, output) = (input as u64, output as u64);
-        Self { operation, input, output, count, data_type, reduction: Reduction::Sum, stream: null_mut() }
+        Self {
+            operation,
+            input,
+            output,
+            count,
+            data_type,
+            reduction: Reduction::Sum,
+            stream: null_mut(),
+            wish: Wish::default(),
+        }
     }
 
     /// Sets how a collective that reduces combines the ranks' elements.
@@ -115,6 +136,11 @@ impl Call {
     /// Sets the `cudaStream_t`. Host ranks ignore it.
     pub fn stream(self, stream: *mut c_void) -> Self {
         Self { stream, ..self }
+    }
+
+    #[doc(hidden)]
+    pub fn wish(self, wish: Wish) -> Self {
+        Self { wish, ..self }
     }
 
     /// Returns `None` if there is nothing to do. As in NCCL, other ranks need not make such a call.
@@ -159,9 +185,25 @@ impl Call {
         let arithmetic = contributors.map(|them| Arithmetic::new(data_type, reduction, them.max(1)));
         // SAFETY: the caller vouches for the stream.
         let stream = unsafe { Stream::from_raw(self.stream) };
-        let signature = collective.map_or(bytes as u64, |it| signature::of(it, count, data_type, reduction));
-        let mut work =
-            Work { operation, input, output, bytes, arithmetic, stream, capture: None, signature, label: 0 };
+        let way = collective.map_or(Ok(None), |it| rank.tuning.way(it, bytes, arithmetic, &self.wish))?;
+        let signature =
+            collective.map_or(bytes as u64, |it| signature::of(it, count, data_type, reduction, way));
+        let Wish { event, tag, .. } = self.wish;
+        let mut work = Work {
+            operation,
+            input,
+            output,
+            bytes,
+            data_type,
+            arithmetic,
+            way,
+            event,
+            tag,
+            stream,
+            capture: None,
+            signature,
+            label: 0,
+        };
         if let Some(context) = rank.context {
             let _entered = context.enter()?;
             work.capture = stream.capture()?.map(|capture| capture.id);

@@ -13,11 +13,12 @@ use allfold_transports::net::Waker;
 
 use crate::brake::Brake;
 use crate::error::{ErrorKind, Result, ensure};
+use crate::observers::Observers;
 use crate::schedule::{self, Engine};
 use crate::settings::Options;
 use crate::split::Doors;
 use crate::tuning::Tuning;
-use crate::{AbortHandle, Builder, Call, Group, Location, Op};
+use crate::{AbortHandle, Builder, Call, Collective, Group, Location, Op, Way};
 
 /// This rank's place among the ranks that joined with one [`UniqueId`].
 ///
@@ -36,7 +37,9 @@ pub(crate) struct Rank {
     pub options: Options,
     /// The most blocks in one kernel.
     pub ctas: usize,
+    pub gpu_bytes: usize,
     pub tuning: Tuning,
+    pub observers: Observers,
     pub brake: Arc<Brake>,
     pub health: Arc<Health>,
     pub waker: Waker,
@@ -79,6 +82,17 @@ impl Communicator {
     /// Where this rank runs.
     pub fn location(&self) -> Location {
         self.0.context.map_or(Location::Host, |context| Location::Gpu(context.device().ordinal()))
+    }
+
+    /// The bytes of GPU memory that this rank has allocated. They do not change after init.
+    pub fn gpu_bytes(&self) -> usize {
+        self.0.gpu_bytes
+    }
+
+    /// For `allfold tune`: the hosts, the most blocks, and the ways to run a collective.
+    #[doc(hidden)]
+    pub fn choices(&self, collective: Collective) -> (usize, usize, Vec<Way>) {
+        (self.0.tuning.hosts(), self.0.ctas, self.0.tuning.ways(collective).collect())
     }
 
     /// Runs one operation. A GPU rank puts it on its stream, and on a host rank it has ended when this returns.

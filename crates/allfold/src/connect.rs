@@ -7,6 +7,7 @@ use allfold_control::{Mailbox, Rendezvous};
 use allfold_cuda::OwnedStream;
 use allfold_exec::cpu;
 use allfold_exec::gpu::{self, Events, Launch, Order};
+use allfold_plugins::Job;
 use allfold_transports::net::Pumps;
 
 use crate::Builder;
@@ -16,6 +17,7 @@ use crate::error::Result;
 use crate::estate::Estate;
 use crate::links;
 use crate::network::Networking;
+use crate::observers::Observers;
 use crate::routing::Routing;
 use crate::schedule::{Engine, GpuEngine};
 use crate::settings::{NetworkSettings, Settings};
@@ -37,6 +39,7 @@ pub fn connect(builder: &Builder, meeting: &mut Rendezvous) -> Result<Rank> {
         meeting.all_gather(card)?.into_iter().collect();
     let (id, hosts) = (ids[0], agreement::hosts(&profiles));
     let agreement = Agreement::reach(&profiles)?;
+    let job = Job { id: id.digest(), rank, ranks, hosts: agreement.hosts };
     let layout = links::layout(&agreement);
 
     let estate = Estate::of(id);
@@ -62,14 +65,14 @@ pub fn connect(builder: &Builder, meeting: &mut Rendezvous) -> Result<Rank> {
     }
     .run()?;
     let networking =
-        |settings| Networking { rank, hosts: &hosts, settings, survey: &survey, layout: &layout, gpu };
+        |settings| Networking { job, hosts: &hosts, settings, survey: &survey, layout: &layout, gpu };
     let uplink =
         (agreement.hosts > 1).then(|| networking(NetworkSettings::from_environment()?).agree(meeting));
     let uplink = uplink.transpose()?;
     fabric.network = uplink.as_ref().map(|uplink| uplink.network);
     let findings =
         Findings { rank, survey: &survey, profiles: &profiles, agreement, layout: layout.clone(), fabric };
-    let tuning = Tuning::agree(findings, meeting)?;
+    let tuning = Tuning::agree(job, findings, meeting)?;
     holdings.pumps =
         uplink.map(|it| it.start(&tuning.wide_peers(), abort, &health, &mut routes, meeting)).transpose()?;
     let ports = layout.ports(&routes);
@@ -100,6 +103,7 @@ pub fn connect(builder: &Builder, meeting: &mut Rendezvous) -> Result<Rank> {
             warn_of_sharing(agreement.sharers);
         }
     }
+    let observers = Observers::new(job);
     meeting.wait_for(|| health.await_post())?;
     // No rank's init ends before all are ready and watched, and all that init has to say is in the log.
     meeting.all_gather(())?;
@@ -111,7 +115,9 @@ pub fn connect(builder: &Builder, meeting: &mut Rendezvous) -> Result<Rank> {
         context,
         options,
         ctas: agreement.ctas,
+        gpu_bytes: holdings.gpu_bytes(),
         tuning,
+        observers,
         brake: brake.clone(),
         health,
         doors: Doors::new(ids),

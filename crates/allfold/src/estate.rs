@@ -32,6 +32,14 @@ pub struct Holdings {
     pub views: Vec<HostView>,
 }
 
+impl Holdings {
+    pub fn gpu_bytes(&self) -> usize {
+        let (executor, arena) =
+            (self.executor.as_ref().map(|it| it.bytes()), self.arena.as_ref().map(|it| it.bytes()));
+        [executor, arena, self.pumps.as_ref().map(Pumps::gpu_bytes)].into_iter().flatten().sum()
+    }
+}
+
 pub struct Estate(Mutex<Vec<Holdings>>);
 
 impl Estate {

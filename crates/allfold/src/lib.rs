@@ -40,6 +40,7 @@ mod estate;
 mod links;
 mod memory;
 mod network;
+mod observers;
 mod programs;
 mod routing;
 mod safe;
@@ -65,6 +66,11 @@ pub use safe::{Bool, Element, Host, Input, Loan, Op, Output, Stream};
 pub use schedule::Group;
 pub use settings::check_settings;
 pub use split::Split;
+
+// What follows serves libnccl.so.2 and the command, and may change in any release.
+#[doc(hidden)]
+pub use tuning::{Table, Way, Wish};
+#[doc(hidden)]
 pub use uneven::Uneven;
 
 #[doc(hidden)]

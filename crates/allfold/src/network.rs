@@ -1,4 +1,4 @@
-//! Decides how the hosts are joined, and starts a rank's pumps. RDMA is used if every rank has it.
+//! Decides how the hosts are joined, and starts a rank's pumps. A plugin is used if every rank has it, and else RDMA likewise.
 
 use std::io;
 use std::sync::Arc;
@@ -6,12 +6,13 @@ use std::sync::Arc;
 use allfold_control::health::Health;
 use allfold_control::{Interface, Mailbox, Rendezvous, best_interfaces};
 use allfold_cuda::{Context, Stream};
-use allfold_transports::net::rdma::{self, Port};
-use allfold_transports::net::{self, Buffers, Pumps, Stripe, Tcp, Wire};
+use allfold_plugins::Job;
+use allfold_plugins::net::Net;
+use allfold_transports::net::{self, Buffers, Port, Pumps, Stripe, Tcp, Wire, plugin, rdma};
 use allfold_transports::{AbortWord, Layout, Route, Traffic};
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Result, ensure};
+use crate::error::{ErrorKind, Result, ensure};
 use crate::routing::Network;
 use crate::settings::{NetworkKind, NetworkSettings};
 use crate::survey::Survey;
@@ -22,16 +23,16 @@ const TCP_STRIPES: usize = 2;
 /// What a rank has to reach other hosts with.
 #[derive(Serialize, Deserialize)]
 struct Offer {
-    /// Whether its RDMA ports are InfiniBand. If it has devices that it cannot use, why.
-    rdma: std::result::Result<Option<bool>, String>,
+    /// The fabric of its ports. If it has devices that it cannot use, why.
+    rdma: std::result::Result<Option<String>, String>,
     forced: Option<NetworkKind>,
-    /// For TCP and for RDMA, its NICs with their speeds, and the stripes that it would like.
+    /// For TCP and for its ports, its NICs with their speeds, and the stripes that it would like.
     nics: [Vec<(String, Option<f64>)>; 2],
     stripes: [usize; 2],
 }
 
 pub struct Networking<'a> {
-    pub rank: usize,
+    pub job: Job,
     /// For each rank.
     pub hosts: &'a [usize],
     pub settings: NetworkSettings,
@@ -45,6 +46,8 @@ pub struct Networking<'a> {
 pub struct Uplink<'a> {
     pub network: Network,
     networking: Networking<'a>,
+    /// For the log.
+    means: String,
     /// None means TCP.
     ports: Vec<Box<dyn Port>>,
     is_near: bool,
@@ -54,13 +57,15 @@ pub struct Uplink<'a> {
 
 impl<'a> Networking<'a> {
     pub fn agree(self, meeting: &mut Rendezvous) -> Result<Uplink<'a>> {
+        let plugin = self.agree_on_plugin(meeting)?;
         let found = match self.settings.kind {
+            _ if plugin.is_some() => Ok(plugin.iter().flat_map(plugin::ports).collect()),
             Some(NetworkKind::Tcp) => Ok(Vec::new()),
             _ => rdma::ports(&self.settings.rdma),
         };
         let rdma = found
             .as_ref()
-            .map(|ports| ports.first().map(|port| port.is_infiniband()))
+            .map(|ports| ports.first().map(|port| port.fabric().to_owned()))
             .map_err(ToString::to_string);
         let (mut ports, is_near) = self.nearest(found.unwrap_or_default());
         let interfaces = best_interfaces()?;
@@ -83,9 +88,31 @@ impl<'a> Networking<'a> {
             .min(self.layout.lanes(Traffic::Wide));
         ports.truncate(if uses_rdma { stripes } else { 0 });
 
-        let nics = offers[self.rank].nics[kind].iter().take(stripes).map(|nic| nic.0.clone()).collect();
+        let nics = offers[self.job.rank].nics[kind].iter().take(stripes).map(|nic| nic.0.clone()).collect();
         let network = Network { rdma: uses_rdma, speed: self.slowest_host(&offers, kind) };
-        Ok(Uplink { network, networking: self, ports, is_near, stripes, nics })
+        let means = plugin
+            .map_or(if uses_rdma { "RDMA" } else { "TCP" }.into(), |it| format!("the plugin {}", it.name));
+        Ok(Uplink { means, network, networking: self, ports, is_near, stripes, nics })
+    }
+
+    fn agree_on_plugin(&self, meeting: &mut Rendezvous) -> Result<Option<Arc<Net>>> {
+        let load = |name: &Option<String>| Net::load(self.job, name.as_deref());
+        let own = self.settings.plugin.as_ref().map_or(Err("NCCL_NET names another network".into()), load);
+        let names = meeting.all_gather(own.as_ref().map(|net| net.name.clone()).map_err(Clone::clone))?;
+        let first = names.iter().flatten().next();
+        let obstacle = names.iter().enumerate().find_map(|(rank, name)| match name {
+            Err(why) => Some(format!("rank {rank} has no such plugin: {why}")),
+            Ok(name) => (Some(name) != first).then(|| format!("rank {rank} has the plugin {name}")),
+        });
+        let Some(obstacle) = obstacle else { return Ok(own.ok()) };
+        if let Some(Some(name)) = &self.settings.plugin {
+            return Err(ErrorKind::Usage
+                .error(format!("NCCL_NET is {name:?}, which is neither Socket nor IB, but {obstacle}")));
+        }
+        first
+            .filter(|_| self.job.rank == 0)
+            .inspect(|name| log::warn!("the plugin {name} is not used: {obstacle}"));
+        Ok(None)
     }
 
     /// The ports that this rank should use, and whether all are near enough to its GPU to reach its memory.
@@ -96,7 +123,9 @@ impl<'a> Networking<'a> {
         let place = |port: &dyn Port| nearest.iter().position(|nic| nic.0 == port.device());
         ports.retain(|port| place(&**port).is_some());
         ports.sort_by_key(|port| place(&**port));
-        (ports, nearest.iter().all(|nic| Some(nic.1) <= self.settings.gpu_direct))
+        let is_near = nearest.iter().all(|nic| Some(nic.1) <= self.settings.gpu_direct);
+        let reaches_gpu = is_near && ports.iter().all(|port| port.reaches_gpus());
+        (ports, reaches_gpu)
     }
 
     fn agree_on_rdma(&self, offers: &[Offer]) -> Result<bool> {
@@ -115,7 +144,7 @@ impl<'a> Networking<'a> {
             Usage,
             "NCCL_NET is IB, but {obstacle}"
         );
-        if self.rank == 0 && offers.iter().any(|offer| offer.rdma != Ok(None)) {
+        if self.job.rank == 0 && offers.iter().any(|offer| offer.rdma != Ok(None)) {
             static WARNED: std::sync::Once = std::sync::Once::new();
             WARNED.call_once(|| {
                 log::warn!("there are RDMA devices, but the hosts are joined by TCP: {obstacle}")
@@ -146,12 +175,17 @@ impl Uplink<'_> {
         routes: &mut [Route],
         meeting: &mut Rendezvous,
     ) -> Result<Pumps> {
-        let Self { networking: Networking { rank, survey, ref settings, .. }, stripes, ref nics, .. } = self;
+        let Self {
+            networking: Networking { job: Job { rank, .. }, survey, ref settings, .. },
+            stripes,
+            ref nics,
+            ..
+        } = self;
         let cpus =
             |stripe: usize| survey.cpus_near(stripe.checked_rem(nics.len()).map(|at| nics[at].as_str()));
         let ignores = settings.ignores_affinity;
         let (buffers, wires) = net::near(cpus(0).as_deref(), ignores, || self.wire(wide))?;
-        let place = if buffers.are_on_gpu() { "GPU" } else { "host" };
+        let place = if buffers.gpu_bytes() > 0 { "GPU" } else { "host" };
         buffers.routes().for_each(|(peer, route)| routes[peer] = route);
 
         let mailboxes = (0..stripes).map(|_| Mailbox::open(true)).collect::<io::Result<Vec<_>>>()?;
@@ -165,7 +199,7 @@ impl Uplink<'_> {
         }
         log::info!(
             "rank {rank} reaches other hosts by {} on {}, in {stripes} stripes through {place} memory",
-            if self.network.rdma { "RDMA" } else { "TCP" },
+            self.means,
             nics.join(", ")
         );
         Ok(pumps)
@@ -174,7 +208,11 @@ impl Uplink<'_> {
     /// Makes the buffers, on the GPU if that works, and a wire for each stripe. With no ports that is TCP.
     fn wire(&self, wide: &[bool]) -> Result<(Buffers, Vec<Box<dyn Wire>>)> {
         let Self {
-            networking: Networking { rank, hosts, layout, gpu, .. }, ref ports, is_near, stripes, ..
+            networking: Networking { job: Job { rank, .. }, hosts, layout, gpu, .. },
+            ref ports,
+            is_near,
+            stripes,
+            ..
         } = *self;
         let remote = (0..hosts.len()).filter(|&peer| hosts[peer] != hosts[rank]);
         let peers: Vec<_> = remote.map(|peer| (peer, wide[peer])).collect();

@@ -1,16 +1,18 @@
 //! All that ranks must agree on in a collective, as one word.
 //!
-//! From the low bits up, it holds the collective, the root, the type, the operator and the amount. A collective that
+//! From the low bits up, it holds the collective, the root, the type, the operator, the way and the amount. A collective that
 //! only copies has no type and no operator, and its amount is in bytes.
 
 use allfold_exec::{DataType, Reduction};
 use allfold_plan::Collective;
 
-const WIDTHS: [u32; 5] = [4, 7, 4, 3, 46];
+use crate::Way;
+
+const WIDTHS: [u32; 6] = [4, 7, 4, 3, 8, 38];
 /// Each rank may have its own scalar, so PreMulSum is one operator.
 const OPERATORS: [&str; 6] = ["Sum", "Prod", "Max", "Min", "Avg", "PreMulSum"];
 /// In the order of [`DataType`].
-const TYPES: [&str; 14] = [
+pub const TYPES: [&str; 14] = [
     "int8",
     "uint8",
     "int32",
@@ -27,7 +29,13 @@ const TYPES: [&str; 14] = [
     "uint16",
 ];
 
-pub fn of(collective: Collective, count: usize, data_type: DataType, reduction: Reduction) -> u64 {
+pub fn of(
+    collective: Collective,
+    count: usize,
+    data_type: DataType,
+    reduction: Reduction,
+    way: Option<Way>,
+) -> u64 {
     let operator = match reduction {
         Reduction::Sum => 0,
         Reduction::Product => 1,
@@ -41,23 +49,25 @@ pub fn of(collective: Collective, count: usize, data_type: DataType, reduction: 
     } else {
         (0, 0, count * data_type.size())
     };
-    let fields = [collective.index(), collective.root().unwrap_or(0), data_type, operator, amount];
+    let way = way.map_or(0, Way::to_byte).into();
+    let fields = [collective.index(), collective.root().unwrap_or(0), data_type, operator, way, amount];
     fields.into_iter().zip(WIDTHS).rfold(0, |word, (field, width)| word << width | field as u64)
 }
 
 pub fn describe(mut signature: u64) -> String {
-    let [index, root, data_type, operator, amount] = WIDTHS.map(|width| {
+    let [index, root, data_type, operator, way, amount] = WIDTHS.map(|width| {
         let field = signature & ((1 << width) - 1);
         signature >>= width;
         field as usize
     });
     let collective = Collective::all(root)[index];
     let root = collective.root().map(|root| format!(" with root {root}")).unwrap_or_default();
+    let way = Way::from_byte(way as u8).map(|way| format!(", as {way}")).unwrap_or_default();
     match (collective.name(), TYPES.get(data_type).zip(OPERATORS.get(operator))) {
         (name, Some((kind, operator))) if collective.reduces() => {
-            format!("{name} of {amount} {kind} by {operator}{root}")
+            format!("{name} of {amount} {kind} by {operator}{root}{way}")
         }
-        (name, _) => format!("{name} of {amount} bytes{root}"),
+        (name, _) => format!("{name} of {amount} bytes{root}{way}"),
     }
 }
 
@@ -67,8 +77,9 @@ mod tests {
 
     #[test]
     fn a_signature_holds_what_must_agree_and_no_more() {
-        let words =
-            |collective, count, data_type, reduction| describe(of(collective, count, data_type, reduction));
+        let words = |collective, count, data_type, reduction| {
+            describe(of(collective, count, data_type, reduction, None))
+        };
         assert_eq!(
             words(Collective::Reduce(127), 5 << 32, DataType::F8E5M2, Reduction::ScaledSum(7)),
             "Reduce of 21474836480 float8e5m2 by PreMulSum with root 127"
@@ -81,9 +92,10 @@ mod tests {
             words(Collective::Scatter(3), 5, DataType::F64, Reduction::Max),
             "Scatter of 40 bytes with root 3"
         );
-        let gather = |count, data_type, reduction| of(Collective::AllGather, count, data_type, reduction);
+        let gather =
+            |count, data_type, reduction| of(Collective::AllGather, count, data_type, reduction, None);
         assert_eq!(gather(8, DataType::U8, Reduction::Sum), gather(2, DataType::F32, Reduction::Max));
-        let scaled = |reduction| of(Collective::AllReduce, 1, DataType::F32, reduction);
+        let scaled = |reduction| of(Collective::AllReduce, 1, DataType::F32, reduction, None);
         assert_eq!(scaled(Reduction::ScaledSum(1)), scaled(Reduction::ScaledSumAt(2)));
     }
 }

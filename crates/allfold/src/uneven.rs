@@ -9,7 +9,7 @@ use crate::{Call, Collective, Communicator, DataType};
 pub type Parts = Vec<Range<usize>>;
 
 /// A buffer with no parts here holds this rank's elements alone.
-#[doc(hidden)]
+#[allow(missing_docs)]
 pub enum Uneven {
     AllGather(Parts),
     /// Those of the input, and of the output.

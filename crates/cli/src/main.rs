@@ -6,7 +6,9 @@ mod info;
 mod run;
 mod simulate;
 mod status;
+mod sweep;
 mod topo;
+mod tune;
 
 use std::process::ExitCode;
 
@@ -18,6 +20,8 @@ use clap::Parser;
 enum Command {
     /// Time a collective over a range of sizes, and check its results
     Bench(bench::Options),
+    /// Time each way to run some collectives, and write a tuning table
+    Tune(tune::Options),
     /// Run a program on allfold in place of NCCL
     Run(run::Options),
     /// Show the build, the driver, the transports, and each setting with its origin
@@ -36,6 +40,7 @@ fn main() -> ExitCode {
     let succeed = |()| ExitCode::SUCCESS;
     let outcome = match Command::parse() {
         Command::Bench(options) => bench::run(&options).map(succeed),
+        Command::Tune(options) => tune::run(&options).map(succeed),
         Command::Run(options) => run::run(&options),
         Command::Info(options) => info::run(&options).map(succeed),
         Command::Doctor(options) => Ok(doctor::run(&options)),

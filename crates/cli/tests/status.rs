@@ -129,3 +129,33 @@ fn a_record_is_read_as_an_editor_saves_it_or_refused_with_the_cause() {
         assert!(code == 1 && message.contains("copy.json: ") && message.contains(words), "{message}");
     }
 }
+
+#[test]
+fn a_trace_shows_who_is_waited_for() {
+    let (folder, records) =
+        (tempfile::tempdir().unwrap(), Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/records"));
+    let trace = |path: &Path| {
+        Command::new(env!("CARGO_BIN_EXE_allfold"))
+            .arg("status")
+            .arg(&records)
+            .arg("--trace")
+            .arg(path)
+            .output()
+            .unwrap()
+    };
+    let path = folder.path().join("trace.json");
+    assert_eq!(trace(&path).status.code(), Some(3));
+    let events =
+        serde_json::from_slice::<Value>(&std::fs::read(&path).unwrap()).unwrap()["traceEvents"].take();
+    let names = |rank: usize, kind: &str| {
+        let row = events.as_array().unwrap().iter().filter(|it| it["tid"] == 1000 + rank && it["ph"] == kind);
+        row.map(|it| it["name"].as_str().unwrap()).collect::<Vec<_>>()
+    };
+    assert!((0..4).all(|rank| names(rank, "M") == ["thread_name"]));
+    assert_eq!(names(0, "i"), ["rank 0 (host node1, pid 5597) has died"]);
+    assert_eq!(names(1, "X")[1], "waits for rank 0, 3: AllReduce of 1048576 float32 by Sum");
+    assert_eq!((1..4).filter(|&rank| names(rank, "X")[0].starts_with("comes last")).count(), 1);
+
+    std::fs::copy(records.read_dir().unwrap().next().unwrap().unwrap().path(), &path).unwrap();
+    assert!(String::from_utf8_lossy(&trace(&path).stderr).contains("is a flight record"));
+}

@@ -72,6 +72,12 @@ impl UniqueId {
         Invitation { meeting: [0; 8], opened_by_rank_0: true, door }.encode()
     }
 
+    /// A number that stands for the id, and tells nothing of its secret.
+    #[doc(hidden)]
+    pub fn digest(self) -> u64 {
+        u64::from_le_bytes(digest(&self.to_bytes(), &[]))
+    }
+
     /// The id that [`UniqueId::to_bytes`] gave. Other bytes are refused when the id is used.
     pub fn from_bytes(bytes: [u8; 128]) -> Self {
         Self(bytes.as_chunks().0.try_into().expect("four times 32 bytes"))
@@ -127,7 +133,7 @@ impl std::str::FromStr for UniqueId {
 /// A digest, which is safe to log.
 impl std::fmt::Debug for UniqueId {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(formatter, "{:016x}", u64::from_le_bytes(digest(&self.to_bytes(), &[])))
+        write!(formatter, "{:016x}", self.digest())
     }
 }
 

@@ -26,6 +26,7 @@ impl Context {
 /// Memory as from `cudaMalloc`.
 pub struct DeviceMemory {
     address: u64,
+    bytes: usize,
     context: Context,
 }
 
@@ -38,8 +39,16 @@ impl DeviceMemory {
             Err(Error::Call { code: OUT_OF_MEMORY, .. }) => {
                 Err(Error::NoMemory { bytes, free: context.free_memory()? })
             }
-            address => Ok(Self { address: address?, context }),
+            address => Ok(Self { address: address?, bytes, context }),
         }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub fn context(&self) -> Context {
+        self.context
     }
 
     pub fn address(&self) -> u64 {

@@ -51,6 +51,13 @@ impl Stream {
         unsafe { call!(cuEventRecord(event.handle, self.0)) }
     }
 
+    /// # Safety
+    /// The event must be a live `cudaEvent_t`.
+    pub unsafe fn record_raw(self, event: usize) -> Result<()> {
+        // SAFETY: the caller vouches for the event.
+        unsafe { call!(cuEventRecord(event, self.0)) }
+    }
+
     pub fn synchronize(self) -> Result<()> {
         // SAFETY: the stream is alive.
         unsafe { call!(cuStreamSynchronize(self.0)) }
@@ -115,6 +122,11 @@ impl Event {
         let _entered = context.enter()?;
         // SAFETY: only stores its result.
         Ok(Self { handle: unsafe { fetch!(cuEventCreate(DISABLE_TIMING)) }?, context })
+    }
+
+    /// The `cudaEvent_t`.
+    pub fn as_raw(&self) -> usize {
+        self.handle
     }
 
     /// Whether the recorded work has finished.

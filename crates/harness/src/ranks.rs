@@ -22,7 +22,8 @@ const GRACE: Duration = Duration::from_secs(15);
 type Stop = (usize, Box<dyn FnOnce() + Send>);
 static STOPS: Mutex<Vec<Stop>> = Mutex::new(Vec::new());
 
-pub(crate) fn on_stop(key: usize, stop: impl FnOnce() + Send + 'static) {
+/// Runs `stop` if this process must end early.
+pub fn on_stop(key: usize, stop: impl FnOnce() + Send + 'static) {
     STOPS.lock().expect("nothing panics under this lock").push((key, Box::new(stop)));
 }
 

@@ -35,6 +35,7 @@ pub struct Handle {
     pub jobs: AtomicUsize,
     pub finalized: AtomicBool,
     pub revoked: AtomicBool,
+    pub suspended: AtomicBool,
     /// From `ncclCommGetUniqueId`, until `ncclCommGrow` takes it.
     pub invitation: Mutex<Option<UniqueId>>,
     /// The operators from `ncclRedOpCreatePreMulSum`.
@@ -55,6 +56,7 @@ impl Handle {
                     jobs: 0.into(),
                     finalized: false.into(),
                     revoked: false.into(),
+                    suspended: false.into(),
                     invitation: Mutex::default(),
                     operators: Mutex::default(),
                 };
@@ -110,6 +112,7 @@ impl Handle {
     /// The communicator, if it may still communicate.
     pub fn open(&self) -> Result<&Communicator> {
         require!(!self.finalized.load(Ordering::Relaxed), ARGUMENT, "comm is finalized");
+        require!(!self.suspended.load(Ordering::Relaxed), USAGE, "comm is suspended");
         self.failure.get().cloned().map_or_else(|| self.ready(), Err)
     }
 

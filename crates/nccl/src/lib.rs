@@ -7,6 +7,7 @@
 
 #[macro_use]
 mod boundary;
+mod call_config;
 mod config;
 mod group;
 mod handle;

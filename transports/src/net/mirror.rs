@@ -1,6 +1,7 @@
 //! A pump's view of the links between its rank and one peer.
 
 use std::io;
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::layout::{FIRST_COUNT, LINE};
@@ -77,6 +78,17 @@ impl Mirror {
         self.queues.iter().map(|queue| queue.slots as usize).sum()
     }
 
+    /// The slots of one queue.
+    pub fn depth(&self, index: usize) -> usize {
+        self.queues[index].slots as usize
+    }
+
+    /// Where they lie in an inbox.
+    pub fn slots_of(&self, index: usize) -> io::Result<Range<u64>> {
+        let queue = self.queues.get(index).ok_or_else(|| io::Error::other("a note has no queue"))?;
+        Ok(queue.offsets[1]..queue.offsets[1] + queue.slots * queue.slot_bytes as u64)
+    }
+
     pub fn has_messages(&self) -> bool {
         self.queues
             .iter()
@@ -113,6 +125,12 @@ impl Mirror {
         let queue =
             self.queues.get(index).filter(fits).ok_or_else(|| io::Error::other("a message has no slot"))?;
         Ok(queue.message(index, queue.arrived, bytes))
+    }
+
+    /// The whole slot of the message that comes so many after the next, if the peer has a credit for it.
+    pub fn vacancy(&self, index: usize, ahead: usize) -> Option<Message> {
+        let (queue, count) = (&self.queues[index], self.queues[index].arrived + ahead as u64);
+        (count < queue.credited + queue.slots).then(|| queue.message(index, count, queue.slot_bytes))
     }
 
     /// Shows the executor a message that was expected, and is now in its slot.

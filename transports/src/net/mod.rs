@@ -5,6 +5,7 @@
 //! stripe: a share of the lanes, with one NIC and a connection to each peer that it has had to talk to.
 
 mod mirror;
+pub mod plugin;
 mod pump;
 mod pumps;
 pub mod rdma;
@@ -14,7 +15,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use allfold_cuda::{Context, DeviceMemory};
+use allfold_cuda::{Context, DeviceMemory, Stream};
 use memmap2::MmapOptions;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
@@ -23,6 +24,30 @@ pub use self::pumps::{Pumps, Stripe, Waker};
 pub use self::tcp::Tcp;
 use crate::shm::HostView;
 use crate::{Direction, Error, Layout, Route};
+
+/// An active port of an RDMA device, or a plugin's device.
+pub trait Port {
+    fn device(&self) -> &str;
+
+    /// Equal for ports that can talk to each other: InfiniBand, RoCE, or a plugin's name.
+    fn fabric(&self) -> &str;
+
+    /// In GB/s, if it is known.
+    fn speed(&self) -> Option<f64>;
+
+    /// Whether slots on the GPU are worth a try.
+    fn reaches_gpus(&self) -> bool {
+        true
+    }
+
+    /// Readies the port for the slots. If they are on the GPU, it needs a stream in the current context.
+    fn wires(
+        &self,
+        buffers: &Buffers,
+        stream: Option<Stream>,
+        count: usize,
+    ) -> io::Result<Vec<Box<dyn Wire>>>;
+}
 
 /// How a pump moves bytes.
 pub trait Wire: Send {
@@ -79,8 +104,8 @@ impl Buffers {
         Ok(Self { peers, counters, slots })
     }
 
-    pub fn are_on_gpu(&self) -> bool {
-        matches!(self.slots, Slots::Gpu(_))
+    pub fn gpu_bytes(&self) -> usize {
+        if let Slots::Gpu(memory) = &self.slots { memory.bytes() } else { 0 }
     }
 
     /// Each peer with its route, which is good while the buffers live.

@@ -101,6 +101,10 @@ impl Pumps {
         Ok(())
     }
 
+    pub fn gpu_bytes(&self) -> usize {
+        self.buffers.gpu_bytes()
+    }
+
     pub fn waker(&self) -> Waker {
         Waker(self.running.iter().map(|pump| pump.signals.clone()).collect())
     }

@@ -96,16 +96,20 @@ impl Crew<'_, '_> {
 
     unsafe fn launch_collective(&mut self, round: usize) -> Result<()> {
         let mut launch = std::mem::take(&mut self.members[0].gpu().launch);
-        let mut teams = 0;
+        let (mut teams, mut ctas, stream) = (0, 1, self.stream);
         for member in self.members.iter_mut() {
             if let Some(work) = member.collectives().get(round) {
                 let task = member.rank.tuning.bind(work);
                 launch.add(&member.gpu().executor, &task, teams);
-                teams += task.partition.lanes();
+                (teams, ctas) = (teams + task.partition.lanes(), ctas.max(work.ctas(member.rank)));
+                if work.event != 0 {
+                    // SAFETY: the caller vouches for the event.
+                    unsafe { stream.record_raw(work.event) }?;
+                }
             }
         }
         // SAFETY: the caller vouches for the buffers.
-        if teams == 0 { Ok(()) } else { unsafe { self.submit(launch) } }
+        if teams == 0 { Ok(()) } else { unsafe { self.submit(launch, ctas) } }
     }
 
     unsafe fn launch_transfers(&mut self) -> Result<()> {
@@ -115,14 +119,14 @@ impl Crew<'_, '_> {
                 launch.add(&self.members[member].gpu().executor, &task, first_team);
             }
             // SAFETY: the caller vouches for the buffers.
-            unsafe { self.submit(launch) }?;
+            unsafe { self.submit(launch, self.members[0].rank.ctas) }?;
         }
         Ok(())
     }
 
     /// Launches, and gives the launch's room back to the first member.
-    unsafe fn submit(&mut self, mut launch: Launch) -> Result<()> {
-        let blocks = self.members.len() * self.members[0].rank.ctas;
+    unsafe fn submit(&mut self, mut launch: Launch, ctas: usize) -> Result<()> {
+        let blocks = self.members.len() * ctas;
         let gpu = self.members[0].gpu();
         // SAFETY: `begin` has ordered the stream, and the estate keeps the executors until `end`'s event.
         unsafe { launch.submit(&gpu.executor, blocks, self.stream) }?;

@@ -17,6 +17,7 @@ use crate::call::Work;
 use crate::communicator::Rank;
 use crate::error::{Result, ensure};
 use crate::estate::Estate;
+use crate::observers::Span;
 use crate::{Call, Communicator, Loan, Op};
 
 /// What changes as a rank makes calls.
@@ -36,6 +37,8 @@ pub(crate) struct GpuEngine {
 /// A rank and its share of a group: its collectives, and then its transfers queue by queue.
 struct Member<'a> {
     rank: &'a Rank,
+    // Declared before the lock, so that a profiler hears from one thread at a time.
+    _span: Span<'a>,
     engine: MutexGuard<'a, Engine>,
     works: &'a [Work],
     _launching: Option<Running<'a>>,
@@ -46,7 +49,8 @@ impl<'a> Member<'a> {
     fn new(rank: &'a Rank, works: &'a mut [Work]) -> Self {
         let engine = rank.engine.lock().expect("no call has panicked");
         Work::record(works, rank);
-        Self { rank, engine, works, _launching: rank.context.map(|_| rank.brake.run()) }
+        let _span = rank.observers.watch(rank, works);
+        Self { rank, engine, works, _span, _launching: rank.context.map(|_| rank.brake.run()) }
     }
 
     /// Runs of work that must keep their order. Different queues progress together.

@@ -33,6 +33,7 @@ pub struct Settings {
     pub crosses_rails: bool,
     /// Ranks that differ in this count as being on different hosts.
     pub host: String,
+    pub tuning_file: String,
     pub failure: FailureSettings,
 }
 
@@ -78,6 +79,7 @@ impl Settings {
             relays: flag("NCCL_PXN_DISABLE")? != Some(true),
             crosses_rails: flag("NCCL_CROSS_NIC")? != Some(false),
             failure: FailureSettings::read(&variables)?,
+            tuning_file: text("ALLFOLD_TUNING_FILE"),
             host: text("NCCL_HOSTID"),
             reproducible: flag("ALLFOLD_REPRODUCIBLE")? == Some(true),
         })

@@ -17,6 +17,8 @@ pub enum NetworkKind {
 pub struct NetworkSettings {
     /// If the user has chosen.
     pub kind: Option<NetworkKind>,
+    /// Whether a plugin may serve, and if one must, its name.
+    pub plugin: Option<Option<String>>,
     /// TCP connections to each peer.
     pub sockets: Option<usize>,
     /// Queue pairs to each peer, on each port.
@@ -49,11 +51,13 @@ impl NetworkSettings {
             ErrorKind::Usage.error(format!("{name} is {:?}, but must be {allowed}", variables.text(name)))
         };
         let is_disabled = variables.flag("NCCL_IB_DISABLE")? == Some(true);
-        let kind = match variables.text("NCCL_NET").to_uppercase().as_str() {
-            "" => is_disabled.then_some(NetworkKind::Tcp),
-            "SOCKET" => Some(NetworkKind::Tcp),
-            "IB" if !is_disabled => Some(NetworkKind::Rdma),
-            _ => return Err(refuse("NCCL_NET", "Socket, or IB without NCCL_IB_DISABLE")),
+        let (name, unless_told) = (variables.text("NCCL_NET"), is_disabled.then_some(NetworkKind::Tcp));
+        let (kind, plugin) = match name.to_uppercase().as_str() {
+            "" => (unless_told, Some(None)),
+            "SOCKET" => (Some(NetworkKind::Tcp), None),
+            "IB" if is_disabled => return Err(refuse("NCCL_NET", "another network with NCCL_IB_DISABLE")),
+            "IB" => (Some(NetworkKind::Rdma), None),
+            _ => (unless_told, Some(Some(name))),
         };
         let gpu_direct = match variables.text("NCCL_NET_GDR_LEVEL").to_uppercase().as_str() {
             "LOC" | "0" => None,
@@ -66,6 +70,7 @@ impl NetworkSettings {
         let sockets = [variables.cap("NCCL_SOCKET_NTHREADS")?, variables.cap("NCCL_NSOCKS_PERTHREAD")?];
         Ok(Self {
             kind,
+            plugin,
             sockets: sockets.into_iter().flatten().reduce(usize::saturating_mul),
             queue_pairs: variables.cap("NCCL_IB_QPS_PER_CONNECTION")?.unwrap_or(1),
             rdma: rdma::Settings {
@@ -101,12 +106,9 @@ mod tests {
 
     #[test]
     fn a_bad_value_is_named_with_its_variable() {
-        for (name, value) in [
-            ("NCCL_NET", "OFI"),
-            ("NCCL_NET_GDR_LEVEL", "near"),
-            ("NCCL_IB_TIMEOUT", "32"),
-            ("NCCL_SOCKET_NTHREADS", "0"),
-        ] {
+        for (name, value) in
+            [("NCCL_NET_GDR_LEVEL", "near"), ("NCCL_IB_TIMEOUT", "32"), ("NCCL_SOCKET_NTHREADS", "0")]
+        {
             let text = with(name, value).unwrap_err().to_string();
             assert!(text.contains(name) && text.contains(value), "{text}");
         }

@@ -35,9 +35,10 @@ impl Communicator {
     ) -> Result<Vec<Forecast>> {
         let tuning = Tuning::imagine(machine, hosts, rdma, Settings::from_environment()?)?;
         let forecast = |&bytes: &usize| {
-            let (algorithm, channel) = tuning.choose(collective, bytes, None);
-            let [time, link_time] = tuning.times(collective, bytes, None);
-            Forecast { algorithm: algorithm.name(), protocol: channel.protocol.name(), time, link_time }
+            let way = tuning.default_way(collective, bytes, None);
+            let ([algorithm, protocol], [time, link_time]) =
+                (way.names(), tuning.times(collective, bytes, None, way));
+            Forecast { algorithm, protocol, time, link_time }
         };
         Ok(sizes.iter().map(forecast).collect())
     }

@@ -1,20 +1,28 @@
 //! The algorithm and protocol for each call. Only the call and what the ranks agreed at init may enter the choice.
 
+mod advice;
 mod cluster;
 mod forecast;
 mod measured;
 mod model;
+mod table;
 #[cfg(test)]
 mod tests;
+mod way;
 
 use allfold_control::Rendezvous;
+use allfold_exec::gpu::TEAMS_PER_BLOCK;
 use allfold_exec::{Arithmetic, Partition, Program, Task};
 use allfold_kernels::Protocol;
 use allfold_plan::{Algorithm, Collective};
+use allfold_plugins::Job;
+use allfold_plugins::tuner::Tuner;
 use allfold_transports::{Channel, Layout, Traffic};
 
 use self::cluster::Cluster;
 use self::model::Tables;
+pub use self::table::Table;
+pub use self::way::{Way, Wish};
 use crate::agreement::{Agreement, Profile};
 use crate::call::{Operation, Work};
 use crate::error::Result;
@@ -33,6 +41,8 @@ pub struct Tuning {
     cluster: Cluster,
     programs: Programs,
     tables: Box<Tables>,
+    table: Table,
+    tuner: Option<Tuner>,
 }
 
 /// What init has found out. All but `rank` and `survey` is the same on every rank.
@@ -46,13 +56,15 @@ pub struct Findings<'a> {
 }
 
 impl Tuning {
-    pub fn agree(findings: Findings, meeting: &mut Rendezvous) -> Result<Self> {
+    pub fn agree(job: Job, findings: Findings, meeting: &mut Rendezvous) -> Result<Self> {
         if findings.rank == 0 {
             findings.survey.dump();
         }
         let cluster = Cluster::agree(&findings, meeting)?;
         let Findings { rank, profiles, agreement, layout, fabric, .. } = findings;
-        Ok(Self::new(rank, agreement, layout, fabric.whole_lines, profiles[0].settings.clone(), cluster))
+        let mut tuning =
+            Self::new(rank, agreement, layout, fabric.whole_lines, profiles[0].settings.clone(), cluster);
+        tuning.take_advice(job, profiles, meeting).map(|()| tuning)
     }
 
     fn new(
@@ -64,7 +76,21 @@ impl Tuning {
         cluster: Cluster,
     ) -> Self {
         let programs = Programs::new(cluster.placement(), rank);
-        Self { agreement, layout, whole_lines, settings, cluster, programs, tables: Box::default() }
+        Self {
+            agreement,
+            layout,
+            whole_lines,
+            settings,
+            cluster,
+            programs,
+            tables: Box::default(),
+            table: Table::default(),
+            tuner: None,
+        }
+    }
+
+    pub fn hosts(&self) -> usize {
+        self.agreement.hosts
     }
 
     pub fn layout(&self) -> &Layout {
@@ -78,17 +104,25 @@ impl Tuning {
 
     /// Selects a program and links for the work.
     pub fn bind(&self, work: &Work) -> Task<'_> {
-        let Work { input, output, bytes, arithmetic, .. } = *work;
+        let Work { input, output, bytes, arithmetic, way, .. } = *work;
         let (program, channel, parts) = match work.operation {
             Operation::Transfer(peer, direction) => {
                 (self.programs.transfer(peer, direction), self.transfer_channel(bytes), 1)
             }
             Operation::Collective(collective) => {
-                let (algorithm, channel) = self.choose(collective, bytes, arithmetic);
+                let (algorithm, channel) = match way {
+                    None => self.choose(collective, bytes, arithmetic),
+                    Some(way) => (way.algorithm(), self.channel_of(collective, arithmetic, way)),
+                };
                 (self.program(collective, algorithm), channel, collective.parts(self.agreement.ranks))
             }
         };
-        let partition = Partition::new(bytes, parts, program.chunks(), channel);
+        let mut narrowed = *channel;
+        if let Some(ctas) = way.and_then(Way::ctas) {
+            let lanes = if channel.traffic == Traffic::Exchange { ctas * TEAMS_PER_BLOCK } else { ctas };
+            narrowed.queues.lanes = lanes.min(channel.queues.lanes);
+        }
+        let partition = Partition::new(bytes, parts, program.chunks(), &narrowed);
         Task { program, channel, partition, input, output, arithmetic }
     }
 
@@ -147,6 +181,14 @@ impl Tuning {
     /// Whether the communicator has links for exchanges.
     fn has_exchanges(&self) -> bool {
         self.layout.lanes(Traffic::Exchange) > 0
+    }
+
+    fn channel_of(&self, collective: Collective, arithmetic: Option<Arithmetic>, way: Way) -> &Channel {
+        self.channel(
+            way.algorithm(),
+            way.protocol(),
+            self.program(collective, way.algorithm()).runs_as_exchange(arithmetic),
+        )
     }
 
     /// `exchanges` is whether the program and its arithmetic can run as an exchange.

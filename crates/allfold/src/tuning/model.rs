@@ -10,7 +10,7 @@ use allfold_kernels::{Protocol, UNIT_BYTES};
 use allfold_plan::{Algorithm, Collective, Cost, Pace, Tiling, Wiring};
 use allfold_transports::{Channel, Direction, Traffic};
 
-use super::Tuning;
+use super::{Tuning, Way};
 use crate::call::{Operation, Work};
 
 /// The time of an empty kernel.
@@ -160,9 +160,9 @@ impl Tuning {
         collective: Collective,
         bytes: usize,
         arithmetic: Option<Arithmetic>,
+        way: Way,
     ) -> [f64; 2] {
-        let (algorithm, channel) = self.choose(collective, bytes, arithmetic);
-        let priced = self.price(collective, algorithm, channel);
+        let priced = self.price(collective, way.algorithm(), self.channel_of(collective, arithmetic, way));
         let tiling = self.tiling(collective, bytes, priced);
         [priced.cost.time(tiling), priced.cost.link_time(tiling)].map(|time| time + self.launch_time())
     }
@@ -173,10 +173,11 @@ impl Tuning {
         let (mut collectives, mut longest, mut traffic) = (0.0, 0f64, Vec::new());
         for queue in works.chunk_by(|a, b| a.queue() == b.queue()) {
             let mut time = self.launch_time();
-            for &Work { operation, bytes, arithmetic, .. } in queue {
+            for &Work { operation, bytes, arithmetic, way, .. } in queue {
                 let (from, to) = match operation {
                     Operation::Collective(collective) => {
-                        collectives += self.times(collective, bytes, arithmetic)[0];
+                        let way = way.unwrap_or_else(|| self.default_way(collective, bytes, arithmetic));
+                        collectives += self.times(collective, bytes, arithmetic, way)[0];
                         continue;
                     }
                     Operation::Transfer(peer, Direction::Send) => (self.programs.rank, peer),

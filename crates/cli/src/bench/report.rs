@@ -5,11 +5,11 @@ use std::io::Write;
 use allfold::Collective;
 use allfold_harness::{Case, Library, Operation, Site};
 use anyhow::{Result, ensure};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::ProgressBar;
 use serde::Serialize;
 
-use super::measure::{Timing, Timings, size};
 use super::options::{Kind, OPERATOR_NAMES, Options, TYPE_NAMES};
+use crate::sweep::{Timing, Timings, progress_bar, size};
 
 /// What `--json` prints. docs/performance.md describes it.
 #[derive(Serialize)]
@@ -109,14 +109,12 @@ impl Report {
             against: libraries.get(1).map(Library::version).transpose()?,
             collective: options.collective,
             ranks,
-            threads: options.threads,
+            threads: options.sweep.threads,
             device: site.context().map_or(Ok("host".into()), |context| context.device().name())?,
-            graph_launches: options.graph_launches,
+            graph_launches: options.sweep.graph_launches,
             rows: Vec::new(),
         };
-        let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} rows, {elapsed}")?;
-        let progress = ProgressBar::new(rows as u64).with_style(style).with_finish(ProgressFinish::AndClear);
-        let report = Self { document, json: options.json, progress };
+        let report = Self { document, json: options.json, progress: progress_bar(rows)? };
         report.print_heading()?;
         Ok(report)
     }

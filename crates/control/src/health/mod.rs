@@ -26,7 +26,7 @@ use rustix::event::{EventfdFlags, eventfd};
 pub use self::census::Roster;
 pub use self::fault::{Fault, Kind, Process};
 pub use self::journal::{Describe, Journal, Queue};
-pub use self::record::Record;
+pub use self::record::{Call, Record};
 pub use self::verdict::{Account, judge};
 use self::watch::Watcher;
 use crate::Mailbox;

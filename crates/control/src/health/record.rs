@@ -99,12 +99,12 @@ impl Record {
         Ok(record)
     }
 
-    pub(super) fn count(&self, queue: Queue) -> Count {
+    pub fn count(&self, queue: Queue) -> Count {
         let found = self.queues.iter().find(|count| count.queue == queue);
         found.copied().unwrap_or(Count { queue, calls: 0, in_graph: false })
     }
 
-    pub(super) fn call(&self, queue: Queue, number: u64) -> Option<&Call> {
+    pub fn call(&self, queue: Queue, number: u64) -> Option<&Call> {
         self.calls.iter().find(|call| (call.queue, call.number) == (queue, Some(number)))
     }
 }

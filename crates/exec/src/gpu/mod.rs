@@ -80,6 +80,11 @@ impl Executor {
         self.context
     }
 
+    /// The GPU memory that it holds.
+    pub fn bytes(&self) -> usize {
+        self.memory.bytes()
+    }
+
     fn port_address(&self, index: usize) -> u64 {
         self.memory.address() + (launch::SHARED_BYTES + index * size_of::<Port>()) as u64
     }

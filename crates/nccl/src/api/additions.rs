@@ -102,7 +102,7 @@ macro_rules! scans {
         pub unsafe extern "C" fn $name(
             from: From, to: To, count: usize, datatype: c_int, op: c_int, comm: Comm, stream: Stream
         ) -> c_int {
-            let call = |data_type| Call::collective($collective, from, to, count, data_type);
+            let call = |data_type| Ok(Call::collective($collective, from, to, count, data_type));
             // SAFETY: allfold.h asks for valid buffers.
             enter(stringify!($name), || unsafe { make(comm, datatype, op, stream, call) })
         }

@@ -5,9 +5,9 @@ use std::ffi::{c_int, c_void};
 use allfold::{Call, Collective, DataType, Reduction};
 
 use crate::boundary::{Failure, Result, code, place};
-use crate::group;
 use crate::handle::Handle;
 use crate::types::{self, Comm, Header, SUM, Stream};
+use crate::{call_config, group};
 
 /// A `ncclSimInfo_t`.
 #[repr(C)]
@@ -36,13 +36,13 @@ pub(super) unsafe fn make(
     datatype: c_int,
     op: c_int,
     stream: Stream,
-    call: impl FnOnce(DataType) -> Call,
+    call: impl FnOnce(DataType) -> Result<Call>,
 ) -> Result {
     group::member(|| {
         let handle = Handle::find(comm)?;
         let communicator = handle.open()?;
         let data_type = types::data_type(datatype)?;
-        let call = call(data_type).reduction(handle.reduction(op, data_type)?).stream(stream);
+        let call = call(data_type)?.reduction(handle.reduction(op, data_type)?).stream(stream);
         // SAFETY: the caller vouches for the call.
         unsafe { group::call(communicator, &call) }
     })
@@ -56,22 +56,18 @@ macro_rules! collectives {
                 sendbuff: *const c_void, recvbuff: *mut c_void, count: usize, datatype: c_int,
                 $($extra: c_int,)* comm: Comm, stream: Stream
             ) {
-                let call = |data_type| Call::collective($collective, sendbuff, recvbuff, count, data_type);
+                let call = |data_type| Ok(Call::collective($collective, sendbuff, recvbuff, count, data_type));
                 // SAFETY: NCCL asks the same of its callers.
                 unsafe { make(comm, datatype, $op, stream, call) }
             }
-        }
-        twins! {
+
             fn $configured(
                 sendbuff: *const c_void, recvbuff: *mut c_void, count: usize, datatype: c_int,
                 $($extra: c_int,)* comm: Comm, stream: Stream, config: *const c_void
-            ) -> c_int {
-                if config.is_null() {
-                    // SAFETY: the contract is the same.
-                    return unsafe { $plain(sendbuff, recvbuff, count, datatype, $($extra,)* comm, stream) };
-                }
-                let decline = || Err(Failure::new(code::USAGE, "allfold does not support a config for one call: pass NULL"));
-                crate::boundary::enter(stringify!($configured), || group::member(decline))
+            ) {
+                let plain = |data_type| Call::collective($collective, sendbuff, recvbuff, count, data_type);
+                // SAFETY: NCCL asks the same of its callers.
+                unsafe { make(comm, datatype, $op, stream, |it| Ok(plain(it).wish(call_config::read(config)?))) }
             }
         }
     )*};
@@ -90,19 +86,19 @@ collectives! {
 
 exports! {
     fn ncclBcast(buff: *mut c_void, count: usize, datatype: c_int, root: c_int, comm: Comm, stream: Stream) {
-        let call = |data_type| Call::collective(Collective::Broadcast(root as usize), buff, buff, count, data_type);
+        let call = |it| Ok(Call::collective(Collective::Broadcast(root as usize), buff, buff, count, it));
         // SAFETY: NCCL asks the same of its callers.
         unsafe { make(comm, datatype, SUM, stream, call) }
     }
 
     fn ncclSend(sendbuff: *const c_void, count: usize, datatype: c_int, peer: c_int, comm: Comm, stream: Stream) {
         // SAFETY: NCCL asks the same of its callers.
-        unsafe { make(comm, datatype, SUM, stream, |data_type| Call::send(peer as usize, sendbuff, count, data_type)) }
+        unsafe { make(comm, datatype, SUM, stream, |it| Ok(Call::send(peer as usize, sendbuff, count, it))) }
     }
 
     fn ncclRecv(recvbuff: *mut c_void, count: usize, datatype: c_int, peer: c_int, comm: Comm, stream: Stream) {
         // SAFETY: NCCL asks the same of its callers.
-        unsafe { make(comm, datatype, SUM, stream, |data_type| Call::receive(peer as usize, recvbuff, count, data_type)) }
+        unsafe { make(comm, datatype, SUM, stream, |it| Ok(Call::receive(peer as usize, recvbuff, count, it))) }
     }
 
     fn ncclGroupStart() {

@@ -21,7 +21,6 @@ macro_rules! declined {
 }
 
 declined! {
-    ncclCommSuspend ncclCommResume ncclCommMemStats
     ncclPutSignal ncclSignal ncclWaitSignal ncclSetEncryption
     ncclDevCommCreate ncclDevCommDestroy
     ncclLsaBarrierCreateRequirement ncclLLA2ACreateRequirement ncclGinBarrierCreateRequirement

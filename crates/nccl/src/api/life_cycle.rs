@@ -114,6 +114,7 @@ unsafe fn split(comm: Comm, color: c_int, key: c_int, newcomm: *mut Comm, config
 
 fn finalize(comm: Comm) -> Result {
     let handle = Handle::find(comm)?;
+    handle.suspended.store(false, Ordering::Relaxed);
     handle.open()?;
     require!(!handle.revoked.load(Ordering::Relaxed), ARGUMENT, "comm is revoked");
     handle.finalized.store(true, Ordering::Relaxed);

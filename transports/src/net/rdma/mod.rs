@@ -11,10 +11,9 @@ mod queue_pair;
 
 use std::io;
 
-use allfold_cuda::Stream;
 use serde::{Deserialize, Serialize};
 
-use super::{Buffers, Wire};
+use super::Port;
 
 /// The `NCCL_IB_*` variables.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -26,26 +25,6 @@ pub struct Settings {
     pub retries: u8,
     pub traffic_class: u8,
     pub service_level: u8,
-}
-
-/// An active port of an RDMA device.
-pub trait Port {
-    fn device(&self) -> &str;
-
-    /// As opposed to RoCE.
-    fn is_infiniband(&self) -> bool;
-
-    /// In GB/s, if it is known.
-    fn speed(&self) -> Option<f64>;
-
-    /// Registers the slots. If they are on the GPU, it first shows that the port can write and read them, for
-    /// which it needs a stream in the current context.
-    fn wires(
-        &self,
-        buffers: &Buffers,
-        stream: Option<Stream>,
-        count: usize,
-    ) -> io::Result<Vec<Box<dyn Wire>>>;
 }
 
 /// The ports that the settings allow: none if the host has no RDMA device, and an error if none can be used.

@@ -16,9 +16,10 @@ use sideway::ibverbs::device_context::{DeviceContext, LinkLayer, Mtu, PortState}
 use sideway::ibverbs::memory_region::MemoryRegion;
 use sideway::ibverbs::protection_domain::ProtectionDomain;
 
+use super::Settings;
 use super::connection::Rail;
 use super::gpu_direct::Loopback;
-use super::{Port, Settings};
+use crate::net::Port;
 use crate::net::{Buffers, Slots, Wire};
 
 #[derive(Clone)]
@@ -77,8 +78,8 @@ pub fn open_all(settings: &Settings) -> io::Result<Vec<Box<dyn Port>>> {
         }));
     }
     // The two kinds of network cannot talk to each other.
-    let has_infiniband = ports.iter().any(Port::is_infiniband);
-    ports.retain(|port| port.is_infiniband() == has_infiniband);
+    let has_infiniband = ports.iter().any(|port| port.gid.is_none());
+    ports.retain(|port| port.gid.is_none() == has_infiniband);
     ports.sort_by_key(|port| (port.device.clone(), port.number));
     Ok(ports.into_iter().map(|port| Box::new(port) as _).collect())
 }
@@ -144,8 +145,8 @@ impl Port for VerbsPort {
         &self.device
     }
 
-    fn is_infiniband(&self) -> bool {
-        self.gid.is_none()
+    fn fabric(&self) -> &str {
+        if self.gid.is_none() { "InfiniBand" } else { "RoCE" }
     }
 
     fn speed(&self) -> Option<f64> {
@@ -157,6 +158,7 @@ impl Port for VerbsPort {
         Some(rate.ok()?.split(' ').next()?.parse::<f64>().ok()? / 8.0)
     }
 
+    /// Registers the slots. If they are on the GPU, it first shows that the port can write and read them.
     fn wires(
         &self,
         buffers: &Buffers,

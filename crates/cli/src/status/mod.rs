@@ -1,5 +1,7 @@
 //! `allfold status`: who holds a job up, from its running ranks or from their flight records.
 
+mod trace;
+
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Write;
@@ -23,6 +25,9 @@ pub struct Options {
     /// Print JSON
     #[arg(long)]
     json: bool,
+    /// Also write the latest calls as a trace that Perfetto opens
+    #[arg(long, value_name = "OUT")]
+    trace: Option<PathBuf>,
 }
 
 #[derive(Serialize)]
@@ -51,6 +56,11 @@ struct Rank {
 pub fn run(options: &Options) -> Result<ExitCode> {
     let (jobs, frozen_processes) =
         if options.records.is_empty() { running()? } else { (saved(&options.records)?, 0) };
+    if let Some(path) = &options.trace {
+        let is_record = File::open(path).and_then(Record::read).is_ok();
+        ensure!(!is_record, "{} is a flight record: give --trace a name for its output", path.display());
+        std::fs::write(path, trace::of(&jobs).to_string()).with_context(|| format!("{}", path.display()))?;
+    }
     let report = Report { format: 1, jobs, frozen_processes };
     let text = if options.json { serde_json::to_string_pretty(&report)? } else { report.text() };
     writeln!(std::io::stdout(), "{text}")?;

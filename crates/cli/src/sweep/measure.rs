@@ -1,18 +1,21 @@
 //! One rank's part in timing and checking a case.
 //!
 //! A round is timed on the host, from the first call until the stream is idle, and counts as long as
-//! the slowest rank took. The libraries take turns round by round, so that they see the same machine.
+//! the slowest rank took. The contenders take turns round by round, so that they see the same machine.
 
 use std::time::Instant;
 
 use allfold_cuda::Graph;
 use allfold_harness::ranks::Worker;
-use allfold_harness::{Buffer, Case, Endpoint, Library, Site};
+use allfold_harness::{Buffer, Case, Site};
 use anyhow::Result;
 
-use super::Options;
+use super::Sweep;
 
-/// One library's result for one placement.
+/// Makes a case's call from an input to an output, which hold it until the site is idle.
+pub type Contender<'a> = Box<dyn Fn(&Case, *const u8, *mut u8) -> Result<()> + 'a>;
+
+/// One contender's result for one placement.
 #[derive(Clone, Copy)]
 pub struct Timing {
     pub microseconds: f64,
@@ -20,17 +23,16 @@ pub struct Timing {
     pub wrong: Option<usize>,
 }
 
-/// By library.
+/// By contender.
 pub struct Timings {
     pub out_of_place: Vec<Timing>,
     pub in_place: Option<Vec<Timing>>,
 }
 
 pub struct Bench<'a> {
-    options: &'a Options,
+    options: &'a Sweep,
     worker: Worker,
     site: &'a Site,
-    peers: Vec<(Library, Endpoint)>,
     input: Buffer,
     output: Buffer,
 }
@@ -42,39 +44,31 @@ pub fn size(case: &Case) -> usize {
 }
 
 impl<'a> Bench<'a> {
-    pub fn new(
-        options: &'a Options,
-        mut worker: Worker,
-        site: &'a Site,
-        libraries: &[Library],
-        cases: &[Case],
-    ) -> Result<Self> {
-        let largest = cases.iter().map(size).max().unwrap_or(0);
-        let (input, output) = (site.allocate(largest)?, site.allocate(largest)?);
-        let (rank, mut peers) = (worker.index, Vec::new());
-        for library in libraries {
-            let comm =
-                library.join(library.share_id(&mut worker.meeting, rank == 0)?, rank, worker.workers)?;
-            peers.push((*library, Endpoint { comm, rank, stream: site.stream() }));
-        }
-        Ok(Self { options, worker, site, peers, input, output })
+    pub fn new(options: &'a Sweep, worker: Worker, site: &'a Site, largest: usize) -> Result<Self> {
+        Ok(Self { options, worker, site, input: site.allocate(largest)?, output: site.allocate(largest)? })
     }
 
     pub fn close(mut self) -> Result<()> {
-        self.worker.barrier()?;
-        // SAFETY: each communicator is its library's.
-        self.peers.iter().try_for_each(|(library, endpoint)| unsafe { library.destroy(endpoint.comm) })
+        self.worker.barrier()
     }
 
-    pub fn measure(&mut self, case: &Case) -> Result<Timings> {
+    pub fn measure(&mut self, case: &Case, contenders: &[Contender]) -> Result<Timings> {
         let in_place = case.in_place_offsets(self.worker.index);
         Ok(Timings {
-            out_of_place: self.measure_placed(case, None)?,
-            in_place: in_place.map(|offsets| self.measure_placed(case, Some(offsets))).transpose()?,
+            out_of_place: self.measure_placed(case, None, contenders)?,
+            in_place: in_place
+                .map(|offsets| self.measure_placed(case, Some(offsets), contenders))
+                .transpose()?,
         })
     }
 
-    fn measure_placed(&mut self, case: &Case, in_place: Option<(usize, usize)>) -> Result<Vec<Timing>> {
+    /// Every rank gets the same timings.
+    pub fn measure_placed(
+        &mut self,
+        case: &Case,
+        in_place: Option<(usize, usize)>,
+        contenders: &[Contender],
+    ) -> Result<Vec<Timing>> {
         let Self { options, site, ref mut worker, .. } = *self;
         let (from, to) = in_place.unwrap_or_default();
         let source = if in_place.is_some() { &self.output } else { &self.input };
@@ -82,9 +76,8 @@ impl<'a> Bench<'a> {
         let calls = options.iters.unwrap_or(((64 << 20) / size(case).max(1)).clamp(5, 200) as u32);
 
         let mut batches = Vec::new();
-        for &(library, endpoint) in &self.peers {
-            // SAFETY: the buffers hold the largest case, and the stream is idle before they change.
-            let call = move || unsafe { library.call(case, case.operator as i32, endpoint, input, output) };
+        for contender in contenders {
+            let call = move || contender(case, input, output);
             worker.barrier()?;
             (0..options.warmups).try_for_each(|_| call())?;
             site.synchronize()?;
@@ -138,7 +131,7 @@ struct Batch<'a, Call> {
 }
 
 impl<'a, Call: Fn() -> Result<()>> Batch<'a, Call> {
-    fn new(options: &Options, site: &'a Site, calls: u32, call: Call) -> Result<Self> {
+    fn new(options: &Sweep, site: &'a Site, calls: u32, call: Call) -> Result<Self> {
         let capture =
             |(context, stream)| Graph::capture(context, stream, || (0..calls).try_for_each(|_| call()));
         let graph = site.gpu().filter(|_| options.graph_launches > 0).map(capture).transpose()?;

@@ -1,0 +1,58 @@
+//! Where settings come from, as `allfold info` shows it.
+
+use std::process::Command;
+
+use allfold_settings::SETTINGS;
+use serde_json::{Value, json};
+
+/// With a home that has this `.nccl.conf`, and an `other.conf` beside it.
+fn info(own: &str, variables: &[(&str, &str)]) -> Value {
+    let home = tempfile::tempdir().unwrap();
+    std::fs::write(home.path().join(".nccl.conf"), own).unwrap();
+    std::fs::write(home.path().join("other.conf"), "NCCL_PROTO=Simple").unwrap();
+    let mut command = Command::new(env!("CARGO_BIN_EXE_allfold"));
+    command
+        .args(["info", "--json"])
+        .current_dir(&home)
+        .env_clear()
+        .env("HOME", ".")
+        .envs(variables.iter().copied());
+    serde_json::from_slice(&command.output().unwrap().stdout).unwrap()
+}
+
+fn setting(info: &Value, name: &str) -> Value {
+    let found = info["settings"].as_array().unwrap().iter().find(|it| it["name"] == name).unwrap();
+    json!([found["value"], found["origin"]])
+}
+
+#[test]
+fn the_environment_beats_the_file_which_beats_the_default() {
+    let own = "NCCL_ALGO=Ring\nNCCL_PROTO=LL\nALLFOLD_SECRET=swordfish\n";
+    let shown = info(own, &[("NCCL_ALGO", "Tree")]);
+    assert_eq!(setting(&shown, "NCCL_ALGO"), json!(["Tree", "environment"]));
+    assert_eq!(setting(&shown, "NCCL_PROTO"), json!(["LL", "./.nccl.conf:2"]));
+    assert_eq!(setting(&shown, "NCCL_IB_TIMEOUT"), json!(["20", "default"]));
+    assert!(!shown.to_string().contains("swordfish") && shown["warnings"] == json!([]), "{shown}");
+
+    let shown = info(own, &[("NCCL_CONF_FILE", "other.conf")]);
+    assert_eq!(setting(&shown, "NCCL_PROTO"), json!(["Simple", "other.conf:1"]));
+    assert_eq!(setting(&shown, "NCCL_ALGO"), json!(["", "default"]));
+}
+
+#[test]
+fn mistakes_are_named() {
+    let shown = info("NCCL_MAX_CTAS=many\nwhat\n", &[("ALLFOLD_TIMOUT", "5"), ("NCCL_NVLS_ENABLE", "0")]);
+    let warnings = shown["warnings"].to_string();
+    for words in [".nccl.conf:2 is ignored", "is ALLFOLD_TIMEOUT meant?", "NCCL_MAX_CTAS is \\\"many\\\""] {
+        assert!(warnings.contains(words), "{warnings}");
+    }
+    assert_eq!(shown["ignored"], json!(["ALLFOLD_TIMOUT", "NCCL_NVLS_ENABLE"]));
+    assert!(info("", &[("NCCL_CONF_FILE", "absent")])["warnings"].to_string().contains("absent is ignored"));
+}
+
+#[test]
+fn the_manual_has_a_row_for_every_setting() {
+    let page = include_str!("../../../docs/settings.md");
+    let names: String = page.lines().filter_map(|line| line.split('|').nth(1)).collect();
+    assert_eq!(SETTINGS.iter().find(|(name, _)| !names.contains(&format!("`{name}`"))), None);
+}

@@ -1,0 +1,196 @@
+/* A strict net plugin on Unix sockets, of the version in VERSION. It often says "not yet", and it ends the process if
+ * it is misused. With ON_GPU it takes GPU memory, where data shows only after a flush. */
+
+#include <assert.h>
+#include <errno.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#ifndef ON_GPU
+#define ON_GPU 0
+#endif
+#ifndef MOST_BYTES
+#define MOST_BYTES (1 << 20)
+#endif
+#define FAILED 2
+#define REQUESTS 8
+
+#if VERSION >= 9
+typedef size_t Size;
+#else
+typedef int Size;
+#endif
+#if VERSION >= 10
+#define FROM_10(...) __VA_ARGS__,
+#else
+#define FROM_10(...)
+#endif
+#if VERSION >= 11
+#define CONTEXT void *context,
+#define CHECK_CONTEXT assert(context == &say)
+#else
+#define CONTEXT
+#define CHECK_CONTEXT
+#endif
+
+typedef void (*Log)(int, unsigned long, const char *, int, const char *, ...);
+static Log say;
+
+typedef struct {
+  char *name, *pci_path;
+  uint64_t guid;
+  int pointers, registers_globally;
+#if VERSION >= 9
+  int forces_flush;
+#endif
+  int megabits, port;
+  float latency;
+  int most_connections, most_receives, offload, offload_version;
+#if VERSION >= 9
+  int part_count, parts[VERSION >= 12 ? 8 : 4];
+  size_t most_bytes, most_collective_bytes;
+#endif
+} Properties;
+
+typedef struct { struct sockaddr_un name; socklen_t length; int calls; } Address;
+typedef struct Link Link;
+/* On the socket, a message is its length and then its bytes. */
+typedef struct { Link *link; char *data, *held; size_t room, moved; int length; } Request;
+struct Link { int socket, sends, calls, registered; char *memory; size_t bytes; unsigned first, next; Request requests[REQUESTS], ended; };
+
+#if VERSION >= 11
+static int start(void **context, uint64_t id, int *traffic_class, Log log, void *on_event) {
+  assert(id && *traffic_class == -1 && on_event);
+  *context = &say;
+#else
+static int start(Log log) {
+  assert(!say);
+#endif
+  say = log;
+  say(3, 0, __FILE__, __LINE__, "the test net v%d has started", VERSION);
+  return 0;
+}
+
+static int finish(void *context) {
+  assert(VERSION >= 11 && context == &say);
+  say(3, 0, __FILE__, __LINE__, "the test net has finished");
+  return 0;
+}
+
+static int count(int *devices) { return *devices = 2, 0; }
+
+static int describe(int device, Properties *it) {
+  *it = (Properties){.name = device ? "test1" : "test0", .pointers = ON_GPU ? 3 : 1, .megabits = 8000, .most_connections = 4096};
+#if VERSION >= 9
+  it->part_count = it->parts[0] = 1, it->most_bytes = MOST_BYTES;
+#endif
+  return 0;
+}
+
+static Link *link_of(int socket, int sends) {
+  Link *link = calloc(1, sizeof *link);
+  link->socket = socket, link->sends = sends;
+  return link;
+}
+
+static int open_door(CONTEXT int device, Address *address, Link **door) {
+  CHECK_CONTEXT;
+  assert(device == 0 || device == 1);
+  *door = link_of(socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0), 0);
+  *address = (Address){.name.sun_family = AF_UNIX, .length = sizeof address->name};
+  struct sockaddr *name = (struct sockaddr *)&address->name;
+  int fd = (*door)->socket;
+  return bind(fd, name, sizeof(sa_family_t)) || listen(fd, 1) || getsockname(fd, name, &address->length) ? FAILED : 0;
+}
+
+static int dial(CONTEXT int device,
+#if VERSION == 10
+                int *traffic_class,
+#endif
+                Address *address, Link **link, void **offload) {
+  CHECK_CONTEXT;
+  assert((device == 0 || device == 1) && !*offload);
+  if (++address->calls < 3) return 0;
+  *link = link_of(socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0), 1);
+  return connect((*link)->socket, (struct sockaddr *)&address->name, address->length) ? FAILED : 0;
+}
+
+static int answer(Link *door, Link **link, void **offload) {
+  assert(!*offload);
+  int socket = accept(door->socket, NULL, NULL);
+  if (socket >= 0) *link = link_of(socket, 0);
+  return socket >= 0 || errno == EAGAIN ? 0 : FAILED;
+}
+
+static int enrol(Link *link, char *memory, size_t bytes, int kind, void **region) {
+  assert(kind == (ON_GPU ? 2 : 1) && !link->registered++);
+  link->memory = memory, link->bytes = bytes, *region = &link->memory;
+  return 0;
+}
+
+static int withdraw(Link *link, void *region) {
+  assert(region == &link->memory && link->registered--);
+  return 0;
+}
+
+static int post(Link *link, char *data, size_t bytes, void *region, Request **request) {
+  assert(region == &link->memory && data >= link->memory && data + bytes <= link->memory + link->bytes);
+  assert(bytes <= MOST_BYTES && link->next - link->first < REQUESTS);
+  *request = ++link->calls % 5 ? &link->requests[link->next++ % REQUESTS] : NULL;
+  if (*request) **request = (Request){link, data, ON_GPU && !link->sends ? malloc(bytes) : data, bytes, 0, bytes};
+  return 0;
+}
+
+static int post_send(Link *link, char *data, Size bytes, int tag, void *region, FROM_10(void *event) Request **request) {
+  assert(link->sends && tag == 0);
+  return post(link, data, bytes, region, request);
+}
+
+static int post_receive(Link *link, int n, char **data, Size *bytes, int *tags, void **regions, FROM_10(void **events) Request **request) {
+  assert(!link->sends && n == 1 && *tags == 0);
+  return post(link, *data, *bytes, *regions, request);
+}
+
+static int flush(Link *link, int n, char **data, int *bytes, void **regions, Request **request) {
+  assert(ON_GPU && n == 1 && *data == link->ended.data && *bytes == link->ended.length && *regions == &link->memory);
+  return *request = &link->ended, 0;
+}
+
+static int test(Request *it, int *done, int *bytes) {
+  Link *link = it->link;
+  if (it == &link->ended) {
+    if ((*done = ++link->calls % 2)) memcpy(it->data, it->held, it->length);
+    return 0;
+  }
+  assert(link->first != link->next && it == &link->requests[link->first % REQUESTS]);
+  const size_t head = sizeof it->length;
+  while (it->moved < head || it->moved < head + it->length) {
+    char *at = it->moved < head ? (char *)&it->length + it->moved : it->held + it->moved - head;
+    size_t left = (it->moved < head ? head : head + it->length) - it->moved;
+    assert(it->moved < head || (size_t)it->length <= it->room);
+    ssize_t moved = link->sends ? send(link->socket, at, left, MSG_DONTWAIT | MSG_NOSIGNAL) : recv(link->socket, at, left, MSG_DONTWAIT);
+    if (moved <= 0) return *done = 0, moved < 0 && errno == EAGAIN ? 0 : FAILED;
+    it->moved += moved;
+  }
+  if (link->ended.held != link->ended.data) free(link->ended.held);
+  link->ended = *it, link->first++;
+  return *done = 1, *bytes = it->length, 0;
+}
+
+static int shut(Link *link) {
+  assert(!link->registered);
+  close(link->socket);
+  free(link);
+  return 0;
+}
+
+#define JOIN(a, b) a##b
+#define TABLE(version) JOIN(ncclNetPlugin_v, version)
+void *TABLE(VERSION)[] = {
+    "Test", start, count, describe, open_door, dial, answer, enrol, NULL, withdraw, post_send, post_receive, flush, test,
+    shut, shut, shut, NULL, NULL, NULL, finish, NULL,
+};
