@@ -1,5 +1,5 @@
 /* A strict net plugin on Unix sockets, of the version in VERSION. It often says "not yet", and it ends the process if
- * it is misused. With ON_GPU it takes GPU memory, where data shows only after a flush. */
+ * it is misused. With ON_GPU it takes GPU memory by dmabuf, where data shows only after a flush. */
 
 #include <assert.h>
 #include <errno.h>
@@ -84,7 +84,7 @@ static int finish(void *context) {
 static int count(int *devices) { return *devices = 2, 0; }
 
 static int describe(int device, Properties *it) {
-  *it = (Properties){.name = device ? "test1" : "test0", .pointers = ON_GPU ? 3 : 1, .megabits = 8000, .most_connections = 4096};
+  *it = (Properties){.name = device ? "test1" : "test0", .pointers = ON_GPU ? 7 : 1, .megabits = 8000, .most_connections = 4096};
 #if VERSION >= 9
   it->part_count = it->parts[0] = 1, it->most_bytes = MOST_BYTES;
 #endif
@@ -130,6 +130,11 @@ static int enrol(Link *link, char *memory, size_t bytes, int kind, void **region
   assert(kind == (ON_GPU ? 2 : 1) && !link->registered++);
   link->memory = memory, link->bytes = bytes, *region = &link->memory;
   return 0;
+}
+
+static int enrol_dmabuf(Link *link, char *memory, size_t bytes, int kind, uint64_t offset, int file, void **region) {
+  assert(offset % 4096 == 0 && offset + bytes <= (uint64_t)lseek(file, 0, SEEK_END));
+  return enrol(link, memory, bytes, kind, region);
 }
 
 static int withdraw(Link *link, void *region) {
@@ -191,6 +196,6 @@ static int shut(Link *link) {
 #define JOIN(a, b) a##b
 #define TABLE(version) JOIN(ncclNetPlugin_v, version)
 void *TABLE(VERSION)[] = {
-    "Test", start, count, describe, open_door, dial, answer, enrol, NULL, withdraw, post_send, post_receive, flush, test,
+    "Test", start, count, describe, open_door, dial, answer, enrol, enrol_dmabuf, withdraw, post_send, post_receive, flush, test,
     shut, shut, shut, NULL, NULL, NULL, finish, NULL,
 };

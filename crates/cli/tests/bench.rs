@@ -102,7 +102,7 @@ fn bad_flags_are_named() {
         ("reduce -n 2 -r 2", "--root is 2"),
         ("-G 1", "--cudagraph needs a GPU"),
         ("--against /no/such.so", "/no/such.so"),
-        ("--against libm.so.6", "libm.so.6 is not NCCL"),
+        ("--against libm.so.6", "libm.so.6 is neither NCCL"),
     ] {
         assert_fails(&mut bench(arguments), words);
     }
