@@ -15,16 +15,16 @@ use crate::world::{LIBRARY, World, set};
 use crate::{faults, mix, network, raw};
 
 pub const PROFILER: Variable = ("NCCL_PROFILER_PLUGIN", "v7");
+const BY_PLUGIN: &str = "by the plugin Test on test0, test1, in 2 stripes through host memory";
 const NET: &str = "NCCL_NET_PLUGIN";
 
 impl Catalogue {
     pub fn for_plugins(&mut self) {
-        let by_plugin = "by the plugin Test on test0, test1, in 2 stripes through host memory";
         for version in ["v8", "v9", "v10", "v11", "v12"] {
             self.add("unloads", processes(3), work_and_unload)
                 .across(Network::Loopback, UNEQUAL)
                 .with(&[(NET, version)])
-                .logs(by_plugin);
+                .logs(BY_PLUGIN);
         }
         for version in ["v5", "v6", "v7"] {
             let tuner = ("NCCL_TUNER_PLUGIN", version.min("v6"));
@@ -40,11 +40,17 @@ impl Catalogue {
                 "the test profiler has finished",
             ]);
         }
+        let kill = self.add("kill", processes(3), faults::death::is_named_and_survived);
+        kill.across(Network::Loopback, UNEQUAL).with(&[(NET, "v12")]).with_kills = true;
+    }
+
+    /// What is the same on every kind of rank.
+    pub fn for_plugins_of_hosts(&mut self) {
         let mut add = |title, start, hosts, test, version| {
             self.add(title, start, test)
                 .across(Network::Loopback, hosts)
                 .with(&[(NET, version)])
-                .logs(by_plugin);
+                .logs(BY_PLUGIN);
         };
         add(
             "every_algorithm",
@@ -55,12 +61,7 @@ impl Catalogue {
         );
         add("mix", crate::catalogue::two_processes_of(2), A_HOST_EACH, mix::run, "v10");
         add("exit_loses_nothing", processes(3), A_HOST_EACH, network::exit_loses_nothing, "v12");
-        let kill = self.add("kill", processes(3), faults::death::is_named_and_survived);
-        kill.across(Network::Loopback, UNEQUAL).with(&[(NET, "v12")]).with_kills = true;
-    }
 
-    /// What is the same on every kind of rank.
-    pub fn for_plugins_of_hosts(&mut self) {
         let one = World::connect_and_check;
         self.add("missing", threads(2), one)
             .with(&[(PROFILER.0, "absent")])

@@ -4,31 +4,38 @@ use std::time::Duration;
 
 use allfold::{Collective, DataType};
 use allfold_harness::{Case, Operation, Operator};
+use allfold_plan::{Algorithm, Placement};
 use anyhow::Result;
 
 use crate::staged::Staged;
-use crate::world::{LIBRARY, World};
+use crate::world::{LIBRARY, World, set};
 
 /// Calls that are enqueued before any is waited for.
 const BURST: usize = 6;
 
 pub fn every_call(world: &mut World) -> Result<()> {
-    sweep(world, world.rank_order)
+    sweep(world, world.rank_order, |_| true)
 }
 
 pub fn every_algorithm(world: &mut World) -> Result<()> {
-    for (algorithm, rank_order) in [("OneShot", true), ("TwoShot", true), ("Ring", false), ("Tree", false)] {
-        // SAFETY: the process has one worker, and no init is under way.
-        unsafe { std::env::set_var("NCCL_ALGO", algorithm) };
-        sweep(world, rank_order).map_err(|error| error.context(algorithm))?;
+    for algorithm in [Algorithm::OneShot, Algorithm::TwoShot, Algorithm::Ring, Algorithm::Tree] {
+        set("NCCL_ALGO", algorithm.name());
+        // What the algorithm cannot run would only repeat the first sweep.
+        let placement = Placement::flat(world.ranks);
+        let applies = |operation| match operation {
+            Operation::Collective(collective) => algorithm.plan(collective, &placement, 0).is_some(),
+            Operation::Shift(_) => algorithm == Algorithm::OneShot,
+        };
+        sweep(world, algorithm.is_direct(), applies).map_err(|error| error.context(algorithm.name()))?;
     }
     Ok(())
 }
 
-fn sweep(world: &mut World, rank_order: bool) -> Result<()> {
+fn sweep(world: &mut World, rank_order: bool, is_wanted: impl Fn(Operation) -> bool) -> Result<()> {
     use Operator::*;
     let team = world.connect()?;
-    let (ranks, most, random) = (world.ranks, world.scaled(12 << 20), &mut world.random);
+    let (ranks, is_slow, most, random) =
+        (world.ranks, world.is_slow, world.scaled(12 << 20), &mut world.random);
     let mut cases = Vec::new();
     for data_type in nccl::DATA_TYPES.into_iter().chain(nccl::OWN_TYPES.map(|own| own.1)) {
         let collectives = Collective::all(random.usize(..ranks)).map(Operation::Collective);
@@ -40,6 +47,7 @@ fn sweep(world: &mut World, rank_order: bool) -> Result<()> {
                 // They share all their arithmetic with a reduce.
                 Operation::Collective(Collective::Scan | Collective::ExclusiveScan) => &operators[..2],
                 _ if plain.reduces() => &operators,
+                _ if is_slow => &[Sum],
                 _ => &[Sum, Sum],
             };
             for &operator in operators {
@@ -49,6 +57,7 @@ fn sweep(world: &mut World, rank_order: bool) -> Result<()> {
             }
         }
     }
+    cases.retain(|case| is_wanted(case.operation));
     random.shuffle(&mut cases);
     cases.chunks(BURST).try_for_each(|cases| world.check(&team, cases))?;
     team.destroy()

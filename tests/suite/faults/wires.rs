@@ -16,7 +16,7 @@ use rustix::net::{AddressFamily, sockopt};
 
 use super::resources::descriptors;
 use super::{ALL_REDUCE, eventually, names};
-use crate::world::{World, set, state};
+use crate::world::{LIBRARY, World, set, state};
 
 /// The process's TCP sockets, each with its inode.
 fn sockets() -> Result<Vec<(u64, OwnedFd)>> {
@@ -119,8 +119,10 @@ pub fn silence_is_outlasted_or_named(world: &mut World) -> Result<()> {
     assert_eq!(state(team.members[0].comm)?, code::SUCCESS);
 
     let (_loss, start) = (cut()?, Instant::now());
-    let words = format!("{} has not been reachable for 3 s", names[if team.rank() == 2 { 0 } else { 2 }]);
-    let failed = team.expect_failure(code::REMOTE, &words)?;
+    let failed = team.expect_failure(code::REMOTE, "has not been reachable for 3 s")?;
+    // The rank that is cut off loses both others, in either order.
+    let (lost, text) = (if team.rank() == 2 { &names[..2] } else { &names[2..] }, LIBRARY.last_error());
+    ensure!(lost.iter().any(|name| text.contains(&format!("{name} has not been"))), "{text}");
     ensure!(failed - start > DEADLINE, "the host was given up after {:?}", failed - start);
     team.destroy()
 }
