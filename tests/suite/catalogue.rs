@@ -80,6 +80,9 @@ pub fn all() -> Vec<Scenario> {
     all.on = On::Emulated("sixteen", Machine::new(16, |_, _| Link::NvLink));
     all.add("mix", one_thread(16), mix::run);
 
+    let kills_unmarked =
+        |it: &Scenario| matches!(it.on, On::Gpu) && it.with_kills && !it.title.starts_with("fault_");
+    assert!(!all.scenarios.iter().any(kills_unmarked), "ci/gpu-suite would kill a rank under MPS");
     all.scenarios.sort_by_cached_key(Scenario::name);
     all.scenarios.dedup_by_key(|scenario| scenario.name());
     all.scenarios

@@ -40,7 +40,7 @@ impl Catalogue {
                 "the test profiler has finished",
             ]);
         }
-        let kill = self.add("kill", processes(3), faults::death::is_named_and_survived);
+        let kill = self.add("fault_kill", processes(3), faults::death::is_named_and_survived);
         kill.across(Network::Loopback, UNEQUAL).with(&[(NET, "v12")]).with_kills = true;
     }
 

@@ -13,8 +13,8 @@ use crate::communicator::Rank;
 use crate::error::{ErrorKind, Result, ensure};
 use crate::{Way, Wish, signature};
 
-/// One operation on raw buffers, for what [`Op`](crate::Op) cannot express. It sums
-/// and uses the default stream unless told otherwise.
+/// One operation on raw buffers, for what [`Op`](crate::Op) cannot express. It sums and
+/// uses the default stream unless told otherwise.
 #[derive(Clone, Copy, Debug)]
 pub struct Call {
     operation: Operation,

@@ -6,21 +6,33 @@ use allfold_kernels::{Operator, Scaling};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum DataType {
+    /// `i8`.
     I8,
+    /// `u8`.
     U8,
+    /// `i32`.
     I32,
+    /// `u32`.
     U32,
+    /// `i64`.
     I64,
+    /// `u64`.
     U64,
+    /// IEEE's 16-bit float.
     F16,
+    /// `f32`.
     F32,
+    /// `f64`.
     F64,
+    /// The upper half of an `f32`.
     Bf16,
     /// 8-bit float with 4 bits of exponent and no infinities.
     F8E4M3,
     /// 8-bit float with 5 bits of exponent.
     F8E5M2,
+    /// `i16`.
     I16,
+    /// `u16`.
     U16,
 }
 
@@ -44,11 +56,16 @@ impl DataType {
 /// How the ranks' elements combine.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Reduction {
+    /// Integers wrap.
     #[default]
     Sum,
+    /// Integers wrap.
     Product,
+    /// A NaN loses to a number.
     Min,
+    /// A NaN loses to a number.
     Max,
+    /// Integers round toward zero.
     Average,
     /// A sum to which this rank gives its input times the element with these bits.
     ScaledSum(u64),

@@ -1,6 +1,7 @@
 //! Tuner plugins, v5 and v6. What v6 adds is a hook for the size of chunks, which allfold does not call.
 
 use std::ffi::{c_char, c_int, c_void};
+use std::sync::{Mutex, MutexGuard};
 
 use crate::library::{Kind, Library};
 use crate::logger::{Logger, logger};
@@ -57,7 +58,8 @@ struct Table {
 
 pub struct Tuner {
     pub name: String,
-    context: usize,
+    /// A plugin expects one thread at a time.
+    context: Mutex<usize>,
     /// A plugin may keep the addresses.
     _given: Box<([c_int; 3], Constants)>,
     library: Library,
@@ -76,8 +78,12 @@ impl Tuner {
                 text(table.name)
             };
             log::info!("rank {} uses the tuner plugin {name}, v{}", job.rank, library.version);
-            Ok(Self { name, context: context as usize, _given: given, library })
+            Ok(Self { name, context: Mutex::new(context as usize), _given: given, library })
         })
+    }
+
+    fn context(&self) -> MutexGuard<'_, usize> {
+        self.context.lock().expect("nothing panics under this lock")
     }
 
     /// Lets the plugin change the costs of a collective with this name, and gives its cap on blocks. It is asked only
@@ -85,9 +91,10 @@ impl Tuner {
     pub fn advise(&self, collective: &str, bytes: usize, mut costs: Costs) -> Option<(Costs, Option<usize>)> {
         let names = ["Broadcast", "Reduce", "AllGather", "ReduceScatter", "AllReduce"];
         let (function, mut blocks) = (names.iter().position(|&name| name == collective)? as c_int, 0);
+        let context = self.context();
         // SAFETY: the context is alive, and the costs have the size that is stated.
         let asked = unsafe {
-            call!(self.library.table::<Table>() => getCollInfo(self.context as _, function, bytes, 1, &mut costs, 7, 3, 0, &mut blocks))
+            call!(self.library.table::<Table>() => getCollInfo(*context as _, function, bytes, 1, &mut costs, 7, 3, 0, &mut blocks))
         };
         asked.ok().map(|()| (costs, (blocks > 0).then_some(blocks as usize)))
     }
@@ -95,8 +102,9 @@ impl Tuner {
 
 impl Drop for Tuner {
     fn drop(&mut self) {
+        let context = self.context();
         // SAFETY: the context is alive.
-        _ = unsafe { call!(self.library.table::<Table>() => finalize(self.context as _)) };
+        _ = unsafe { call!(self.library.table::<Table>() => finalize(*context as _)) };
     }
 }
 
