@@ -13,6 +13,7 @@ fn main() {
         "-shared",
     ]);
     compiler.args(["-fvisibility=hidden", "-I../../kernels/cuda", "twin/kernels.cpp", "-o", &library]);
-    assert!(compiler.status().expect("a C++ compiler").success(), "{compiler:?} failed");
+    // The lints run nothing.
+    assert!(cfg!(clippy) || compiler.status().expect("a C++ compiler").success(), "{compiler:?} failed");
     println!("cargo::rustc-env=KERNEL_LIBRARY={library}");
 }
