@@ -59,6 +59,8 @@ pub struct Rendezvous<'a> {
     has_told: bool,
     roll_calls: u32,
     has_lost_door: bool,
+    /// Added to the deadline, once.
+    grace: Duration,
 }
 
 impl<'a> Rendezvous<'a> {
@@ -99,6 +101,7 @@ impl<'a> Rendezvous<'a> {
             has_told: false,
             roll_calls: 0,
             has_lost_door: false,
+            grace: Duration::ZERO,
         };
         meeting.contacts = meeting.all_gather(meeting.mailbox.contact().clone())?;
         Ok(meeting)
@@ -159,7 +162,7 @@ impl<'a> Rendezvous<'a> {
                 match self.mailbox.take() {
                     Some(Mail::Dialled { tag, outcome }) if tag == rank => {
                         let sent = outcome.and_then(|(socket, _)| wire::send_descriptor(&socket, descriptor));
-                        unsent = unsent.or(sent.err());
+                        unsent = unsent.or(sent.err().map(|error| unpassed(rank, &error)));
                         break;
                     }
                     _ => self
@@ -168,14 +171,16 @@ impl<'a> Rendezvous<'a> {
                 }
             }
         }
-        // If a rank has left, the round says why.
+        // If a rank has left, the round says why, unless it had made its offer before.
         self.all_gather(())?;
         unsent.map_or(Ok(()), Err)?;
         while let Some(mail) = self.mailbox.take() {
             self.read_mail(mail)?;
         }
         match self.gift.take() {
-            Some(socket) => Ok(Some(wire::receive_descriptor(&socket)?)),
+            Some(socket) => {
+                Ok(Some(wire::receive_descriptor(&socket).map_err(|error| unpassed(group[0], &error))?))
+            }
             None if made.is_some() || group.is_empty() => Ok(made),
             None => Err(io::Error::other(format!("rank {} could not pass a descriptor", group[0])).into()),
         }
@@ -263,8 +268,13 @@ impl<'a> Rendezvous<'a> {
 
     fn check_time(&mut self) -> Result<()> {
         let (Some(deadline), waited) = (self.deadline, self.start.elapsed()) else { return Ok(()) };
-        if waited >= deadline {
+        if waited >= deadline + self.grace {
             let (ranks, obstacle) = self.obstacle();
+            // A door forgets who is absent once a rank has given up. That rank's word is then on its way.
+            if ranks.is_empty() && self.grace.is_zero() {
+                self.grace = self.start.elapsed() - deadline + Duration::from_millis(200);
+                return Ok(());
+            }
             let text = format!(
                 "init has not ended within {} s (see ALLFOLD_TIMEOUT): {obstacle}",
                 deadline.as_secs_f64()
@@ -380,6 +390,13 @@ impl<'a> Rendezvous<'a> {
             Err(error) => Err(io::Error::from(error).into()),
         }
     }
+}
+
+fn unpassed(rank: usize, error: &io::Error) -> io::Error {
+    io::Error::other(format!(
+        "no descriptor could pass between this rank and rank {rank} ({})",
+        explain(error)
+    ))
 }
 
 fn left(rank: usize) -> Failure {
