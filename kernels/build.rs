@@ -47,6 +47,8 @@ fn find_compiler() -> Option<PathBuf> {
     let folders = named.into_iter().chain([set_up.clone()]).chain(env::split_paths(&path));
     let nvcc =
         folders.chain(["/usr/local/cuda/bin".into()]).map(|dir| dir.join("nvcc")).find(|nvcc| nvcc.is_file());
+    // Its tools lie beside the real file.
+    let nvcc = nvcc.map(|nvcc| nvcc.canonicalize().expect("the file is there"));
     // Naming a file that is missing makes cargo look again at every build.
     println!("cargo::rerun-if-changed={}", nvcc.as_ref().unwrap_or(&set_up.join("nvcc")).display());
     nvcc
@@ -85,19 +87,48 @@ fn architectures(nvcc: &Path) -> Vec<u32> {
     found
 }
 
-/// All machine code comes from one PTX, so every GPU runs what the tests have checked.
+/// All machine code comes from one PTX, so every GPU runs what the tests have checked. From Hopper on, the instructions
+/// that cuda/ptx.cuh has marked take effect.
 fn compile(nvcc: &Path, architectures: &[u32], ptx: &Path, image: &Path) {
-    let oldest = format!("compute_{}", architectures[0]);
-    let machine_code: String =
-        architectures.iter().map(|architecture| format!("sm_{architecture},")).collect();
-    let common = ["--fmad=false", "-Wno-deprecated-gpu-targets"];
+    let oldest = architectures[0];
     run(Command::new(nvcc)
-        .args(common)
-        .args(["-std=c++17", "--ptx", &format!("-arch={oldest}"), "cuda/executor.cu", "-o"])
+        .args([
+            "--fmad=false",
+            "-Wno-deprecated-gpu-targets",
+            "-std=c++17",
+            "--ptx",
+            &format!("-arch=compute_{oldest}"),
+        ])
+        .args(["cuda/executor.cu", "-o"])
         .arg(ptx));
-    run(Command::new(nvcc)
-        .args(common)
-        .args(["--fatbin", "--threads=0", "-Xfatbin=-compress-all"])
-        .args([&format!("-gencode=arch={oldest},code=[{machine_code}{oldest}]"), "-o"])
-        .args([image, ptx]));
+    let (hopper, target) = (ptx.with_extension("hopper.ptx"), oldest.max(90));
+    let text = std::fs::read_to_string(ptx).expect("nvcc has written it").replace("// sm_90: ", "");
+    let text = text.replacen(&format!(".target sm_{oldest}"), &format!(".target sm_{target}"), 1);
+    std::fs::write(&hopper, text).expect("OUT_DIR is writable");
+    let source = |architecture| if architecture < 90 { (ptx, oldest) } else { (&*hopper, target) };
+
+    let part = |kind, architecture, file: &Path| {
+        format!("--image3=kind={kind},sm={architecture},file={}", file.display())
+    };
+    let assemble = |architecture| {
+        let code = image.with_extension(format!("{architecture}.cubin"));
+        let mut ptxas = Command::new(nvcc.with_file_name("ptxas"));
+        run(ptxas
+            .args(["--fmad=false", &format!("-arch=sm_{architecture}"), "-o"])
+            .args([&code, source(architecture).0]));
+        part("elf", architecture, &code)
+    };
+    let machine_code: Vec<_> = std::thread::scope(|scope| {
+        let threads: Vec<_> = architectures.iter().map(|&it| scope.spawn(move || assemble(it))).collect();
+        threads.into_iter().map(|thread| thread.join().expect("ptxas has succeeded")).collect()
+    });
+    let (newest, architecture) = source(architectures[architectures.len() - 1]);
+    run(Command::new(nvcc.with_file_name("fatbinary"))
+        .args([
+            "-64",
+            "-compress-all",
+            &format!("--create={}", image.display()),
+            &part("ptx", architecture, newest),
+        ])
+        .args(machine_code));
 }

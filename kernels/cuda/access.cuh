@@ -14,6 +14,15 @@ DEVICE u64 load_acquire(u64 address) {
   return value;
 }
 
+DEVICE u64 load_relaxed(u64 address) {
+  u64 value;
+  LOAD_WORD("/* peer */ ld.relaxed.sys.global.u64", address, value);
+  return value;
+}
+
+// Keeps a later load behind an earlier store, which a release and an acquire do not.
+DEVICE void fence() { FENCE("/* peer */ fence.sc.sys"); }
+
 DEVICE void store_release(u64 address, u64 value) { STORE_WORD("/* peer */ st.release.sys.global.u64", address, value); }
 DEVICE void store_relaxed(u64 address, u64 value) { STORE_WORD("/* peer */ st.relaxed.sys.global.u64", address, value); }
 

@@ -47,7 +47,7 @@ DEVICE i64 lesser(i64 a, i64 b) { return a < b ? a : b; }
 
 // The bytes of a chunk that lie in the `tile` bytes from `offset` on.
 DEVICE int tile_bytes(const Task& task, u32 chunk, u64 offset, u32 tile) {
-  const i64 left = lesser(task.limit - offset - chunk * task.stride, lesser(task.stride - offset, tile));
+  const i64 left = lesser(task.limit - offset - chunk * task.stride, lesser(task.span - offset, tile));
   return left < 0 ? 0 : int(left);
 }
 

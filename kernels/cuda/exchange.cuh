@@ -4,6 +4,7 @@
 // number of messages, so the lane keeps one count, in its first port. A link has two slots and no
 // credits: a peer sends message `m + 1` only after it has read message `m`, whose slot is then free.
 // Every message fills its slot, so no flag in a slot is ever more than two messages old.
+// The call's label travels apart from the data, so that it costs no time.
 #pragma once
 
 #include "batch.cuh"
@@ -79,7 +80,7 @@ struct Lane {
     const Task& task = exchange.task;
     Patience patience;
     // In a long call, polling whole messages would take bandwidth from the other lanes.
-    while (task.stride > u64(task.lanes) * TILE && !ends_arrived()) {
+    while (task.span > u64(task.lanes) * TILE && !ends_arrived()) {
       if (warp_any(patience.exhausted(task))) return false;
     }
     for (;;) {
@@ -141,6 +142,7 @@ struct Lane {
         each_peer(true, [&](u32, End slot, Span span) { tiles[0].write_slot(slot, span); });
       }
       if (!receive(tiles)) return false;
+      if (offset + u64(task.lanes) * TILE >= task.span) admit_successor();
       if (!FOLDS<Element> || !first_hop) break;
       if constexpr (FOLDS<Element>) fold<Element>(tiles);
       if (!exchange.collects) break;
@@ -155,11 +157,13 @@ struct Lane {
     const u64 first = u64(lane) * TILE;
     u64 offset = first;
     bool running;
+    await_predecessor();
+    if (is_done_already(task)) return;
 #pragma unroll 1
     do {
       running = run_tile<Element>(offset, offset == first);
       offset += u64(task.lanes) * TILE;
-    } while (running && offset < task.stride);
+    } while (running && offset < task.span);
     if (thread == 0) store_own(home(task, lane, 0), running ? count : BROKEN);
   }
 };
@@ -173,9 +177,27 @@ DEVICE void run_exchange_lane(const Exchange& exchange, u32 lane) {
   }
 }
 
+// A thread works each port of lane 0, and counts the labels in `seen`. They lie where other links have their counters.
+DEVICE void compare_labels(const Exchange& exchange) {
+  const Task& task = exchange.task;
+  const u32 index = warp_thread();
+  const bool works = index < task.port_pitch && index / 2 != exchange.rank, sends = index % 2;
+  await_predecessor();
+  if (is_done_already(task)) return;
+  const Port port = load_own<Port>(home(task, 0, works ? index : 0));
+  const u64 place = port.seen % 2 * sizeof(Vector);
+  if (works && sends) post_note(port.post + place, port.seen, task.label);
+  warp_sync();
+  if (works) store_own(home(task, 0, index) + offsetof(Port, seen), port.seen + 1);
+  if (works && !sends) await_label(task, port.poll + place, port.seen);
+  warp_sync();
+}
+
 template <class Element>
 DEVICE void run_exchange(const Exchange& exchange) {
   const u32 lane = (block_index() * block_threads() + thread_index()) / WARP_THREADS;
+  // The last warp has no lane, unless the call needs all that it may have.
+  if (lane + 1 == grid_blocks() * block_threads() / WARP_THREADS) compare_labels(exchange);
   if (lane >= exchange.task.lanes) return;
   if (exchange.ranks == 2) run_exchange_lane<Element, 2>(exchange, lane);
   else if (exchange.ranks <= 4) run_exchange_lane<Element, 4>(exchange, lane);

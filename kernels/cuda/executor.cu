@@ -1,34 +1,38 @@
 // The GPU executor's kernels. They are instantiated by element type, and know no algorithm.
 
+#include "direct.cuh"
 #include "exchange.cuh"
+#include "gate.cuh"
 #include "interpreter.cuh"
 
 #define INTERPRETER(name, ...) \
   KERNEL(allfold_##name, Launch, launch) { interpret<__VA_ARGS__>(launch); }
 
-#define BOTH(name, ...)          \
-  INTERPRETER(name, __VA_ARGS__) \
-  KERNEL(allfold_exchange_##name, Exchanges, exchanges) { run_exchange<__VA_ARGS__>(exchanges.of_row[block_row()]); }
+#define EVERY_KIND(name, ...)                                                                                         \
+  INTERPRETER(name, __VA_ARGS__)                                                                                      \
+  KERNEL(allfold_exchange_##name, Exchanges, exchanges) { run_exchange<__VA_ARGS__>(exchanges.of_row[block_row()]); } \
+  KERNEL(allfold_direct_##name, Directs, directs) { run_direct<__VA_ARGS__>(directs.of_row[block_row()]); }
 
-BOTH(bytes, Bytes)
-BOTH(int32, Integer<u32, u32>)
-BOTH(int64, Integer<u64, u64>)
-BOTH(f16, Float<Half>)
-BOTH(f32, Float<Ieee<u32, float>>)
-BOTH(f64, Float<Ieee<u64, double>>)
-BOTH(bf16, Float<Bfloat>)
+EVERY_KIND(bytes, Bytes)
+EVERY_KIND(int32, Integer<u32, u32>)
+EVERY_KIND(int64, Integer<u64, u64>)
+EVERY_KIND(f16, Float<Half>)
+EVERY_KIND(f32, Float<Ieee<u32, float>>)
+EVERY_KIND(f64, Float<Ieee<u64, double>>)
+EVERY_KIND(bf16, Float<Bfloat>)
 
 // Widened, a tile of one-byte elements is too much for a warp's registers.
 INTERPRETER(int8, Integer<u8, u32>)
 INTERPRETER(e4m3, Float<Float8<3>>)
 INTERPRETER(e5m2, Float<Float8<2>>)
 
-// Too rare to be worth a second kernel.
+// Too rare to be worth more kernels.
 INTERPRETER(int16, Integer<u16, u32>)
 
 // Carries part of an image that is too long for one launch's arguments. Being a kernel, it is ordered
 // by the stream and kept by a graph, with no host buffer whose life we would have to track.
 KERNEL(allfold_upload, Upload, upload) {
+  await_predecessor();
   for (u32 word = thread_index(); word < upload.words; word += block_threads()) {
     store_own(upload.target + 4 * word, upload.image[word]);
   }
@@ -36,5 +40,11 @@ KERNEL(allfold_upload, Upload, upload) {
 
 // Stores a word at an address in the way that slots are written, to test a link.
 KERNEL(allfold_probe, Vector, word_and_address) {
+  await_predecessor();
   store_slot(thread_index() == 0, word_and_address.high, {word_and_address.low, 0});
+}
+
+KERNEL(allfold_gate, Gate, gate) {
+  await_predecessor();
+  if (thread_index() == 0) arrive(gate);
 }

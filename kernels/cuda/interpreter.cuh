@@ -73,7 +73,7 @@ DEVICE bool run_tile(const Task& task, const Team& team, const u32* plan, u64 of
     team.each(stage.operands(), [&](u32 index) {
       const Operand operand = stage.operand(index);
       if (operand.is_link()) {
-        stopped |= !acquire_slot<Wire>(team.ports[operand.index()], task, ends[index]);
+        stopped |= !acquire_slot<Wire>(team.ports[operand.index()], task, offset, ends[index]);
       } else {
         const u64 buffer = operand.place() == Place::Input ? task.input : task.output;
         ends[index] = {buffer + operand.index() * task.stride + offset, 0};
@@ -95,7 +95,7 @@ DEVICE bool run_tiles(const Task& task, const Team& team, const u32* plan, u32 l
   do {
     if (!run_tile<Element, Wire>(task, team, plan, offset)) return false;
     offset += u64(task.lanes) * task.tile;
-  } while (offset < task.stride);
+  } while (offset < task.span);
   return true;
 }
 
@@ -118,6 +118,7 @@ DEVICE void run_lane(const Task& task, const Team& team, const u32* plan, u32 la
 
 template <class Element>
 DEVICE void interpret(const Launch& launch) {
+  await_predecessor();
   u32* const image = reinterpret_cast<u32*>(block_memory());
 #pragma unroll 1
   for (u32 word = thread_index(); word < launch.words; word += block_threads()) {
@@ -136,7 +137,7 @@ DEVICE void interpret(const Launch& launch) {
   for (u32 index = 0; index < launch.tasks; index++) {
     const Task& task = reinterpret_cast<const Task*>(image)[index];
     const u32 lane = team_index - task.first_team;
-    if (lane >= task.lanes) continue;
+    if (lane >= task.lanes || is_done_already(task)) continue;
     // The task before must be done with the team's ports.
     if (has_run) team.sync_any(false);
     run_lane<Element>(task, team, image + task.plan, lane);

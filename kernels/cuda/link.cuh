@@ -2,9 +2,10 @@
 //
 // The receiver returns a credit, the count of slots that it has read, to the sender's memory. So both
 // ends only ever poll their own memory. In a stage, one thread of the team works each port.
+// The first line of a slot is for a label, which the messages of a call's first tile have.
 #pragma once
 
-#include "protocols.cuh"
+#include "note.cuh"
 
 // The counts of a lane's ports live in device memory between launches, because a graph freezes arguments.
 // An aborted lane marks them broken, so that no later call passes its data off as the missing message.
@@ -12,20 +13,12 @@ DEVICE u64 home(const Task& task, u32 lane, u32 port) {
   return task.ports + (lane * task.port_pitch + port) * sizeof(Port);
 }
 
-// Counts the turns of a wait, and looks at the abort word now and then: it lies in host memory. The word after
-// it tells the host that a call was given up, so that its peers are not left waiting.
-struct Patience {
-  u32 turns = 0;
-  DEVICE bool exhausted(const Task& task) {
-    if (++turns % 1024 != 0 || load_acquire(task.abort) == 0) return false;
-    store_relaxed(task.abort + sizeof(u64), 1);
-    return true;
-  }
-};
+// Whether the launch before has done the task's work with no copy.
+DEVICE bool is_done_already(const Task& task) { return task.verdict != 0 && load_own<u64>(task.verdict) != 0; }
 
-// Takes the port's next slot, and gives its address and flag. Returns false if the wait was aborted.
+// Takes the port's next slot for the tile at `offset`, and gives its address and flag. Returns false if aborted.
 template <class Wire>
-DEVICE bool acquire_slot(Port& port, const Task& task, End& end) {
+DEVICE bool acquire_slot(Port& port, const Task& task, u64 offset, End& end) {
   const u64 count = port.count;
   const bool sends = port.sends;
   // LL flags have 32 bits, and short messages leave old flags behind. Each slot is therefore rewritten
@@ -38,16 +31,19 @@ DEVICE bool acquire_slot(Port& port, const Task& task, End& end) {
       if (patience.exhausted(task)) return false;
     }
   }
-  end = {port.slots + (u32(count) & (task.slots - 1)) * task.slot_bytes, count + 1};
+  const u64 slot = port.slots + (u32(count) & (task.slots - 1)) * task.slot_bytes;
+  end = {slot + LINE_BYTES, count + 1};
   port.count = count + 1;
   if (sends && rewritten) {
 #pragma unroll 1
     for (u32 at = 0; at < task.slot_bytes; at += sizeof(Vector)) {
-      store_slot(true, end.address + at, {count << 32, count << 32});
+      store_slot(true, slot + at, {count << 32, count << 32});
     }
     store_release(port.post, count + 1);
   }
-  return true;
+  if (offset != 0 || task.label == 0) return true;
+  if (sends) post_note(slot, count, task.label);
+  return sends || await_label(task, slot, count);
 }
 
 // Called after the team's barrier, which follows every access to the slot. The tile starts at `offset`.
@@ -58,8 +54,8 @@ DEVICE void release_slot(const Port& port, u64 flag, const Task& task, u64 offse
     store_relaxed(port.post, flag);
   } else if (!Wire::FLAGGED) {
     // No chunk is longer than the first.
-    const u64 left = task.stride - offset, length = port.post + sizeof(u64) * (1 + (u32(flag - 1) & (task.slots - 1)));
-    if (port.sends == SENDS_TO_PUMP) store_relaxed(length, left < task.tile ? left : task.tile);
+    const u64 left = task.span - offset, length = port.post + sizeof(u64) * (1 + (u32(flag - 1) & (task.slots - 1)));
+    if (port.sends == SENDS_TO_PUMP) store_relaxed(length, LINE_BYTES + (left < task.tile ? left : task.tile));
     store_release(port.post, flag);
   }
 }

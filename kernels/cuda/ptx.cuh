@@ -44,10 +44,17 @@ DEVICE bool barrier_any(u32 barrier, u32 threads, bool vote) {
   return result;
 }
 
+// From Hopper on a kernel may start while the one before it on the stream still runs. It must await that one before it
+// touches memory. The build takes the marks away for those GPUs.
+DEVICE void await_predecessor() { asm volatile("// sm_90: griddepcontrol.wait;" ::: "memory"); }
+// Only for a block whose peers are all running, since the next kernel may take the multiprocessors that they need.
+DEVICE void admit_successor() { asm volatile("// sm_90: griddepcontrol.launch_dependents;"); }
+
 // The forms of the accesses in access.cuh.
 
 #define LOAD_WORD(instruction, address, value) asm volatile(instruction " %0, [%1];" : "=l"(value) : "l"(address) : "memory")
 #define STORE_WORD(instruction, address, value) asm volatile(instruction " [%0], %1;" ::"l"(address), "l"(value) : "memory")
+#define FENCE(instruction) asm volatile(instruction ";" ::: "memory")
 #define WHEN_WANTED(instruction) "{ .reg .pred wanted; setp.ne.u32 wanted, %3, 0; @wanted " instruction "; }"
 #define LOAD_IF(instruction, wanted, address, value) \
   asm volatile(WHEN_WANTED(instruction " {%0, %1}, [%2]") : "+l"(value.low), "+l"(value.high) : "l"(address), "r"(u32(wanted)))

@@ -16,9 +16,11 @@ struct alignas(16) Vector {
 constexpr u32 WARP_THREADS = 32;
 constexpr u32 BLOCK_THREADS = 512;
 constexpr u32 UNIT_BYTES = 1024;
+constexpr u32 LINE_BYTES = 128;
 constexpr u32 INLINE_WORDS = 252;
 constexpr u32 UPLOAD_WORDS = 1020;
 constexpr u32 EXCHANGE_RANKS = 8;
+constexpr u32 OFFSET_BITS = 40;
 constexpr u64 BROKEN = ~0ull;
 constexpr u64 SENDS_TO_PUMP = 2;
 
@@ -27,6 +29,11 @@ enum class Operator : u8 { Sum, Product, Min, Max };
 enum class Scaling : u8 { None, Average, Immediate, Indirect };
 enum class Action : u32 { Copy, Fold, Finish };
 enum class Place : u32 { Input, Output, Link, Partial };
+enum Phase : u8 { ANNOUNCES = 1, MOVES = 2, CLOSES = 4 };
+
+// The offsets of the words of the abort page, and of a rank's line of the gates.
+constexpr u64 RAISED = 0, GAVE_UP = 8, MET_ANOTHER_CALL = 16;
+constexpr u64 IS_OPEN = 0, REACHED = 8, AWAITED = 16;
 
 struct alignas(16) Port {
   u64 count, seen;
@@ -40,8 +47,8 @@ struct alignas(16) End {
 
 struct Task {
   u64 input, output;
-  u64 stride, limit, plain;
-  u64 ports, scalar, abort;
+  u64 stride, span, limit, plain;
+  u64 ports, scalar, abort, label, verdict;
   u32 tile, slot_bytes;
   u16 first_team, lanes, port_pitch, port_count, plan;
   Protocol protocol;
@@ -59,11 +66,30 @@ struct Launch {
 
 struct Exchange {
   Task task;
-  u8 rank, ranks, deals, collects, unused[4];
+  u8 rank, ranks, deals, collects, phases, unused[3];
 };
 
 struct Exchanges {
   Exchange of_row[EXCHANGE_RANKS];
+};
+
+struct Offer {
+  u64 word, base, pitch;
+};
+
+struct Direct {
+  Exchange exchange;
+  Offer input, output;
+};
+
+struct Directs {
+  Direct of_row[EXCHANGE_RANKS];
+};
+
+struct Gate {
+  u64 lines, abort;
+  u32 rank, ranks;
+  u64 steps;
 };
 
 struct Upload {
@@ -71,5 +97,5 @@ struct Upload {
   u32 image[UPLOAD_WORDS];
 };
 
-static_assert(sizeof(Port) == 48 && sizeof(Task) == 88 && sizeof(Exchange) == 96);
+static_assert(sizeof(Port) == 48 && sizeof(Task) == 112 && sizeof(Exchange) == 120 && sizeof(Direct) == 168);
 static_assert(sizeof(Launch) == 1024 && sizeof(Upload) == 4096);

@@ -6,6 +6,8 @@ pub const WARP_THREADS: usize = 32;
 pub const BLOCK_THREADS: usize = 512;
 /// The bytes of slot that a warp moves at once. Slots are a whole number of units.
 pub const UNIT_BYTES: usize = 1024;
+/// A line of the GPU's cache. A counter, a label and a gate each have one to themselves.
+pub const LINE_BYTES: usize = 128;
 /// Words of image that fit in a launch's arguments.
 pub const INLINE_WORDS: usize = 252;
 /// Words of image that one launch of the upload kernel carries.
@@ -99,6 +101,8 @@ pub struct Task {
     pub output: u64,
     /// Bytes from one chunk to the next.
     pub stride: u64,
+    /// The bytes of each chunk that the task covers.
+    pub span: u64,
     /// Bytes in all chunks together.
     pub limit: u64,
     /// A tile that ends within this many bytes of a chunk is whole, aligned vectors that no scalar multiplies.
@@ -106,8 +110,12 @@ pub struct Task {
     /// The address of the plan's first port on lane 0.
     pub ports: u64,
     pub scalar: u64,
-    /// The address of a word that is not zero once waits must end.
+    /// The address of three words: waits must end, a wait was given up, and data of another call has come.
     pub abort: u64,
+    /// A [`Label`](crate::Label), or 0 if the task goes on with a call that another has begun.
+    pub label: u64,
+    /// 0, or the address of a word in which a [`Direct`] task says that it has done the call. Others are then skipped.
+    pub verdict: u64,
     /// Bytes of each chunk in one tile.
     pub tile: u32,
     pub slot_bytes: u32,
@@ -153,11 +161,58 @@ pub struct Exchange {
     pub ranks: u8,
     pub deals: u8,
     pub collects: u8,
-    pub unused: [u8; 4],
+    /// In a [`Direct`] task, the [`PHASES`] that the launch runs.
+    pub phases: u8,
+    pub unused: [u8; 3],
 }
 
-/// The argument of an exchange kernel: a task for each row of the grid.
-pub type Exchanges = [Exchange; EXCHANGE_RANKS];
+/// A direct task announces its buffers, moves the data, and waits until its peers have too.
+pub const PHASES: [u8; 3] = [1, 2, 4];
+
+/// The low bits of an offer's word.
+pub const OFFSET_BITS: u32 = 40;
+
+/// Where a buffer lies, for the other ranks.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Offer {
+    /// The number of the window above the offset in this rank's part of it, or 0 if the buffer cannot serve.
+    pub word: u64,
+    /// Where this rank has mapped the part of rank 0.
+    pub base: u64,
+    /// Bytes from one rank's part to the next.
+    pub pitch: u64,
+}
+
+impl Offer {
+    /// For an output that no peer writes.
+    pub const PRIVATE: Self = Self { word: 1, base: 0, pitch: 0 };
+}
+
+/// An exchange that reads and writes the peers' buffers, with a block for each lane.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Direct {
+    pub exchange: Exchange,
+    pub input: Offer,
+    pub output: Offer,
+}
+
+/// The argument of the gate kernel.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Gate {
+    /// Each rank's line starts with a word that is not zero while its gate is open.
+    pub lines: u64,
+    pub abort: u64,
+    pub rank: u32,
+    pub ranks: u32,
+    /// The gates that the rank counts as reached. It waits at the first of them.
+    pub steps: u64,
+}
+
+/// The argument of an exchange kernel or a direct one: a task for each row of the grid.
+pub type Rows<T> = [T; EXCHANGE_RANKS];
 
 /// The argument of the upload kernel.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -170,8 +225,9 @@ pub struct Upload {
 
 const _: () = assert!(
     size_of::<Port>() == 48
-        && size_of::<Task>() == 88
-        && size_of::<Exchange>() == 96
+        && size_of::<Task>() == 112
+        && size_of::<Exchange>() == 120
+        && size_of::<Direct>() == 168
         && size_of::<Launch>() == 1024
         && size_of::<Upload>() == 4096
 );

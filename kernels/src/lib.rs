@@ -1,7 +1,9 @@
 //! The compiled kernels, and the structures that they share with the host.
 
+mod label;
 mod layout;
 
+pub use label::Label;
 pub use layout::*;
 
 #[repr(C, align(16))]

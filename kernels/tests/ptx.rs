@@ -39,7 +39,7 @@ fn what_crosses_ranks_is_system_scope_and_no_load_is_non_coherent() {
 fn every_kernel_has_the_accesses_that_its_protocols_need() {
     let (acquire, release) = ("ld.acquire.sys.global.u64", "st.release.sys.global.u64");
     let (load, store) = ("ld.relaxed.sys.global.v2.u64", "st.relaxed.sys.global.v2.u64");
-    let word = "st.relaxed.sys.global.u64";
+    let (look, word) = ("ld.relaxed.sys.global.u64", "st.relaxed.sys.global.u64");
     let kernels: Vec<_> = PTX.split(".entry allfold_").skip(1).collect();
     assert!(kernels.len() > 2, "the build has no kernels: run ci/setup");
     for kernel in kernels {
@@ -47,9 +47,12 @@ fn every_kernel_has_the_accesses_that_its_protocols_need() {
         let needed: &[_] = match name {
             "upload" => &[],
             "probe" => &[store],
-            _ if name.starts_with("exchange_") => &[acquire, load, word, store],
-            _ => &[acquire, load, word, store, release],
+            "gate" => &[acquire, look, word, release, "fence.sc.sys"],
+            _ if name.starts_with("direct_") => &[acquire, look, word, store, release],
+            _ if name.starts_with("exchange_") => &[acquire, load, look, word, store],
+            _ => &[acquire, load, look, word, store, release],
         };
+        assert!(kernel.contains("griddepcontrol.wait"), "{name} could overtake the kernel before it");
         let marked = instructions(kernel).into_iter().filter(|&(_, marked)| marked).map(|(name, _)| name);
         assert_eq!(marked.collect::<BTreeSet<_>>(), needed.iter().copied().collect(), "in {name}");
     }

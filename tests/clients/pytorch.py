@@ -44,10 +44,8 @@ def sharded(model):
     return fully_shard(model)
 
 
-def run_rank(rank, ranks, folder):
-    torch.cuda.set_device(rank % torch.cuda.device_count())
+def compare_with_one_process(rank, ranks):
     expected = train(new_model(0))
-    dist.init_process_group("nccl", init_method=f"file://{folder}/store", rank=rank, world_size=ranks)
     ways = {
         # The ranks start apart, so DDP's broadcast matters too.
         "DDP": lambda: DistributedDataParallel(new_model(rank)),
@@ -61,6 +59,12 @@ def run_rank(rank, ranks, folder):
             print(f"{name}, {ranks} processes: within {(outputs - expected).abs().max():.1e} of one process")
     alone = train(new_model(0), rank, ranks)
     assert (alone - expected).abs().max() > 1e-2, "the comparison must notice gradients that were not shared"
+
+
+def run_rank(rank, ranks, folder):
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+    dist.init_process_group("nccl", init_method=f"file://{folder}/store", rank=rank, world_size=ranks)
+    compare_with_one_process(rank, ranks)
     dist.destroy_process_group()
 
 

@@ -6,10 +6,10 @@ use emulator::{Link, Machine};
 use crate::cluster::{PORTS, Wiring};
 use crate::scenario::{Network, On, REPRODUCIBLE, Scenario, Start, Variable, one_thread, processes, threads};
 use crate::world::World;
-use crate::{bad_input, faults, groups, life_cycle, links, mix, network, order, properties, safe};
+use crate::{bad_input, faults, groups, life_cycle, links, mix, network, order, properties, safe, windows};
 
 pub const SHARED_MEMORY: Variable = ("NCCL_P2P_DISABLE", "1");
-const ONE_GPU: Variable = ("CUDA_VISIBLE_DEVICES", "0");
+pub const ONE_GPU: Variable = ("CUDA_VISIBLE_DEVICES", "0");
 const PROTOCOLS: [Variable; 3] = [("NCCL_PROTO", "LL"), ("NCCL_PROTO", "LL128"), ("NCCL_PROTO", "Simple")];
 
 /// Three hosts of three, one and two ranks, in no order.
@@ -79,6 +79,14 @@ pub fn all() -> Vec<Scenario> {
     all.add("links", processes(3), links::are_as_the_machine_allows);
     all.on = On::Emulated("sixteen", Machine::new(16, |_, _| Link::NvLink));
     all.add("mix", one_thread(16), mix::run);
+
+    let mut time_sliced = Machine::new(1, |_, _| Link::NvLink);
+    (time_sliced.mps, time_sliced.multiprocessors) = (false, 12);
+    for on in [On::Gpu, On::Emulated("time_sliced", time_sliced)] {
+        all.on = on;
+        all.for_turns();
+    }
+    all.for_faults_in_turns();
 
     let kills_unmarked =
         |it: &Scenario| matches!(it.on, On::Gpu) && it.with_kills && !it.title.starts_with("fault_");
@@ -222,6 +230,7 @@ impl Catalogue {
     }
 
     fn for_gpus(&mut self) {
+        self.for_windows();
         for protocol in PROTOCOLS {
             for variables in [&[protocol][..], &[protocol, SHARED_MEMORY]] {
                 self.add("every_algorithm", processes(3), properties::every_algorithm).with(variables);
@@ -258,6 +267,19 @@ impl Catalogue {
         self.add("graph_of_groups", one_thread(4), order::graph_of_groups).with(&[ONE_GPU]);
         self.add("current_device_is_kept", processes(2), order::current_device_is_kept);
         self.add("stream_of_another_device", one_thread(2), bad_input::stream_of_another_device).gpus = 2;
+    }
+
+    /// ci/gpu-suite runs these without MPS.
+    fn for_turns(&mut self) {
+        // Emulation is slow with so many launches.
+        let calls = if matches!(self.on, On::Gpu) {
+            self.add("turns_every_call", processes(3), properties::every_call).with(&[ONE_GPU]);
+            "2000"
+        } else {
+            "1"
+        };
+        self.add("turns_mix", processes(2), mix::run).with(&[ONE_GPU, ("ALLFOLD_TEST_CALLS", calls)]);
+        self.on_windows("turns_windows", processes(3), windows::serve_every_exchange).with(&[ONE_GPU]);
     }
 
     /// A rank on each GPU of an emulated machine, started in every way.

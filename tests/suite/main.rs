@@ -19,6 +19,7 @@ mod safe;
 mod scenario;
 mod staged;
 mod ways;
+mod windows;
 mod world;
 
 use allfold_cuda::Device;

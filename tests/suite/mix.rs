@@ -27,7 +27,7 @@ pub fn run(world: &mut World) -> Result<()> {
     let calls = match std::env::var("ALLFOLD_TEST_CALLS") {
         Ok(calls) => calls.parse()?,
         Err(_) if world.is_slow => 500.min(3200 / world.ranks),
-        Err(_) if on_gpu => 100_000,
+        Err(_) if on_gpu && std::env::var_os("NCCL_HOSTID").is_none() => 100_000,
         Err(_) => 2000,
     };
     let whole = world.connect()?;

@@ -101,7 +101,10 @@ impl Share {
         let mut guard = || match random.u8(..4) {
             // The buffer touches the allocation's edge, where a memory checker sees stray reads too.
             0 => 0,
-            1 => 256 + case.data_type.size() * random.usize(1..16),
+            // A single buffer that is not aligned would keep most calls from using their windows.
+            1 if member.pool.is_none() || random.u8(..16) == 0 => {
+                256 + case.data_type.size() * random.usize(1..16)
+            }
             _ => 256,
         };
         let guards = [[guard(), guard()], [guard(), guard()]];
@@ -116,7 +119,7 @@ impl Share {
             None => vec![vec![GUARD; input.end + guards[0][1]], vec![GUARD; output.end + guards[1][1]]],
         };
         images[0][input.clone()].copy_from_slice(&data);
-        let region = |before: Vec<u8>| Ok(Region { buffer: site.allocate(before.len())?, before });
+        let region = |before: Vec<u8>| Ok(Region { buffer: member.allocate(before.len())?, before });
         let regions = images.into_iter().map(region).collect::<Result<_>>()?;
 
         let scalar =

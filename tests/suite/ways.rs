@@ -69,7 +69,7 @@ fn config(selection: &CStr, most_blocks: c_int, is_binding: bool) -> Config {
 
 /// Gives the call's result. If that is success and nothing has failed since, the sum is checked.
 fn sum(member: &Member, ranks: usize, count: usize, config: Config) -> Result<c_int> {
-    let (&Member { comm, rank, ref site }, bytes) = (member, 4 * count);
+    let (&Member { comm, rank, ref site, .. }, bytes) = (member, 4 * count);
     let values =
         |factor: usize| (0..count).flat_map(|at| ((at * factor) as i32).to_ne_bytes()).collect::<Vec<_>>();
     let buffer = site.allocate(bytes)?;
@@ -121,7 +121,7 @@ fn call_config(world: &mut World) -> Result<()> {
 }
 
 /// Rank 0's second call cannot be launched before rank 1 has made its first.
-fn records_its_event(world: &mut World, Member { comm, rank, site }: &Member) -> Result<()> {
+fn records_its_event(world: &mut World, Member { comm, rank, site, .. }: &Member) -> Result<()> {
     let Some(context) = site.context() else { return Ok(()) };
     let (event, buffer) = (Event::new(context)?, site.allocate(4)?);
     let (data, config) = (buffer.at(0).cast(), Config { event: event.as_raw(), ..config(c"", UNSET, true) });

@@ -7,11 +7,12 @@ use std::rc::Rc;
 use allfold::{Collective, DataType};
 use allfold_cuda::Graph;
 use allfold_harness::ranks::Worker;
-use allfold_harness::{Case, Endpoint, Library, Operation, Operator, Site};
+use allfold_harness::{Buffer, Case, Endpoint, Library, Operation, Operator, Site};
 use anyhow::{Context, Result};
 use nccl::{Comm, Id};
 
 use crate::staged::Staged;
+use crate::windows::Pool;
 
 pub const LIBRARY: Library = Library::ALLFOLD;
 
@@ -103,9 +104,15 @@ pub struct Member {
     pub comm: Comm,
     pub rank: usize,
     pub site: Rc<Site>,
+    /// Where its buffers come from, if not from the site.
+    pub pool: Option<Rc<Pool>>,
 }
 
 impl Member {
+    pub fn allocate(&self, bytes: usize) -> Result<Buffer> {
+        self.pool.as_ref().map_or_else(|| self.site.allocate(bytes), |pool| Ok(pool.take(bytes)))
+    }
+
     pub fn endpoint(&self) -> Endpoint {
         Endpoint { comm: self.comm, rank: self.rank, stream: self.site.stream() }
     }
@@ -200,7 +207,7 @@ impl World {
             LIBRARY.abort_on_failure(comm);
             ok!(ncclCommCount(comm, &raw mut ranks));
             ok!(ncclCommUserRank(comm, &raw mut rank));
-            members.push(Member { comm, rank: rank as usize, site: site.clone() });
+            members.push(Member { comm, rank: rank as usize, site: site.clone(), pool: None });
         }
         Ok(Team { ranks: ranks as usize, rank_order: self.rank_order, members })
     }

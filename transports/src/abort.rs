@@ -1,33 +1,42 @@
 //! The word that ends a rank's waits.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 
 use allfold_cuda::Context;
 use memmap2::{MmapOptions, MmapRaw};
 
-use crate::Error;
 use crate::shm::HostView;
+use crate::{Error, Gate};
 
 /// It has a page of host memory to itself, so that kernels can read it and raising it is a plain
-/// store, which nothing in the driver can hold up. An executor that gives up a wait sets the next word.
+/// store, which nothing in the driver can hold up. In the next two words an executor says that it has given up a wait,
+/// and that data of another call has come.
 #[derive(Clone, Debug)]
 pub struct AbortWord {
     page: Arc<MmapRaw>,
+    gate: Arc<Mutex<Option<Gate>>>,
 }
 
 impl AbortWord {
     pub fn new() -> std::io::Result<Self> {
-        Ok(Self { page: Arc::new(MmapOptions::new().len(size_of::<[u64; 2]>()).map_anon()?.into()) })
+        let page = Arc::new(MmapOptions::new().len(size_of::<[u64; 3]>()).map_anon()?.into());
+        Ok(Self { page, gate: Arc::default() })
     }
 
-    fn words(&self) -> &[AtomicU64; 2] {
+    fn words(&self) -> &[AtomicU64; 3] {
         // SAFETY: the page is aligned, lives as long as `self`, and is only accessed atomically.
         unsafe { &*self.page.as_ptr().cast() }
     }
 
     pub fn raise(&self) {
-        self.words()[0].store(1, Ordering::Release);
+        self.words()[0].store(1, Ordering::SeqCst);
+        self.gate.lock().expect("nothing panics under this lock").iter().for_each(Gate::open);
+    }
+
+    /// Makes a raise open the rank's gate.
+    pub fn guard(&self, gate: Gate) {
+        *self.gate.lock().expect("nothing panics under this lock") = Some(gate);
     }
 
     pub fn is_raised(&self) -> bool {
@@ -41,6 +50,10 @@ impl AbortWord {
 
     pub fn has_interrupted(&self) -> bool {
         self.words()[1].load(Ordering::Acquire) != 0
+    }
+
+    pub fn has_met_another_call(&self) -> bool {
+        self.words()[2].load(Ordering::Acquire) != 0
     }
 
     /// The word as a context's kernels see it.

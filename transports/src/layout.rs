@@ -1,9 +1,7 @@
 //! Where things lie in an inbox, and the ports that follow from that.
 
+pub(crate) use allfold_kernels::LINE_BYTES as LINE;
 use allfold_kernels::{Port, Protocol, SENDS_TO_PUMP, UNIT_BYTES};
-
-/// Each counter has a cache line to itself.
-pub(crate) const LINE: usize = 128;
 
 /// Counts have 64 bits and never wrap, but LL's flags hold only the low 32. Counts start just below that wrap,
 /// so that every run crosses it early. The gap lets each slot be written once before it.
@@ -17,6 +15,8 @@ pub enum Traffic {
     Collective,
     /// Plans that run as exchanges. Their links have no credits.
     Exchange,
+    /// Exchanges on windows. Their links have no slots, and carry only notes.
+    Direct,
     /// Sends and receives, which need no order against collectives.
     PointToPoint,
     /// Collectives along rings, trees and rails that span hosts. These use few pairs, so their links can be large.
@@ -42,7 +42,7 @@ pub struct Queues {
     pub lanes: usize,
     /// A power of two.
     pub slots: usize,
-    /// A whole number of units.
+    /// A whole number of units. A layout adds the room for a label.
     pub slot_bytes: usize,
 }
 
@@ -109,16 +109,21 @@ impl Layout {
     pub fn new(ranks: usize, queues: impl Fn(Traffic, Protocol) -> Queues) -> Self {
         // The first line is for the probe.
         let (mut channels, mut offset, mut first_port) = (Vec::new(), LINE, 0);
-        for traffic in [Traffic::Collective, Traffic::Exchange, Traffic::PointToPoint, Traffic::Wide] {
+        for traffic in
+            [Traffic::Collective, Traffic::Exchange, Traffic::Direct, Traffic::PointToPoint, Traffic::Wide]
+        {
             for protocol in Protocol::ALL {
-                let queues = queues(traffic, protocol);
+                let label_bytes =
+                    if matches!(traffic, Traffic::Exchange | Traffic::Direct) { 0 } else { LINE };
+                let mut queues = queues(traffic, protocol);
+                queues.slot_bytes += label_bytes;
                 channels.push(Channel {
                     traffic,
                     protocol,
                     queues,
                     first_port,
                     port_pitch: 2 * ranks,
-                    label_bytes: 0,
+                    label_bytes,
                     offset,
                 });
                 offset += queues.lanes * queues.lane_bytes();
@@ -126,12 +131,6 @@ impl Layout {
             }
         }
         Self { channels, inbox_bytes: offset.next_multiple_of(LARGEST_PAGE) }
-    }
-
-    /// For host ranks, whose slots start with a label. The slots must have a unit to spare.
-    pub fn labelled(mut self) -> Self {
-        self.channels.iter_mut().for_each(|channel| channel.label_bytes = LINE);
-        self
     }
 
     /// The layout of a pair with no wide links.

@@ -7,6 +7,7 @@
 //! hosts at once ([`net`]).
 
 mod abort;
+mod gates;
 mod layout;
 pub mod net;
 pub mod p2p;
@@ -14,6 +15,7 @@ pub mod probe;
 pub mod shm;
 
 pub use abort::AbortWord;
+pub use gates::Gate;
 pub use layout::{Channel, Direction, Layout, Queues, Route, Traffic, port_index};
 
 /// Why memory for links could not be set up.

@@ -14,8 +14,12 @@ use crate::{Error, Layout, Route};
 
 /// Makes the file, filled with zeros.
 pub fn create(layout: &Layout, ranks: usize) -> std::io::Result<OwnedFd> {
+    file(ranks * layout.rank_bytes(ranks))
+}
+
+pub(crate) fn file(bytes: usize) -> std::io::Result<OwnedFd> {
     let file = memfd_create("allfold", MemfdFlags::CLOEXEC)?;
-    ftruncate(&file, (ranks * layout.rank_bytes(ranks)) as u64)?;
+    ftruncate(&file, bytes as u64)?;
     Ok(file)
 }
 

@@ -1,7 +1,7 @@
 //! What the ranks tell each other at init, and what they all conclude from it.
 //! Every rank must select alike, so nothing else may enter the choice of an algorithm.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use allfold_cuda::Context;
 use serde::{Deserialize, Serialize};
@@ -18,6 +18,8 @@ pub struct Profile {
     version: String,
     /// Equal for ranks that can pass descriptors to each other.
     scope: u64,
+    /// Its process, if that takes turns with others on its GPU.
+    pub time_sliced: Option<u32>,
     pub gpu: Option<Gpu>,
     pub settings: Settings,
 }
@@ -30,7 +32,7 @@ pub struct Gpu {
 
 impl Profile {
     pub fn new(scope: u64, gpu: Option<Gpu>, settings: Settings) -> Self {
-        Self { version: env!("CARGO_PKG_VERSION").into(), scope, gpu, settings }
+        Self { version: env!("CARGO_PKG_VERSION").into(), scope, time_sliced: None, gpu, settings }
     }
 }
 
@@ -62,6 +64,8 @@ pub struct Agreement {
     pub host_ranks: usize,
     /// The most ranks on one GPU.
     pub sharers: usize,
+    /// Whether the ranks are a process each on one host, and some of them take turns on a GPU.
+    pub take_turns: bool,
     /// The most blocks in one rank's kernel.
     pub ctas: usize,
     /// The most bytes of slots in one channel to one peer.
@@ -73,8 +77,9 @@ impl Agreement {
         let first = &profiles[0];
         let link_bytes = profiles.iter().flat_map(|it| it.settings.link_bytes).fold(usize::MAX, usize::min);
         let hosts = hosts(profiles).into_iter().fold(0, usize::max) + 1;
+        let ranks = profiles.len();
         let mut agreement =
-            Self { ranks: profiles.len(), hosts, host_ranks: 0, sharers: 0, ctas: usize::MAX, link_bytes };
+            Self { ranks, hosts, host_ranks: 0, sharers: 0, take_turns: false, ctas: usize::MAX, link_bytes };
         for (rank, Profile { version, gpu, settings, .. }) in profiles.iter().enumerate() {
             let expected = &first.version;
             ensure!(
@@ -117,6 +122,8 @@ impl Agreement {
         if agreement.host_ranks == agreement.ranks {
             agreement.ctas = 1;
         }
+        let time_sliced: HashSet<_> = profiles.iter().flat_map(|profile| profile.time_sliced).collect();
+        agreement.take_turns = hosts == 1 && agreement.sharers > 1 && time_sliced.len() == ranks;
         Ok(agreement)
     }
 }

@@ -105,6 +105,10 @@ impl health::Engine for Brake {
         self.cause.get().filter(|_| self.word.has_interrupted()).map(Error::to_string)
     }
 
+    fn has_met_another_call(&self) -> bool {
+        self.word.has_met_another_call()
+    }
+
     fn fail(&self, fault: &Fault, record: Option<io::Result<PathBuf>>) {
         if self.cause.set(fault.into()).is_ok() {
             let record = match record {

@@ -6,6 +6,7 @@ use std::ptr::{null, null_mut};
 use allfold_control::health::Queue;
 use allfold_cuda::{Context, Stream};
 use allfold_exec::{Arithmetic, DataType, Reduction};
+use allfold_kernels::Label;
 use allfold_plan::Collective;
 use allfold_transports::Direction;
 
@@ -52,8 +53,8 @@ pub(crate) struct Work {
     /// The id of the capture that the stream is part of.
     pub capture: Option<u64>,
     pub signature: u64,
-    /// From the journal: the same on all ranks whose calls have matched so far.
-    pub label: u64,
+    /// It comes with the work's entry in the journal.
+    pub label: Label,
 }
 
 impl Work {
@@ -67,7 +68,8 @@ impl Work {
                 Some((peer, Direction::Send)) => Queue::SendsTo(peer),
                 Some((peer, Direction::Receive)) => Queue::ReceivesFrom(peer),
             };
-            work.label = journal.add(queue, work.signature, work.capture.is_some());
+            work.label =
+                Label::new(work.signature, journal.add(queue, work.signature, work.capture.is_some()));
         }
     }
 
@@ -202,7 +204,7 @@ impl Call {
             stream,
             capture: None,
             signature,
-            label: 0,
+            label: Label::default(),
         };
         if let Some(context) = rank.context {
             let _entered = context.enter()?;

@@ -18,6 +18,7 @@ use crate::schedule::{self, Engine};
 use crate::settings::Options;
 use crate::split::Doors;
 use crate::tuning::Tuning;
+use crate::window::Windows;
 use crate::{AbortHandle, Builder, Call, Collective, Group, Location, Op, Way};
 
 /// This rank's place among the ranks that joined with one [`UniqueId`].
@@ -40,6 +41,7 @@ pub(crate) struct Rank {
     pub gpu_bytes: usize,
     pub tuning: Tuning,
     pub observers: Observers,
+    pub windows: Windows,
     pub brake: Arc<Brake>,
     pub health: Arc<Health>,
     pub waker: Waker,

@@ -8,6 +8,7 @@ use allfold_cuda::OwnedStream;
 use allfold_exec::cpu;
 use allfold_exec::gpu::{self, Events, Launch, Order};
 use allfold_plugins::Job;
+use allfold_transports::Gate;
 use allfold_transports::net::Pumps;
 
 use crate::Builder;
@@ -31,7 +32,8 @@ pub fn connect(builder: &Builder, meeting: &mut Rendezvous) -> Result<Rank> {
     let abort = &brake.word;
     let settings = Settings::from_environment()?.or(options);
     let survey = Survey::take(context)?;
-    let profile = Profile::new(meeting.scope(), context.map(Gpu::of).transpose()?, settings.clone());
+    let mut profile = Profile::new(meeting.scope(), context.map(Gpu::of).transpose()?, settings.clone());
+    profile.time_sliced = context.filter(|it| it.device().is_time_sliced()).map(|_| std::process::id());
     // The id that the ranks have joined with may be used again, so the communicator gets its own.
     let mailbox = Mailbox::open(meeting.is_networked())?;
     let card = (meeting.new_id()?, profile, Process::this(rank), mailbox.contact().clone());
@@ -76,6 +78,10 @@ pub fn connect(builder: &Builder, meeting: &mut Rendezvous) -> Result<Rank> {
     holdings.pumps =
         uplink.map(|it| it.start(&tuning.wide_peers(), abort, &health, &mut routes, meeting)).transpose()?;
     let ports = layout.ports(&routes);
+    let gates =
+        agreement.take_turns.then(|| meeting.share(&Vec::from_iter(0..ranks), || Gate::create(ranks)));
+    let gate = gates.transpose()?.flatten().map(|file| Gate::new(&file, rank)).transpose()?;
+    gate.iter().for_each(|gate| abort.guard(gate.clone()));
 
     let engine = match gpu {
         // SAFETY: the estate holds the memory of the routes.
@@ -83,7 +89,7 @@ pub fn connect(builder: &Builder, meeting: &mut Rendezvous) -> Result<Rank> {
         Some((context, stream)) => {
             let executor = holdings
                 .executor
-                .insert(gpu::Executor::new(context, rank, &ports, abort, stream)?.into())
+                .insert(gpu::Executor::new(context, rank, &ports, abort, gate.as_ref(), stream)?.into())
                 .clone();
             let events = holdings.events.insert(Events::new(context)?.into()).clone();
             _ = brake.events.set(Arc::downgrade(&events));
@@ -118,6 +124,7 @@ pub fn connect(builder: &Builder, meeting: &mut Rendezvous) -> Result<Rank> {
         gpu_bytes: holdings.gpu_bytes(),
         tuning,
         observers,
+        windows: Default::default(),
         brake: brake.clone(),
         health,
         doors: Doors::new(ids),

@@ -64,17 +64,20 @@ impl Estate {
 impl Drop for Estate {
     fn drop(&mut self) {
         let all = std::mem::take(self.0.get_mut().expect("the list is never left half changed"));
-        let (done, wait) = mpsc::channel::<()>();
-        let release = move || {
-            // A failure means that the context is broken, so that its kernels have ended.
-            all.iter()
-                .flat_map(|holdings| &holdings.events)
-                .for_each(|events| _ = events.latest.synchronize());
-            drop((all, done));
-        };
-        _ = std::thread::Builder::new().name("allfold-release".into()).spawn(|| relax_capture_mode(release));
-        _ = wait.recv_timeout(PATIENCE);
+        release(all.iter().flat_map(|holdings| holdings.events.clone()).collect(), all, true);
     }
+}
+
+/// Drops `memory` on a thread of its own, once the work of the events' ranks has ended.
+pub fn release(events: Vec<Arc<Events>>, memory: impl Send + 'static, waits: bool) {
+    let (done, wait) = mpsc::channel::<()>();
+    let release = move || {
+        // A failure means that the context is broken, so that its kernels have ended.
+        events.into_iter().for_each(|events| _ = events.latest.synchronize());
+        drop((memory, done));
+    };
+    _ = std::thread::Builder::new().name("allfold-release".into()).spawn(|| relax_capture_mode(release));
+    _ = wait.recv_timeout(if waits { PATIENCE } else { Duration::ZERO });
 }
 
 pub struct Bequest<'a>(&'a Estate, Holdings);

@@ -51,6 +51,7 @@ mod split;
 mod survey;
 mod tuning;
 mod uneven;
+mod window;
 
 pub use allfold_control::UniqueId;
 pub use allfold_exec::{DataType, Reduction};
@@ -72,6 +73,8 @@ pub use split::Split;
 pub use tuning::{Table, Way, Wish};
 #[doc(hidden)]
 pub use uneven::Uneven;
+#[doc(hidden)]
+pub use window::{Registration, Window};
 
 #[doc(hidden)]
 pub const HAS_VERBS: bool = cfg!(feature = "verbs");

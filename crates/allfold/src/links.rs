@@ -10,16 +10,18 @@ const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
 /// The slots that all ranks on a GPU use for a large call. This much stays in its second-level cache.
 const CACHED_BYTES: usize = 32 * MIB;
+/// Likewise for slots that are polled, which leave it sooner.
+const POLLED_BYTES: usize = 21 * MIB;
 
 /// The links of a communicator.
 pub fn layout(agreement: &Agreement) -> Layout {
-    let Agreement { ranks, hosts, host_ranks, sharers, ctas, link_bytes } = *agreement;
+    let Agreement { ranks, hosts, host_ranks, sharers, take_turns, ctas, link_bytes } = *agreement;
     let peers = (ranks - 1).max(1);
-    let is_labelled = host_ranks == ranks;
-    let layout = Layout::new(ranks, |traffic, protocol| {
+    Layout::new(ranks, |traffic, protocol| {
         // The CPU executor and the pumps speak Simple only.
         if ((host_ranks > 0 || hosts > 1) && protocol != Protocol::Simple)
             || (hosts == 1 && traffic == Traffic::Wide)
+            || (traffic == Traffic::Direct && !(has_exchanges(agreement) && protocol == Protocol::Simple))
         {
             return Queues::default();
         }
@@ -27,14 +29,14 @@ pub fn layout(agreement: &Agreement) -> Layout {
             let units = (bytes.min(link_bytes) / (lanes * slots * UNIT_BYTES)).clamp(1, 256);
             // Warps take four units at a time.
             let units = if units > 4 { units / 4 * 4 } else { units };
-            Queues { lanes, slots, slot_bytes: (units + usize::from(is_labelled)) * UNIT_BYTES }
+            Queues { lanes, slots, slot_bytes: units * UNIT_BYTES }
         };
         // A send to every peer, a receive from every peer and a local copy fit in one launch.
         let transfer_lanes = (ctas * TEAMS_PER_BLOCK / (2 * peers + 1)).clamp(1, ctas);
         if hosts > 1 {
             // A network needs large messages, so lanes give way before slots do.
             let (lanes, rank_bytes, pairs) = match traffic {
-                Traffic::Exchange => return Queues::default(),
+                Traffic::Exchange | Traffic::Direct => return Queues::default(),
                 // The ranks of its host and of its rail.
                 Traffic::Wide => {
                     (ctas, if host_ranks == ranks { 16 } else { 64 } * MIB, ranks / hosts + hosts - 2)
@@ -53,6 +55,9 @@ pub fn layout(agreement: &Agreement) -> Layout {
         let in_cache = |rank_bytes: usize| rank_bytes.min(CACHED_BYTES / sharers);
         let (slots, rank_bytes) = match (traffic, protocol) {
             (Traffic::Exchange, _) => return exchange_queues(agreement, protocol),
+            (Traffic::Direct, _) => return Queues { lanes: ctas, ..Queues::default() },
+            // Each round of tiles costs a turn of every rank.
+            (Traffic::Collective, Protocol::Simple) if take_turns => (2, 32 * MIB),
             (Traffic::Collective | Traffic::Wide, Protocol::Ll) => (8, 4 * MIB),
             (Traffic::Collective | Traffic::Wide, Protocol::Ll128) => (2, in_cache(8 * MIB)),
             (Traffic::PointToPoint, Protocol::Ll) => (4, MIB),
@@ -61,8 +66,7 @@ pub fn layout(agreement: &Agreement) -> Layout {
         };
         let lanes = if traffic == Traffic::PointToPoint { transfer_lanes } else { ctas };
         queues(lanes, slots, rank_bytes / peers)
-    });
-    if is_labelled { layout.labelled() } else { layout }
+    })
 }
 
 fn has_exchanges(agreement: &Agreement) -> bool {
@@ -71,13 +75,12 @@ fn has_exchanges(agreement: &Agreement) -> bool {
 
 /// Every warp is a lane. LL serves small calls, so it needs fewer.
 fn exchange_queues(agreement: &Agreement, protocol: Protocol) -> Queues {
-    if !has_exchanges(agreement) || protocol == Protocol::Simple {
+    if !has_exchanges(agreement) || agreement.take_turns || protocol == Protocol::Simple {
         return Queues::default();
     }
     let Agreement { ranks, sharers, ctas, .. } = *agreement;
     let (slots, slot_bytes) = (2, exchange_units(protocol, ranks) * UNIT_BYTES);
-    // Polled slots leave the cache sooner than those that are read once.
-    let in_cache = CACHED_BYTES / 2 / (sharers * (ranks - 1) * slots * slot_bytes);
+    let in_cache = POLLED_BYTES / (sharers * (ranks - 1) * slots * slot_bytes);
     let lanes = (ctas * TEAMS_PER_BLOCK).min(if protocol == Protocol::Ll { 256 } else { in_cache });
     Queues { lanes, slots, slot_bytes }
 }

@@ -1,6 +1,6 @@
 //! Buffers for collectives.
 
-use allfold_cuda::{DeviceMemory, ShareableMemory, relax_capture_mode};
+use allfold_cuda::{AddressRange, DeviceMemory, relax_capture_mode};
 use memmap2::{MmapOptions, MmapRaw};
 
 use crate::Location;
@@ -12,7 +12,7 @@ pub struct Memory(Kind);
 
 enum Kind {
     Host(MmapRaw),
-    Shareable(ShareableMemory),
+    Shareable(AddressRange),
     Plain(DeviceMemory),
 }
 
@@ -24,7 +24,7 @@ impl Memory {
             return Ok(Self(Kind::Host(MmapOptions::new().len(bytes).map_anon()?.into())));
         };
         relax_capture_mode(|| match context.device().shares_memory_by_descriptor()? {
-            true => Ok(Self(Kind::Shareable(ShareableMemory::new(context, bytes)?))),
+            true => Ok(Self(Kind::Shareable(AddressRange::allocate(context, bytes)?))),
             false => Ok(Self(Kind::Plain(DeviceMemory::new(context, bytes)?))),
         })
     }

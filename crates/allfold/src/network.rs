@@ -17,9 +17,6 @@ use crate::routing::Network;
 use crate::settings::{NetworkKind, NetworkSettings};
 use crate::survey::Survey;
 
-/// One thread cannot fill a fast NIC with TCP.
-const TCP_STRIPES: usize = 2;
-
 /// What a rank has to reach other hosts with.
 #[derive(Serialize, Deserialize)]
 struct Offer {
@@ -75,7 +72,7 @@ impl<'a> Networking<'a> {
             ports.iter().map(|port| (port.device().into(), port.speed())).collect(),
         ];
         let stripes = [
-            self.settings.sockets.unwrap_or(TCP_STRIPES.max(interfaces.len())),
+            self.settings.sockets.unwrap_or(self.tcp_stripes()?.max(interfaces.len())),
             ports.len().saturating_mul(self.settings.queue_pairs),
         ];
         let offers = meeting.all_gather(Offer { rdma, forced: self.settings.kind, nics, stripes })?;
@@ -93,6 +90,14 @@ impl<'a> Networking<'a> {
         let means = plugin
             .map_or(if uses_rdma { "RDMA" } else { "TCP" }.into(), |it| format!("the plugin {}", it.name));
         Ok(Uplink { means, network, networking: self, ports, is_near, stripes, nics })
+    }
+
+    /// One thread cannot fill a fast NIC, so the pumps of a host get up to half of its cores. A large job has fewer,
+    /// because each takes two descriptors for every peer.
+    fn tcp_stripes(&self) -> io::Result<usize> {
+        let neighbours = self.hosts.iter().filter(|&&host| host == self.hosts[self.job.rank]).count();
+        let cores = std::thread::available_parallelism()?.get();
+        Ok((cores / (2 * neighbours)).min(128 / self.hosts.len()).clamp(2, 8))
     }
 
     fn agree_on_plugin(&self, meeting: &mut Rendezvous) -> Result<Option<Arc<Net>>> {

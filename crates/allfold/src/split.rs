@@ -96,7 +96,7 @@ impl Rank {
     }
 
     /// Likewise among all. That needs a communicator that works, or has been revoked.
-    fn offspring_of_all(&self, ranks: usize) -> Result<Builder> {
+    pub fn offspring_of_all(&self, ranks: usize) -> Result<Builder> {
         let is_revoked = self.brake.revoked.load(Ordering::Acquire);
         (!is_revoked).then(|| self.brake.check()).transpose()?;
         self.offspring((0..self.ranks).collect(), ranks, is_revoked)

@@ -68,7 +68,8 @@ fn run_rank(
     on_stop(rank, move || abort.abort());
     let communicator = builder.join()?;
 
-    let bench = Bench::new(&options.sweep, worker, site, sizes.iter().copied().max().unwrap_or(0))?;
+    let largest = sizes.iter().copied().max().unwrap_or(0);
+    let bench = Bench::new(&options.sweep, worker, site, [site.allocate(largest)?, site.allocate(largest)?]);
     let mut trial = Trial { communicator: &communicator, bench, site, any_order: options.any_order };
     let progress = (rank == 0).then(|| progress_bar(collectives.len() * sizes.len())).transpose()?;
     let mut rows = Vec::<Row>::new();
@@ -86,7 +87,7 @@ fn run_rank(
             winner.into_iter().for_each(|(way, _)| extend(&mut rows, (collective, around(sizes, at), way)));
         }
     }
-    trial.bench.close()?;
+    trial.bench.barrier()?;
     let table = Table::write(&rows, communicator.choices(Collective::AllReduce).0, ranks);
     communicator.close()?;
     if let Some(progress) = progress {

@@ -55,6 +55,12 @@ impl Device {
         Ok(self.attribute(102)? != 0 && self.attribute(103)? != 0)
     }
 
+    /// Whether the driver says that this process takes turns with others on the GPU, as it does without MPS. Drivers
+    /// that are too old to say refuse the question.
+    pub fn is_time_sliced(self) -> bool {
+        self.attribute(133).is_ok_and(|has_mps| has_mps == 0)
+    }
+
     pub(crate) fn exports_dmabuf(self) -> Result<bool> {
         Ok(self.attribute(124)? != 0)
     }

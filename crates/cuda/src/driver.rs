@@ -3,7 +3,9 @@
 use std::ffi::{CStr, c_char, c_void};
 use std::sync::LazyLock;
 
-use crate::memory::{AccessDescription, AllocationProperties, IpcHandle};
+use crate::memory::IpcHandle;
+use crate::module::LaunchConfig;
+use crate::shareable::{AccessDescription, AllocationProperties};
 
 /// The oldest driver that has every call below.
 const OLDEST_DRIVER: u32 = 12000;
@@ -74,7 +76,8 @@ calls! {
 
     cuModuleLoadData(*mut Handle, *const u8);
     cuModuleGetFunction(*mut Handle, Handle, *const c_char);
-    cuLaunchKernel(Handle, u32, u32, u32, u32, u32, u32, u32, Handle, *const *const c_void, *const *const c_void);
+    cuFuncGetAttribute(*mut i32, u32, Handle);
+    cuLaunchKernelEx(*const LaunchConfig, Handle, *const *const c_void, *const *const c_void);
 
     cuMemGetInfo_v2(*mut usize, *mut usize);
     cuMemAlloc_v2(*mut u64, usize);
@@ -92,6 +95,10 @@ calls! {
     cuMemGetAllocationGranularity(*mut usize, *const AllocationProperties, u32);
     cuMemCreate(*mut u64, usize, *const AllocationProperties, u64);
     cuMemRelease(u64);
+    cuMemGetAddressRange_v2(*mut u64, *mut usize, u64);
+    cuMemRetainAllocationHandle(*mut u64, u64);
+    cuMemExportToShareableHandle(*mut i32, u64, u32, u64);
+    cuMemImportFromShareableHandle(*mut u64, usize, u32);
     cuMemAddressReserve(*mut u64, usize, usize, u64, u64);
     cuMemAddressFree(u64, usize);
     cuMemMap(u64, usize, usize, u64, u64);
@@ -104,6 +111,7 @@ calls! {
     cuStreamGetId(Handle, *mut u64);
     cuStreamGetCtx(Handle, *mut Handle);
     cuStreamWaitEvent(Handle, Handle, u32);
+    cuStreamWaitValue32_v2(Handle, u64, u32, u32);
     cuEventCreate(*mut Handle, u32);
     cuEventDestroy_v2(Handle);
     cuEventRecord(Handle, Handle);

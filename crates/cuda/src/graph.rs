@@ -124,8 +124,9 @@ impl Graph {
             let enqueued = enqueue();
             let ended = call!(cuStreamEndCapture(stream.0, &mut graph));
             let made = ended.and_then(|()| {
-                let made =
-                    fetch!(cuGraphInstantiateWithFlags(graph, 0)).map(|handle| Self { handle, context });
+                // The thread may be capturing another stream too.
+                let made = relax_capture_mode(|| fetch!(cuGraphInstantiateWithFlags(graph, 0)));
+                let made = made.map(|handle| Self { handle, context });
                 call!(cuGraphDestroy(graph)).and(made)
             });
             enqueued.and(made.map_err(E::from))

@@ -9,12 +9,14 @@ mod graph;
 mod memory;
 mod module;
 mod nvml;
+mod shareable;
 mod stream;
 
 pub use context::{Context, Device, Entered};
 pub use driver::{Error, Result, driver_version, version_text};
 pub use graph::{Capture, Graph, Node, relax_capture_mode};
-pub use memory::{DeviceMemory, ImportedMemory, IpcHandle, PinnedRange, ShareableMemory, is_known_to_cuda};
+pub use memory::{DeviceMemory, ImportedMemory, IpcHandle, PinnedRange, allocation_id, is_known_to_cuda};
 pub use module::{Function, Module, Shape};
 pub use nvml::{GpuFacts, gpu_facts, has_nvlink};
+pub use shareable::{AddressRange, export};
 pub use stream::{Event, OwnedStream, Stream};

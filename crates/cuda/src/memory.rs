@@ -2,8 +2,8 @@
 
 use std::os::fd::{FromRawFd, OwnedFd};
 
+use crate::Context;
 use crate::driver::{Error, Result, call, fetch};
-use crate::{Context, Device};
 
 /// Whether an address is device, pinned or managed memory, as opposed to pageable or unmapped.
 pub fn is_known_to_cuda(address: u64) -> Result<bool> {
@@ -12,6 +12,15 @@ pub fn is_known_to_cuda(address: u64) -> Result<bool> {
     let results = [(&raw mut kind).cast()];
     // SAFETY: this attribute is a 32-bit value, and zero for an unknown address.
     unsafe { call!(cuPointerGetAttributes(1, &MEMORY_TYPE, results.as_ptr(), address)) }.map(|()| kind != 0)
+}
+
+/// Unlike its address, this is never used again for another allocation. It is 0 where there is none.
+pub fn allocation_id(address: u64) -> Result<u64> {
+    const BUFFER_ID: u32 = 7;
+    let mut id = 0u64;
+    let results = [(&raw mut id).cast()];
+    // SAFETY: this attribute is a 64-bit value.
+    unsafe { call!(cuPointerGetAttributes(1, &BUFFER_ID, results.as_ptr(), address)) }.map(|()| id)
 }
 
 impl Context {
@@ -151,90 +160,5 @@ impl Drop for PinnedRange {
     fn drop(&mut self) {
         // SAFETY: the registration is ours.
         self.context.clean_up(|| unsafe { call!(cuMemHostUnregister(self.host as *mut u8)) });
-    }
-}
-
-/// A `CUmemLocation`.
-#[repr(C)]
-struct Location {
-    kind: u32,
-    device: i32,
-}
-
-impl From<Device> for Location {
-    fn from(device: Device) -> Self {
-        Self { kind: 1, device: device.0 }
-    }
-}
-
-/// A `CUmemAllocationProp`.
-#[repr(C)]
-pub(crate) struct AllocationProperties {
-    kind: u32,
-    handle_kinds: u32,
-    location: Location,
-    unused: [u64; 2],
-}
-
-/// A `CUmemAccessDesc`.
-#[repr(C)]
-pub(crate) struct AccessDescription {
-    location: Location,
-    access: u32,
-}
-
-/// Device memory that can be shared by descriptor, open to every device that can reach it.
-pub struct ShareableMemory {
-    address: u64,
-    bytes: usize,
-    context: Context,
-}
-
-impl ShareableMemory {
-    pub fn new(context: Context, bytes: usize) -> Result<Self> {
-        const PINNED: u32 = 1;
-        const DESCRIPTOR: u32 = 1;
-        const RECOMMENDED: u32 = 1;
-        const READ_WRITE: u32 = 3;
-
-        let _entered = context.enter()?;
-        let home = context.device();
-        let properties = AllocationProperties {
-            kind: PINNED,
-            handle_kinds: DESCRIPTOR,
-            location: home.into(),
-            unused: [0; 2],
-        };
-        let mut access = Vec::new();
-        for device in Device::all()? {
-            if device.can_access(home)? {
-                access.push(AccessDescription { location: device.into(), access: READ_WRITE });
-            }
-        }
-        // SAFETY: the calls get a fresh range and a fresh handle. The mapping keeps the memory after the release.
-        unsafe {
-            let granule = fetch!(cuMemGetAllocationGranularity(&properties, RECOMMENDED))?;
-            let bytes = bytes.checked_next_multiple_of(granule).unwrap_or(usize::MAX);
-            let handle = fetch!(cuMemCreate(bytes, &properties, 0))?;
-            let mapped = fetch!(cuMemAddressReserve(bytes, granule, 0, 0)).and_then(|address| {
-                let memory = Self { address, bytes, context };
-                call!(cuMemMap(address, bytes, 0, handle, 0))?;
-                call!(cuMemSetAccess(address, bytes, access.as_ptr(), access.len())).map(|()| memory)
-            });
-            call!(cuMemRelease(handle)).and(mapped)
-        }
-    }
-
-    pub fn address(&self) -> u64 {
-        self.address
-    }
-}
-
-impl Drop for ShareableMemory {
-    fn drop(&mut self) {
-        // SAFETY: the range is ours. It is freed even if it was never mapped.
-        self.context.clean_up(|| unsafe {
-            call!(cuMemUnmap(self.address, self.bytes)).and(call!(cuMemAddressFree(self.address, self.bytes)))
-        });
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ffi::CString;
 
-use crate::driver::{Handle, Result, call, fetch};
+use crate::driver::{Handle, Result, call, driver_version, fetch};
 use crate::{Context, Stream};
 
 /// Loaded code. It stays until its context ends, because unloading waits for running kernels.
@@ -14,7 +14,8 @@ pub struct Module {
 
 impl Module {
     /// # Safety
-    /// `image` must be a fat binary, cubin or terminated PTX.
+    /// `image` must be a fat binary, cubin or terminated PTX. A kernel from PTX for sm_90 or later must wait for the
+    /// kernel before it on the stream, with `griddepcontrol.wait`.
     pub unsafe fn load(context: Context, image: &'static [u8]) -> Result<Self> {
         let _entered = context.enter()?;
         // SAFETY: the caller vouches for the image.
@@ -23,10 +24,15 @@ impl Module {
 
     /// Finds a kernel. Under lazy loading this is also what loads it.
     pub fn function(self, name: &str) -> Result<Function> {
+        const PTX_VERSION: u32 = 5;
         let name = CString::new(name).expect("a kernel's name has no zero");
         let _entered = self.context.enter()?;
         // SAFETY: the module is loaded and the name is terminated.
-        unsafe { fetch!(cuModuleGetFunction(self.handle, name.as_ptr())) }.map(Function)
+        let handle = unsafe { fetch!(cuModuleGetFunction(self.handle, name.as_ptr())) }?;
+        // SAFETY: only stores its result.
+        let source: i32 = unsafe { fetch!(cuFuncGetAttribute(PTX_VERSION, handle)) }?;
+        // Older drivers cannot capture such a launch.
+        Ok(Function { handle, starts_early: source >= 90 && driver_version()? >= 12030 })
     }
 }
 
@@ -42,30 +48,36 @@ pub struct Shape {
 
 /// A kernel with one argument.
 #[derive(Clone, Copy)]
-pub struct Function(Handle);
+pub struct Function {
+    handle: Handle,
+    /// Whether it may be launched before the kernel ahead of it has ended.
+    starts_early: bool,
+}
+
+/// A `CUlaunchConfig`.
+#[repr(C)]
+pub(crate) struct LaunchConfig {
+    dimensions: [u32; 7],
+    stream: Handle,
+    /// Each is a `CUlaunchAttribute`: its number, and then its value.
+    attributes: *const [u64; 9],
+    attribute_count: u32,
+}
 
 impl Function {
     /// # Safety
     /// The kernel's context must be current, `T` must be its argument, and it must be sound to run on it.
     pub unsafe fn launch<T>(self, shape: Shape, stream: Stream, argument: &T) -> Result<()> {
+        static PROGRAMMATIC_STREAM_SERIALIZATION: [u64; 9] = [6, 1, 0, 0, 0, 0, 0, 0, 0];
         let arguments = [std::ptr::from_ref(argument).cast()];
-        let [blocks, rows, threads, shared] =
-            [shape.blocks, shape.rows, shape.threads, shape.shared_bytes].map(|number| number as u32);
+        let config = LaunchConfig {
+            dimensions: [shape.blocks, shape.rows, 1, shape.threads, 1, 1, shape.shared_bytes]
+                .map(|it| it as u32),
+            stream: stream.0,
+            attributes: &PROGRAMMATIC_STREAM_SERIALIZATION,
+            attribute_count: self.starts_early.into(),
+        };
         // SAFETY: the caller vouches for the kernel, and the driver copies the argument before it returns.
-        unsafe {
-            call!(cuLaunchKernel(
-                self.0,
-                blocks,
-                rows,
-                1,
-                threads,
-                1,
-                1,
-                shared,
-                stream.0,
-                arguments.as_ptr(),
-                std::ptr::null()
-            ))
-        }
+        unsafe { call!(cuLaunchKernelEx(&config, self.handle, arguments.as_ptr(), std::ptr::null())) }
     }
 }

@@ -46,6 +46,16 @@ impl Stream {
         unsafe { call!(cuStreamWaitEvent(self.0, event.handle, 0)) }
     }
 
+    /// Makes later work on the stream wait, outside any kernel, until a word is at least 1.
+    ///
+    /// # Safety
+    /// The word must be memory known to CUDA, and valid until the stream has got past it.
+    pub unsafe fn wait_for_word(self, address: u64) -> Result<()> {
+        const AT_LEAST: u32 = 0;
+        // SAFETY: the caller vouches for the word.
+        unsafe { call!(cuStreamWaitValue32_v2(self.0, address, 1, AT_LEAST)) }
+    }
+
     pub fn record(self, event: &Event) -> Result<()> {
         // SAFETY: both are alive.
         unsafe { call!(cuEventRecord(event.handle, self.0)) }

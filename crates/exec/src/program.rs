@@ -6,8 +6,9 @@
 //! and their operands (place: 2; chunk or port: the rest). A zero ends the plan.
 
 use std::ops::Range;
+use std::sync::OnceLock;
 
-use allfold_plan::{Operand, Plan, Stage, Step};
+use allfold_plan::{Exchange, Operand, Plan, Stage, Step};
 use allfold_transports::{Direction, port_index};
 
 use crate::Arithmetic;
@@ -22,6 +23,7 @@ pub struct Program {
     pub(crate) words: Vec<u32>,
     /// The most operands of a stage.
     pub(crate) operands: usize,
+    hops: OnceLock<Vec<Program>>,
 }
 
 fn ports_of(stage: &Stage) -> Vec<usize> {
@@ -65,13 +67,30 @@ impl Program {
             .map(|word| u32::try_from(word).expect("at most 128 ranks"))
             .chain([0])
             .collect();
-        Self { plan, ports, stage_ports, words, operands: most_operands }
+        Self { plan, ports, stage_ports, words, operands: most_operands, hops: OnceLock::new() }
+    }
+
+    /// The program, cut before each stage that receives. The first part may be empty.
+    pub(crate) fn hops(&self) -> &[Self] {
+        self.hops.get_or_init(|| {
+            let mut hops = vec![Vec::new()];
+            for stage in &self.plan.stages {
+                hops.extend(stage.receives().next().map(|_| Vec::new()));
+                hops.last_mut().expect("it starts with one").push(stage.clone());
+            }
+            let program = |stages| Self::new(Plan { chunks: self.plan.chunks, stages, exchange: None });
+            hops.into_iter().map(program).collect()
+        })
     }
 
     /// Whether the exchange kernels can run the program with this arithmetic.
     pub fn runs_as_exchange(&self, arithmetic: Option<Arithmetic>) -> bool {
         self.plan.exchange.is_some()
             && arithmetic.is_none_or(|it| it.data_type.folds_in_exchanges() && !it.scales_input())
+    }
+
+    pub fn exchange(&self) -> Option<Exchange> {
+        self.plan.exchange
     }
 
     /// Chunks in the larger of the two buffers.

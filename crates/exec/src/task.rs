@@ -1,6 +1,6 @@
 //! A program bound to one call.
 
-use allfold_kernels::Protocol;
+use allfold_kernels::{Label, Protocol, UNIT_BYTES, exchange_units};
 use allfold_transports::{Channel, Traffic};
 
 use crate::{Arithmetic, Program};
@@ -23,6 +23,11 @@ impl Partition {
     pub fn new(part_bytes: usize, parts: usize, chunks: usize, channel: &Channel) -> Self {
         let stride =
             if parts == chunks { part_bytes } else { part_bytes.div_ceil(chunks).next_multiple_of(128) };
+        if channel.traffic == Traffic::Direct {
+            let tile = exchange_units(channel.protocol, chunks) * UNIT_BYTES;
+            let lanes = stride.div_ceil(2 * tile).clamp(1, channel.queues.lanes);
+            return Self { stride, limit: parts * part_bytes, tile, lanes };
+        }
         let unit = channel.protocol.unit_payload();
         let (units, slot_units) = (stride.div_ceil(unit).max(1), channel.slot_payload() / unit);
         // Less than this is not worth a lane. With LL, it gives each of a block's warps one unit.
@@ -48,6 +53,11 @@ impl Partition {
         self.lanes
     }
 
+    /// The bytes of a chunk that all lanes together take with one tile each.
+    pub(crate) fn round_bytes(&self) -> usize {
+        self.lanes * self.tile
+    }
+
     /// The bytes of a chunk that lie in a tile.
     pub(crate) fn bytes(&self, chunk: usize, tile: usize) -> usize {
         let in_chunk = self.limit.saturating_sub(chunk * self.stride).min(self.stride);
@@ -65,6 +75,17 @@ pub struct Task<'a> {
     pub output: u64,
     /// `None` if the call only moves bytes.
     pub arithmetic: Option<Arithmetic>,
+    pub label: Label,
+    /// For ranks that take turns on a GPU, the gates that each passes for a tile. Otherwise 0.
+    pub gates: usize,
+}
+
+impl Task<'_> {
+    /// Whether its buffers start at whole vectors, and all chunks do.
+    pub fn is_aligned(&self) -> bool {
+        let Partition { stride, limit, .. } = self.partition;
+        (self.input | self.output).is_multiple_of(16) && (stride.is_multiple_of(16) || limit <= stride)
+    }
 }
 
 #[cfg(test)]

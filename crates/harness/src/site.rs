@@ -63,7 +63,7 @@ impl Site {
                 (memory.as_ptr() as u64, Box::new(memory))
             }
         };
-        Ok(Buffer { address, bytes, _owner: owner })
+        Ok(Buffer::new(address, bytes, owner))
     }
 
     /// Follows the stream's work, and returns when done.
@@ -104,6 +104,15 @@ pub struct Buffer {
 }
 
 impl Buffer {
+    /// `owner` keeps the memory.
+    pub fn new(address: u64, bytes: usize, owner: Box<dyn Send>) -> Self {
+        Self { address, bytes, _owner: owner }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
     pub fn at(&self, offset: usize) -> *mut u8 {
         (self.address + offset as u64) as *mut u8
     }

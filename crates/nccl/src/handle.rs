@@ -3,11 +3,12 @@
 //! It is a place in a table and a serial number, never an address. So a destroyed or made-up handle is
 //! recognised, and a thread that aborts a communicator cannot free it under another that uses it.
 
+use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
-use allfold::{AbortHandle, Communicator, DataType, ErrorKind, Reduction, UniqueId};
+use allfold::{AbortHandle, Communicator, DataType, ErrorKind, Reduction, UniqueId, Window};
 
 use crate::boundary::{Failure, Result, code};
 use crate::config::Config;
@@ -38,6 +39,8 @@ pub struct Handle {
     pub suspended: AtomicBool,
     /// From `ncclCommGetUniqueId`, until `ncclCommGrow` takes it.
     pub invitation: Mutex<Option<UniqueId>>,
+    /// By their `ncclWindow_t`.
+    pub windows: Mutex<BTreeMap<usize, Window>>,
     /// The operators from `ncclRedOpCreatePreMulSum`.
     operators: Mutex<Vec<Option<(DataType, Reduction)>>>,
 }
@@ -58,6 +61,7 @@ impl Handle {
                     revoked: false.into(),
                     suspended: false.into(),
                     invitation: Mutex::default(),
+                    windows: Mutex::default(),
                     operators: Mutex::default(),
                 };
                 return Ok(free.insert(Arc::new(handle)).clone());

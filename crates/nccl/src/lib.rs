@@ -24,6 +24,7 @@ mod api {
     pub mod parameters;
     pub mod queries;
     pub mod recovery;
+    pub mod windows;
 }
 
 pub use api::additions::*;
@@ -34,5 +35,6 @@ pub use api::memory::*;
 pub use api::parameters::*;
 pub use api::queries::*;
 pub use api::recovery::*;
+pub use api::windows::*;
 pub use boundary::code;
 pub use types::{Comm, DATA_TYPES, Id, OWN_TYPES, REDUCTIONS, Stream, VERSION, type_code};

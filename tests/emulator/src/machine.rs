@@ -26,6 +26,8 @@ pub struct Machine {
     pub multiprocessors: usize,
     /// Whether IPC handles can be opened.
     pub ipc: bool,
+    /// Whether the driver says that processes share a GPU through MPS. Their kernels run at once either way.
+    pub mps: bool,
     /// Whether device memory that is exported for a NIC appears at its address on the host, where a soft-RoCE
     /// device finds it as a real one would through nvidia-peermem.
     pub peer_memory: bool,
@@ -45,6 +47,7 @@ impl Machine {
             links,
             multiprocessors: 4,
             ipc: true,
+            mps: true,
             peer_memory: false,
             seed: 0,
             patience: Duration::from_secs(20),

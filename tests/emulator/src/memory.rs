@@ -14,6 +14,8 @@ use crate::machine::machine;
 
 pub const LINE: usize = 128;
 const REGION_BITS: u32 = 32;
+/// Bytes from one region to the next.
+pub const PITCH: usize = 1 << REGION_BITS;
 /// The most bytes in one region.
 pub const CAPACITY: usize = 1 << 30;
 

@@ -78,7 +78,8 @@ impl Gpu {
 }
 
 fn launch(function: usize, [blocks, threads]: [u32; 2], stream: usize, argument: &[u64]) {
-    cu!(cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, &argument.as_ptr().cast(), null()));
+    let config = Config { dimensions: [blocks, 1, 1, threads, 1, 1, 0], stream };
+    cu!(cuLaunchKernelEx(&config, function, &argument.as_ptr().cast(), null()));
 }
 
 /// Tests that the emulator must end. GPU 0 is current.

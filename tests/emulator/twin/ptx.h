@@ -8,7 +8,7 @@
 
 #include "types.h"
 
-enum class Kind : u8 { Thread, Block, Row, Threads, Blocks, Memory, WarpAny, WarpRead, Barrier, Load, Store };
+enum class Kind : u8 { Thread, Block, Row, Threads, Blocks, Memory, WarpAny, WarpRead, Barrier, Load, Store, Fence };
 
 struct Request {
   Kind kind;
@@ -45,6 +45,10 @@ DEVICE void warp_sync() { warp_any(false); }
 DEVICE bool barrier_any(u32 barrier, u32 threads, bool vote) { return ask(Kind::Barrier, barrier, vote, threads); }
 DEVICE void block_sync() { barrier_any(0, block_threads(), false); }
 
+// Here the kernels of a stream never overlap.
+DEVICE void await_predecessor() {}
+DEVICE void admit_successor() {}
+
 // An access has the order and scope that its instruction names, so a weakened one is weaker here too.
 #define NAMES(instruction, word) std::bool_constant<std::string_view(instruction).find(word) != std::string_view::npos>()
 #define ACCESS(kind, instruction, bytes, address, value)                                                  \
@@ -53,6 +57,7 @@ DEVICE void block_sync() { barrier_any(0, block_threads(), false); }
 
 #define LOAD_WORD(instruction, address, value) value = ACCESS(Load, instruction, 8, address, {}).low
 #define STORE_WORD(instruction, address, value) ACCESS(Store, instruction, 8, address, (Vector{value, 0}))
+#define FENCE(instruction) ACCESS(Fence, instruction, 0, 0, {})
 #define LOAD_IF(instruction, wanted, address, value) \
   if (wanted) value = ACCESS(Load, instruction, 16, address, {})
 #define STORE_IF(instruction, wanted, address, value) \

@@ -7,9 +7,9 @@ use allfold_harness::{Case, Operation, Operator};
 use anyhow::{Result, ensure};
 use nccl::code;
 
-use super::{ALL_REDUCE, PROMISE};
+use super::{ALL_REDUCE, PROMISE, time_of_failure};
 use crate::staged::Staged;
-use crate::world::{LIBRARY, World};
+use crate::world::{LIBRARY, World, capture, launch, state};
 
 /// Rank 1 makes another second call than the others.
 pub fn calls_differ(world: &mut World) -> Result<()> {
@@ -39,8 +39,12 @@ pub fn calls_differ(world: &mut World) -> Result<()> {
         let case = team.case(operation, 256);
         let staged = Staged::new(&team, if team.rank() == 1 { change(case) } else { case })?;
         world.worker.barrier()?;
-        let (start, outcome) = (Instant::now(), staged.enqueue());
-        let failed = team.expect_failure(code::USAGE, words)?;
+        let (start, comm) = (Instant::now(), team.members[0].comm);
+        let failed = time_of_failure(comm);
+        let outcome = staged.enqueue();
+        team.members[0].site.synchronize()?;
+        let is_done = outcome.is_ok() && state(comm)? == code::SUCCESS;
+        let failed = team.expect_failure(code::USAGE, words).and(failed())?;
         ensure!(failed - start < PROMISE, "{words}: the error took {:?}", failed - start);
         let (text, is_transfer) = (LIBRARY.last_error(), matches!(operation, Operation::Shift(_)));
         let expected = if is_transfer {
@@ -49,8 +53,7 @@ pub fn calls_differ(world: &mut World) -> Result<()> {
             ["ranks differ in collective call 2: rank ", "rank 1 calls"]
         };
         ensure!(expected.iter().all(|words| text.contains(words)) && text.contains(", but rank "), "{text}");
-        // A host rank that has returned success has received nothing that differs.
-        let is_done = outcome.is_ok() && team.members[0].site.context().is_none();
+        // A rank that has reported success has received nothing that differs.
         if is_done { staged.verify() } else { staged.verify_guards() }?;
         ensure!(
             staged.enqueue().is_err_and(|error| error.to_string().contains(words)),
@@ -59,6 +62,22 @@ pub fn calls_differ(world: &mut World) -> Result<()> {
         team.destroy()?;
     }
     Ok(())
+}
+
+/// The ranks capture the same two graphs, and launch different ones.
+pub fn graphs_differ(world: &mut World) -> Result<()> {
+    let team = world.connect()?;
+    let (site, case) = (&team.members[0].site, team.case(ALL_REDUCE, 256));
+    let staged = [Staged::new(&team, case)?, Staged::new(&team, Case { operator: Operator::Min, ..case })?];
+    let graphs = [capture(site, || staged[0].enqueue())?, capture(site, || staged[1].enqueue())?];
+    world.worker.barrier()?;
+    let (start, failed) = (Instant::now(), time_of_failure(team.members[0].comm));
+    launch(&graphs[team.rank()], site)?;
+    site.synchronize()?;
+    ensure!(state(team.members[0].comm)? == code::USAGE, "the call has succeeded");
+    let failed = team.expect_failure(code::USAGE, "was sent data of another call").and(failed())?;
+    ensure!(failed - start < PROMISE, "the error took {:?}", failed - start);
+    team.destroy()
 }
 
 /// Two calls swap places, and the ranks are far beyond them by the time that they compare.

@@ -83,12 +83,20 @@ impl Catalogue {
             .with(&[SHARED_MEMORY])
             .with_kills = true;
         self.add("fault_graph_after_abort", processes(2), ending::a_graph_outlives_an_abort);
+        self.add("fault_graphs_differ", processes(2), mismatch::graphs_differ);
         self.add("fault_late_graph", processes(2), late::a_graph_that_is_not_launched_times_out);
         self.add("fault_late", processes(3), late::a_late_rank_gets_a_notice)
             .with(&[("ALLFOLD_TIMEOUT", "5"), ("CUDA_LAUNCH_BLOCKING", "1")]);
         self.add("fault_kill", processes(3), death::is_named_and_survived)
             .with(&[("CUDA_LAUNCH_BLOCKING", "1")])
             .with_kills = true;
+    }
+
+    /// A stream that waits at a gate must be released too. A real GPU runs all faults that way.
+    pub fn for_faults_in_turns(&mut self) {
+        self.add("fault_kill", processes(3), death::is_named_and_survived).with_kills = true;
+        self.add("fault_exit", processes(3), ending::an_exit_fails_only_what_needs_it);
+        self.add("fault_graph_after_abort", processes(2), ending::a_graph_outlives_an_abort);
     }
 
     /// On a real GPU this would take the memory of all ranks.
@@ -121,6 +129,12 @@ fn eventually<T>(what: &str, mut find: impl FnMut() -> Result<Option<T>>) -> Res
 
 fn await_failure(comm: Comm) -> Result<c_int> {
     eventually("a failure", || Ok(Some(state(comm)?).filter(|&state| state != code::SUCCESS)))
+}
+
+/// Watches on another thread, since a launch or a wait may block until its kernel has ended.
+fn time_of_failure(comm: Comm) -> impl FnOnce() -> Result<Instant> {
+    let failed = std::thread::spawn(move || await_failure(comm).map(|_| Instant::now()));
+    || failed.join().expect("no panic")
 }
 
 /// What the scenario's processes have written to stderr.
@@ -172,12 +186,10 @@ impl Team {
 
     /// Makes a call that cannot end. A host rank's returns the error, and a GPU rank's may return before it.
     fn fail_in(&self, staged: &Staged, code: c_int, words: &str) -> Result<Instant> {
-        let comm = self.members[0].comm;
-        // The launch may block until its kernel has ended.
-        let failed = std::thread::spawn(move || await_failure(comm).map(|_| Instant::now()));
+        let failed = time_of_failure(self.members[0].comm);
         let outcome = staged.enqueue();
         ensure!(outcome.is_err() || self.members[0].site.context().is_some(), "the call has succeeded");
-        let time = self.expect_failure(code, words).and(failed.join().expect("no panic"))?;
+        let time = self.expect_failure(code, words).and(failed())?;
         staged.verify_guards().map(|()| time)
     }
 }

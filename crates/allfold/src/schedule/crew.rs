@@ -4,7 +4,7 @@
 //! separate streams their kernels might land in one hardware queue, each behind one that waits for it.
 
 use allfold_cuda::Stream;
-use allfold_exec::gpu::Launch;
+use allfold_exec::gpu::{Job, Launch};
 
 use super::transfers::{self, Transfer};
 use super::{Engine, GpuEngine, Member};
@@ -99,13 +99,24 @@ impl Crew<'_, '_> {
         let (mut teams, mut ctas, stream) = (0, 1, self.stream);
         for member in self.members.iter_mut() {
             if let Some(work) = member.collectives().get(round) {
-                let task = member.rank.tuning.bind(work);
-                launch.add(&member.gpu().executor, &task, teams);
-                (teams, ctas) = (teams + task.partition.lanes(), ctas.max(work.ctas(member.rank)));
                 if work.event != 0 {
                     // SAFETY: the caller vouches for the event.
                     unsafe { stream.record_raw(work.event) }?;
                 }
+                let job = Job {
+                    task: member.rank.tuning.bind(work),
+                    direct: member.rank.try_windows(work, stream)?,
+                };
+                ctas = ctas.max(work.ctas(member.rank));
+                let gpu = member.gpu();
+                if job.task.gates > 0 {
+                    // SAFETY: as in `submit`. Such a rank is its process's only one.
+                    unsafe { launch.take_turns(&gpu.executor, &job, ctas, stream) }?;
+                    gpu.launch = launch;
+                    return Ok(());
+                }
+                launch.add(&gpu.executor, &job, teams);
+                teams += job.task.partition.lanes();
             }
         }
         // SAFETY: the caller vouches for the buffers.
@@ -116,7 +127,7 @@ impl Crew<'_, '_> {
         for batch in transfers::batches(self.members) {
             let mut launch = std::mem::take(&mut self.members[0].gpu().launch);
             for Transfer { member, task, first_team, .. } in batch {
-                launch.add(&self.members[member].gpu().executor, &task, first_team);
+                launch.add(&self.members[member].gpu().executor, &task.into(), first_team);
             }
             // SAFETY: the caller vouches for the buffers.
             unsafe { self.submit(launch, self.members[0].rank.ctas) }?;

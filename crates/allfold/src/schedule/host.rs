@@ -23,7 +23,7 @@ pub(super) unsafe fn run(members: &mut [Member]) -> Result<()> {
         for works in member.queues() {
             queues.push(Queue {
                 member: index,
-                run: Run::new(member.rank.tuning.bind(&works[0]), works[0].label),
+                run: Run::new(member.rank.tuning.bind(&works[0])),
                 _running: member.rank.brake.run(),
                 rest: &works[1..],
             });
@@ -51,7 +51,7 @@ pub(super) unsafe fn run(members: &mut [Member]) -> Result<()> {
             if queue.run.is_done()
                 && let Some(work) = queue.rest.split_off_first()
             {
-                queue.run = Run::new(rank.tuning.bind(work), work.label);
+                queue.run = Run::new(rank.tuning.bind(work));
             }
         }
         queues.retain(|queue| !queue.run.is_done());

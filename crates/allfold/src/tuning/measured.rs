@@ -6,6 +6,7 @@ use allfold_plan::{Algorithm, Collective};
 use allfold_transports::{Channel, Traffic};
 
 use super::Tuning;
+use crate::agreement::Agreement;
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -21,7 +22,11 @@ impl Tuning {
         let (ranks, parts) = (self.agreement.ranks, collective.parts(self.agreement.ranks));
         // One-shot saves a hop, and pays with more bytes.
         let most_pushed = if self.whole_lines && self.has_exchanges() { 1536 * KIB } else { 128 * KIB };
-        let one_shot = parts > 1 || bytes.saturating_mul(ranks - 1) <= most_pushed;
+        let one_shot = match self.agreement.take_turns {
+            // There a hop costs a turn of every rank, and two-shot takes a round's bytes for each.
+            true => collective != Collective::AllReduce || bytes <= 2 * self.round_bytes() || ranks == 2,
+            false => parts > 1 || bytes.saturating_mul(ranks - 1) <= most_pushed,
+        };
         let order = if one_shot { [OneShot, TwoShot, Ring, Tree] } else { [TwoShot, Ring, Tree, OneShot] };
         let (algorithm, program) = (order.into_iter().filter(|&it| self.is_asked_for(collective, it)))
             .chain(order)
@@ -29,9 +34,30 @@ impl Tuning {
             .find_map(|it| Some((it, self.programs.collective(collective, it)?)))
             .expect("one-shot always applies");
 
-        let pushed = (parts * bytes).div_ceil(program.chunks()).saturating_mul((ranks - 1).max(1));
+        let pushed = match self.agreement.take_turns {
+            // Simple has the largest slots, and its fences are nothing beside a turn.
+            true => usize::MAX,
+            false => (parts * bytes).div_ceil(program.chunks()).saturating_mul((ranks - 1).max(1)),
+        };
         let exchanges = self.has_exchanges() && program.runs_as_exchange(arithmetic);
         (algorithm, self.channel(algorithm, self.protocol(Some(collective), pushed, exchanges), exchanges))
+    }
+
+    /// What all lanes of a link carry with one slot each, in the Simple protocol.
+    fn round_bytes(&self) -> usize {
+        let channel = self.layout.channel(Traffic::Collective, Protocol::Simple);
+        channel.queues.lanes * channel.slot_payload()
+    }
+
+    /// From this size of the largest buffer on, to save the copies is worth two barriers and a launch.
+    pub(super) fn least_direct_bytes(&self) -> usize {
+        let Agreement { ranks, sharers, take_turns, link_bytes, .. } = self.agreement;
+        link_bytes.min(match sharers {
+            _ if take_turns => 2 * self.round_bytes(),
+            // Between GPUs the same bytes cross the links either way.
+            1 => 16 * MIB,
+            _ => (32 * MIB / (ranks * ranks)).max(MIB),
+        })
     }
 
     pub(super) fn transfer_channel(&self, bytes: usize) -> &Channel {

@@ -36,6 +36,8 @@ pub struct Tuning {
     agreement: Agreement,
     layout: Layout,
     whole_lines: bool,
+    /// Whether the ranks can map each other's windows.
+    pub maps_windows: bool,
     /// Rank 0's.
     settings: Settings,
     cluster: Cluster,
@@ -64,6 +66,9 @@ impl Tuning {
         let Findings { rank, profiles, agreement, layout, fabric, .. } = findings;
         let mut tuning =
             Self::new(rank, agreement, layout, fabric.whole_lines, profiles[0].settings.clone(), cluster);
+        let are_linked = |a: usize| (0..a).all(|b| fabric.p2p[a][b]);
+        tuning.maps_windows =
+            tuning.layout.lanes(Traffic::Direct) > 0 && (0..agreement.ranks).all(are_linked);
         tuning.take_advice(job, profiles, meeting).map(|()| tuning)
     }
 
@@ -80,6 +85,7 @@ impl Tuning {
             agreement,
             layout,
             whole_lines,
+            maps_windows: false,
             settings,
             cluster,
             programs,
@@ -104,17 +110,22 @@ impl Tuning {
 
     /// Selects a program and links for the work.
     pub fn bind(&self, work: &Work) -> Task<'_> {
-        let Work { input, output, bytes, arithmetic, way, .. } = *work;
-        let (program, channel, parts) = match work.operation {
+        let Work { input, output, bytes, arithmetic, way, label, .. } = *work;
+        let (program, channel, parts, gates) = match work.operation {
             Operation::Transfer(peer, direction) => {
-                (self.programs.transfer(peer, direction), self.transfer_channel(bytes), 1)
+                (self.programs.transfer(peer, direction), self.transfer_channel(bytes), 1, 0)
             }
             Operation::Collective(collective) => {
                 let (algorithm, channel) = match way {
                     None => self.choose(collective, bytes, arithmetic),
                     Some(way) => (way.algorithm(), self.channel_of(collective, arithmetic, way)),
                 };
-                (self.program(collective, algorithm), channel, collective.parts(self.agreement.ranks))
+                let gates = match algorithm {
+                    Algorithm::OneShot if self.agreement.take_turns => 1,
+                    Algorithm::TwoShot if self.agreement.take_turns => 2,
+                    _ => 0,
+                };
+                (self.program(collective, algorithm), channel, collective.parts(self.agreement.ranks), gates)
             }
         };
         let mut narrowed = *channel;
@@ -123,7 +134,36 @@ impl Tuning {
             narrowed.queues.lanes = lanes.min(channel.queues.lanes);
         }
         let partition = Partition::new(bytes, parts, program.chunks(), &narrowed);
-        Task { program, channel, partition, input, output, arithmetic }
+        Task { program, channel, partition, input, output, arithmetic, label, gates }
+    }
+
+    /// The work as an exchange with no copy, if that is worth a try and nothing else has been asked for.
+    pub fn bind_direct(&self, work: &Work) -> Option<Task<'_>> {
+        let Work {
+            operation: Operation::Collective(collective),
+            input,
+            output,
+            bytes,
+            arithmetic,
+            way: None,
+            label,
+            ..
+        } = *work
+        else {
+            return None;
+        };
+        let parts = collective.parts(self.agreement.ranks);
+        let is_forced =
+            !(self.settings.algorithms.text.is_empty() && self.settings.protocols.text.is_empty());
+        let algorithm =
+            if collective == Collective::AllReduce { Algorithm::TwoShot } else { Algorithm::OneShot };
+        let (program, channel) =
+            (self.program(collective, algorithm), self.layout.channel(Traffic::Direct, Protocol::Simple));
+        (!is_forced && parts * bytes >= self.least_direct_bytes() && program.runs_as_exchange(arithmetic))
+            .then(|| {
+                let partition = Partition::new(bytes, parts, program.chunks(), channel);
+                Task { program, channel, partition, input, output, arithmetic, label, gates: 0 }
+            })
     }
 
     fn program(&self, collective: Collective, algorithm: Algorithm) -> &Program {

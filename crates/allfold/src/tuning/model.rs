@@ -134,7 +134,7 @@ impl Tuning {
             (_, Protocol::Simple) => (1.0, 2.0, 25.0),
             _ => (1.0, 0.0, 25.0),
         };
-        Pace { stage, signal, speed, slot_bytes: channel.queues.slot_bytes }
+        Pace { stage, signal, speed, slot_bytes: channel.queues.slot_bytes - channel.label_bytes }
     }
 
     fn tiling(&self, collective: Collective, bytes: usize, priced: &Priced) -> Tiling {

@@ -42,14 +42,30 @@ fn run_rank(options: &Options, mut worker: Worker, site: &Site) -> Result<()> {
     });
     let contenders: Vec<_> = contenders.collect();
 
-    let mut bench = Bench::new(&options.sweep, worker, site, cases.iter().map(size).max().unwrap_or(0))?;
+    let largest = cases.iter().map(size).max().unwrap_or(0);
+    let allocate = || {
+        if options.has_windows() {
+            libraries[libraries.len() - 1].allocate(largest)
+        } else {
+            site.allocate(largest)
+        }
+    };
+    let (buffers, mut windows) = ([allocate()?, allocate()?], Vec::new());
+    for (library, endpoint) in peers.iter().filter(|_| options.has_windows()) {
+        for buffer in &buffers {
+            // SAFETY: each communicator is its library's, and ends after the windows.
+            windows.push(unsafe { library.register(endpoint.comm, buffer) }?);
+        }
+    }
+    let mut bench = Bench::new(&options.sweep, worker, site, buffers);
     let mut report =
         (rank == 0).then(|| Report::new(options, ranks, site, &libraries, cases.len())).transpose()?;
     for case in &cases {
         let timings = bench.measure(case, &contenders)?;
         report.iter_mut().try_for_each(|report| report.add(case, &timings))?;
     }
-    bench.close()?;
+    bench.barrier()?;
+    windows.into_iter().try_for_each(|deregister| deregister())?;
     // SAFETY: each communicator is its library's.
     peers.iter().try_for_each(|(library, endpoint)| unsafe { library.destroy(endpoint.comm) })?;
     report.map_or(Ok(()), Report::finish)

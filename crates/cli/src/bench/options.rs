@@ -55,6 +55,9 @@ pub struct Options {
     #[arg(long)]
     pub json: bool,
 
+    /// With 2, the buffers are from ncclMemAlloc and registered as windows
+    #[arg(short = 'R', long = "local_register", value_parser = ["0", "2"], default_value = "0")]
+    register: String,
     /// The type of the elements
     #[arg(short = 'd', long, value_parser = names_or_all(&TYPE_NAMES), ignore_case = true, default_value = "float")]
     datatype: String,
@@ -76,6 +79,10 @@ fn chosen<T: Copy>(choice: &str, names: &[&str], values: &[T]) -> Vec<T> {
 }
 
 impl Options {
+    pub fn has_windows(&self) -> bool {
+        self.register == "2"
+    }
+
     pub fn cases(&self, ranks: usize) -> Result<Vec<Case>> {
         ensure!(self.root < ranks, "--root is {}, but the ranks are 0 to {}", self.root, ranks - 1);
         let collective = self.collective.with_root(self.root);

@@ -22,6 +22,7 @@ struct Document {
     threads: bool,
     device: String,
     graph_launches: u32,
+    windows: bool,
     rows: Vec<Row>,
 }
 
@@ -112,6 +113,7 @@ impl Report {
             threads: options.sweep.threads,
             device: site.context().map_or(Ok("host".into()), |context| context.device().name())?,
             graph_launches: options.sweep.graph_launches,
+            windows: options.has_windows(),
             rows: Vec::new(),
         };
         let report = Self { document, json: options.json, progress: progress_bar(rows)? };

@@ -44,11 +44,12 @@ pub fn size(case: &Case) -> usize {
 }
 
 impl<'a> Bench<'a> {
-    pub fn new(options: &'a Sweep, worker: Worker, site: &'a Site, largest: usize) -> Result<Self> {
-        Ok(Self { options, worker, site, input: site.allocate(largest)?, output: site.allocate(largest)? })
+    /// The buffers must hold the largest case.
+    pub fn new(options: &'a Sweep, worker: Worker, site: &'a Site, [input, output]: [Buffer; 2]) -> Self {
+        Self { options, worker, site, input, output }
     }
 
-    pub fn close(mut self) -> Result<()> {
+    pub fn barrier(&mut self) -> Result<()> {
         self.worker.barrier()
     }
 

@@ -148,8 +148,9 @@ impl Default for Journal {
 }
 
 impl Journal {
-    /// Returns the queue's digest, which the other end of the call has too if all is well.
-    pub fn add(&mut self, queue: Queue, signature: u64, captured: bool) -> u64 {
+    /// Returns the queue's digest, which the other end of the call has too if all is well. A queue that is in a
+    /// graph has none.
+    pub fn add(&mut self, queue: Queue, signature: u64, captured: bool) -> Option<u64> {
         let trail = self.trails.entry(queue).or_insert_with(|| Trail::with_room(2 << 10));
         let digest = mix(trail.digests[trail.digests.len() - 1]) ^ signature;
         trail.in_graph |= captured;
@@ -159,7 +160,7 @@ impl Journal {
         }
         let number = (!trail.in_graph).then_some(trail.calls);
         push_round(&mut self.recent, Entry { queue, number, signature, time: SystemTime::now() });
-        digest
+        number.and(Some(digest))
     }
 }
 

@@ -49,6 +49,9 @@ pub trait Engine: Send + Sync {
     /// If a call has been given up halfway, why.
     fn interruption(&self) -> Option<String>;
 
+    /// Whether a call has refused data with the label of another.
+    fn has_met_another_call(&self) -> bool;
+
     /// Ends the rank's waits. `record` tells where its flight record is, if it was to be saved.
     fn fail(&self, fault: &Fault, record: Option<io::Result<PathBuf>>);
 }

@@ -97,6 +97,10 @@ impl Watcher {
             let fault = process.blame(Kind::Left, format!("has stopped in the middle of a call: {why}"));
             self.sentry.suspect(now + GRACE, fault);
         }
+        if self.health.engine.has_met_another_call() {
+            let what = "was sent data of another call than its own: the ranks' CUDA graphs, or the calls after them, differ";
+            self.sentry.suspect(now + GRACE, process.blame(Kind::Different, what));
+        }
         if let Some(trouble) = self.health.trouble.get() {
             self.sentry.suspect(now + GRACE + GRACE / 2, process.blame(Kind::Broken, trouble));
         }

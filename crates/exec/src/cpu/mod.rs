@@ -2,8 +2,8 @@
 //!
 //! Nothing in it waits: a task advances as far as its links allow, so one thread can drive many ranks.
 //!
-//! Among host ranks each slot has the label of its call. One with another label is left alone, so the task never ends
-//! by itself, and the ranks' watches say what differs.
+//! The slots of a call's first tile have its label. One with another label is left alone, so the task never ends by
+//! itself, and the ranks' watches say what differs.
 
 mod elements;
 mod fold;
@@ -11,7 +11,7 @@ mod fold;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use allfold_kernels::{Port, SENDS_TO_PUMP};
+use allfold_kernels::{Label, Port, SENDS_TO_PUMP};
 use allfold_plan::{Action, Operand, Stage};
 use allfold_transports::{Channel, Direction, port_index};
 use smallvec::SmallVec;
@@ -22,14 +22,13 @@ use crate::Task;
 /// A task under way.
 pub struct Run<'a> {
     task: Task<'a>,
-    label: u64,
     /// The tile and the stage of each lane that is not done.
     lanes: SmallVec<[(usize, usize); 4]>,
 }
 
 impl<'a> Run<'a> {
-    pub fn new(task: Task<'a>, label: u64) -> Self {
-        Self { task, label, lanes: (0..task.partition.lanes).map(|lane| (lane, 0)).collect() }
+    pub fn new(task: Task<'a>) -> Self {
+        Self { task, lanes: (0..task.partition.lanes).map(|lane| (lane, 0)).collect() }
     }
 
     pub fn is_done(&self) -> bool {
@@ -54,7 +53,7 @@ impl Executor {
     /// # Safety
     /// The task's buffers must be valid host memory, and its channel must be one of this rank's.
     pub unsafe fn advance(&mut self, run: &mut Run) -> bool {
-        let Task { program, channel, partition, .. } = run.task;
+        let Task { program, channel, partition, label, .. } = run.task;
         let mut advanced = false;
         run.lanes.retain_mut(|(tile, number)| {
             let (stage, ports) =
@@ -65,7 +64,7 @@ impl Executor {
                 return true;
             }
             ports().for_each(|port| prefetch(&lane[port], channel, bytes));
-            if !ports().all(|port| take_label(&lane[port], channel, run.label)) {
+            if *tile == 0 && !ports().all(|port| take_label(&lane[port], channel, label)) {
                 return true;
             }
             // SAFETY: the caller vouches for the buffers, and the slots are ours until they are released.
@@ -127,11 +126,14 @@ fn prefetch(port: &Port, channel: &Channel, bytes: usize) {
 }
 
 /// Labels a slot that is to be sent. Of one that has come, says whether it has the label.
-fn take_label(port: &Port, channel: &Channel, label: u64) -> bool {
-    if channel.label_bytes > 0 && port.sends != 0 {
-        counter(slot(port, channel)).store(label, Ordering::Relaxed);
+fn take_label(port: &Port, channel: &Channel, label: Label) -> bool {
+    let note = [0, 8].map(|offset| counter(slot(port, channel) + offset));
+    if port.sends != 0 {
+        note.iter()
+            .zip(label.note(port.count))
+            .for_each(|(word, value)| word.store(value, Ordering::Relaxed));
     }
-    channel.label_bytes == 0 || counter(slot(port, channel)).load(Ordering::Relaxed) == label
+    port.sends != 0 || label.matches(note.map(|word| word.load(Ordering::Relaxed)))
 }
 
 fn has_slot(port: &mut Port, slots: usize) -> bool {

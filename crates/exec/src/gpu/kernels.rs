@@ -19,8 +19,10 @@ const WITHOUT_EXCHANGE: [&str; 4] = ["int8", "int16", "e4m3", "e5m2"];
 pub(super) struct Kernels {
     interpreters: Vec<Function>,
     exchanges: Vec<Option<Function>>,
+    directs: Vec<Option<Function>>,
     pub upload: Function,
     pub probe: Function,
+    pub gate: Function,
 }
 
 impl Kernels {
@@ -35,18 +37,22 @@ impl Kernels {
         build.check(allfold_cuda::driver_version()?, context.device().architecture()?)?;
         // SAFETY: the check has shown that the build made an image.
         let module = unsafe { Module::load(context, allfold_kernels::image()) }?;
-        let exchange = |name| (!WITHOUT_EXCHANGE.contains(name)).then(|| format!("allfold_exchange_{name}"));
+        let straight = |kind| {
+            let function = |name| {
+                (!WITHOUT_EXCHANGE.contains(name)).then(|| module.function(&format!("allfold_{kind}_{name}")))
+            };
+            ELEMENTS.iter().map(|name| function(name).transpose()).collect::<Result<_, _>>()
+        };
         let kernels = Self {
             interpreters: ELEMENTS
                 .iter()
                 .map(|name| module.function(&format!("allfold_{name}")))
                 .collect::<Result<_, _>>()?,
-            exchanges: ELEMENTS
-                .iter()
-                .map(|name| exchange(name).map(|name| module.function(&name)).transpose())
-                .collect::<Result<_, _>>()?,
+            exchanges: straight("exchange")?,
+            directs: straight("direct")?,
             upload: module.function("allfold_upload")?,
             probe: module.function("allfold_probe")?,
+            gate: module.function("allfold_gate")?,
         };
         loaded.push((id, kernels.clone()));
         Ok(kernels)
@@ -60,6 +66,11 @@ impl Kernels {
     /// Likewise, for a program that runs as an exchange.
     pub fn exchange(&self, data_type: Option<DataType>) -> Function {
         self.exchanges[element(data_type)].expect("the type folds in exchanges")
+    }
+
+    /// Likewise, for one that does so with no copy.
+    pub fn direct(&self, data_type: Option<DataType>) -> Function {
+        self.directs[element(data_type)].expect("the type folds in exchanges")
     }
 }
 

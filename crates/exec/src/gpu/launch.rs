@@ -5,13 +5,13 @@
 
 use allfold_cuda::{Shape, Stream};
 use allfold_kernels::{
-    self as device, BLOCK_THREADS, EXCHANGE_RANKS, INLINE_WORDS, UPLOAD_WORDS, WARP_THREADS,
+    self as device, BLOCK_THREADS, EXCHANGE_RANKS, INLINE_WORDS, PHASES, Rows, UPLOAD_WORDS, WARP_THREADS,
 };
 use allfold_transports::Traffic;
 use bytemuck::Zeroable;
 
-use super::{Error, Executor};
-use crate::{Arithmetic, DataType, Task};
+use super::{Direct, Error, Executor, Job};
+use crate::{DataType, Task};
 
 /// The most teams in a block: one warp each.
 pub const TEAMS_PER_BLOCK: usize = BLOCK_THREADS / WARP_THREADS;
@@ -30,31 +30,38 @@ pub struct Launch {
     data_type: Option<DataType>,
     team_bytes: usize,
     exchanges: Vec<device::Exchange>,
+    directs: Vec<device::Direct>,
+    /// That of the exchanges, direct or not.
     exchange_type: Option<DataType>,
 }
 
 impl Launch {
     /// The sends and receives that surely fit in one launch.
-    pub const MOST_TRANSFERS: usize = 400;
+    pub const MOST_TRANSFERS: usize = 320;
 
-    /// Adds a task whose lanes are the teams from `first_team` on. A team runs its tasks in order.
+    /// Adds a job whose lanes are the teams from `first_team` on. A team runs its tasks in order.
     /// The tasks of a launch must not fold different types.
-    pub fn add(&mut self, executor: &Executor, task: &Task, first_team: usize) {
-        let Task { program, channel, arithmetic, .. } = *task;
-        let data_type = arithmetic.map(|arithmetic| arithmetic.data_type);
-        let encoded = encode(executor, task);
-        if let Some(exchange) = program.plan.exchange.filter(|_| channel.traffic == Traffic::Exchange) {
-            self.exchange_type = data_type;
-            return self.exchanges.push(device::Exchange {
-                task: device::Task { ports: executor.port_address(channel.first_port), ..encoded },
-                rank: executor.rank as u8,
-                ranks: (channel.port_pitch / 2) as u8,
-                deals: exchange.deals.into(),
-                collects: exchange.collects.into(),
-                unused: [0; 4],
-            });
+    pub fn add(&mut self, executor: &Executor, job: &Job, first_team: usize) {
+        let Job { task, direct } = job;
+        if let Some(direct) = direct {
+            self.add_direct(executor, direct, PHASES.iter().sum());
         }
-        self.data_type = self.data_type.or(data_type);
+        if task.channel.traffic == Traffic::Exchange {
+            self.exchange_type = task.arithmetic.map(|it| it.data_type);
+            self.exchanges.push(executor.encode_exchange(task, direct.is_some()));
+        } else {
+            self.add_encoded(task, executor.encode(task, direct.is_some()), first_team);
+        }
+    }
+
+    pub(super) fn add_direct(&mut self, executor: &Executor, direct: &Direct, phases: u8) {
+        self.exchange_type = direct.task.arithmetic.map(|it| it.data_type);
+        self.directs.push(executor.encode_direct(direct, phases));
+    }
+
+    pub(super) fn add_encoded(&mut self, task: &Task, encoded: device::Task, first_team: usize) {
+        let program = task.program;
+        self.data_type = self.data_type.or(task.arithmetic.map(|it| it.data_type));
         self.team_bytes = self.team_bytes.max(device::team_bytes(program.ports.len(), program.operands));
         self.tasks.push(device::Task {
             first_team: first_team as u16,
@@ -72,11 +79,24 @@ impl Launch {
     pub unsafe fn submit(&mut self, executor: &Executor, blocks: usize, stream: Stream) -> Result<(), Error> {
         // SAFETY: the caller vouches for everything. Only ranks whose calls differ have both kinds of task.
         unsafe {
+            if !self.directs.is_empty() {
+                self.submit_directs(executor, stream)?;
+            }
             if !self.exchanges.is_empty() {
                 self.submit_exchanges(executor, blocks, stream)?;
             }
             if self.tasks.is_empty() { Ok(()) } else { self.submit_tasks(executor, blocks, stream) }
         }
+    }
+
+    unsafe fn submit_directs(&mut self, executor: &Executor, stream: Stream) -> Result<(), Error> {
+        let blocks = self.directs.iter().map(|it| usize::from(it.exchange.task.lanes)).fold(1, usize::max);
+        let shared_bytes = size_of::<[Rows<u64>; 2]>();
+        let shape = Shape { blocks, rows: self.directs.len(), threads: BLOCK_THREADS, shared_bytes };
+        // SAFETY: the caller vouches for everything that the tasks address.
+        Ok(unsafe {
+            executor.kernels.direct(self.exchange_type).launch(shape, stream, &take_rows(&mut self.directs))
+        }?)
     }
 
     unsafe fn submit_exchanges(
@@ -87,10 +107,10 @@ impl Launch {
     ) -> Result<(), Error> {
         /// A multiprocessor runs this many warps at once, so fewer are not worth a block.
         const FEWEST_WARPS: usize = 4;
-        let mut argument: device::Exchanges = [Zeroable::zeroed(); EXCHANGE_RANKS];
         let rows = self.exchanges.len();
-        let lanes = self.exchanges.iter().map(|it| usize::from(it.task.lanes)).fold(1, usize::max);
-        argument[..rows].copy_from_slice(self.exchanges.drain(..).as_slice());
+        // One more warp compares the labels, if there is room for it.
+        let lanes = self.exchanges.iter().map(|it| usize::from(it.task.lanes)).fold(1, usize::max) + 1;
+        let (lanes, argument) = (lanes.min(blocks / rows * TEAMS_PER_BLOCK), take_rows(&mut self.exchanges));
         let warps = lanes.div_ceil(blocks / rows).max(FEWEST_WARPS.min(lanes));
         let shape =
             Shape { blocks: lanes.div_ceil(warps), rows, threads: warps * WARP_THREADS, shared_bytes: 0 };
@@ -157,44 +177,8 @@ impl Launch {
     }
 }
 
-fn encode(executor: &Executor, task: &Task) -> device::Task {
-    let Task { program, channel, partition, input, output, arithmetic } = *task;
-    let signed =
-        |it: Arithmetic| matches!(it.data_type, DataType::I8 | DataType::I16 | DataType::I32 | DataType::I64);
-    device::Task {
-        input,
-        output,
-        stride: partition.stride as u64,
-        limit: partition.limit as u64,
-        plain: plain_bytes(task),
-        ports: executor.port_address(channel.first_port + program.ports.start),
-        scalar: arithmetic.map_or(0, |arithmetic| arithmetic.scalar),
-        abort: executor.abort.address(),
-        tile: partition.tile as u32,
-        slot_bytes: channel.queues.slot_bytes as u32,
-        lanes: partition.lanes as u16,
-        port_pitch: channel.port_pitch as u16,
-        port_count: program.ports.len() as u16,
-        protocol: channel.protocol as u8,
-        slots: channel.queues.slots as u8,
-        operator: arithmetic.map_or(0, |arithmetic| arithmetic.operator as u8),
-        scaling: arithmetic.map_or(0, |arithmetic| arithmetic.scaling as u8),
-        is_signed: arithmetic.is_some_and(signed).into(),
-        ..Zeroable::zeroed()
-    }
-}
-
-fn plain_bytes(task: &Task) -> u64 {
-    let (stride, limit) = (task.partition.stride as u64, task.partition.limit as u64);
-    let scaled = task.arithmetic.is_some_and(|arithmetic| arithmetic.scales_input());
-    if scaled || !(task.input | task.output).is_multiple_of(16) {
-        0
-    } else if (stride | limit).is_multiple_of(16) {
-        u64::MAX
-    } else if stride.is_multiple_of(16) || limit <= stride {
-        // Only the end of the last chunk is ragged.
-        (limit - 1) % stride
-    } else {
-        0
-    }
+fn take_rows<T: Zeroable + Copy>(tasks: &mut Vec<T>) -> Rows<T> {
+    let mut rows = [T::zeroed(); EXCHANGE_RANKS];
+    rows[..tasks.len()].copy_from_slice(tasks.drain(..).as_slice());
+    rows
 }

@@ -1,14 +1,17 @@
 //! The GPU executor's host side: it turns tasks into launches and keeps them in order.
 
+mod encode;
 mod kernels;
 mod launch;
 mod order;
+mod turns;
 
 use allfold_cuda::{Context, DeviceMemory, Shape, Stream};
-use allfold_kernels::{Port, WARP_THREADS};
-use allfold_transports::AbortWord;
+use allfold_kernels::{LINE_BYTES, Port, WARP_THREADS};
 use allfold_transports::shm::HostView;
+use allfold_transports::{AbortWord, Gate};
 
+pub use self::encode::{Direct, Job};
 use self::kernels::Kernels;
 pub use self::launch::{Launch, TEAMS_PER_BLOCK};
 pub use self::order::{Events, Order};
@@ -53,9 +56,10 @@ pub struct Executor {
     context: Context,
     rank: usize,
     kernels: Kernels,
-    /// Room for an uploaded image, and then the ports.
+    /// Room for an uploaded image, a line for the verdict of a direct task, and then the ports.
     memory: DeviceMemory,
     abort: HostView,
+    gates: Option<HostView>,
 }
 
 impl Executor {
@@ -65,11 +69,13 @@ impl Executor {
         rank: usize,
         ports: &[Port],
         abort: &AbortWord,
+        gate: Option<&Gate>,
         stream: Stream,
     ) -> Result<Self, Error> {
         let kernels = Kernels::of(context)?;
-        let memory = DeviceMemory::new(context, launch::SHARED_BYTES + size_of_val(ports))?;
-        let executor = Self { context, rank, kernels, memory, abort: abort.view(context)? };
+        let memory = DeviceMemory::new(context, launch::SHARED_BYTES + LINE_BYTES + size_of_val(ports))?;
+        let gates = gate.map(|gate| gate.view(context)).transpose()?;
+        let executor = Self { context, rank, kernels, memory, abort: abort.view(context)?, gates };
         // SAFETY: both ranges hold the ports, and the copy is over before either can end.
         unsafe { stream.copy(executor.port_address(0), ports.as_ptr() as u64, size_of_val(ports)) }?;
         stream.synchronize()?;
@@ -85,7 +91,11 @@ impl Executor {
         self.memory.bytes()
     }
 
+    fn verdict_address(&self) -> u64 {
+        self.memory.address() + launch::SHARED_BYTES as u64
+    }
+
     fn port_address(&self, index: usize) -> u64 {
-        self.memory.address() + (launch::SHARED_BYTES + index * size_of::<Port>()) as u64
+        self.verdict_address() + (LINE_BYTES + index * size_of::<Port>()) as u64
     }
 }

@@ -7,10 +7,10 @@ use std::path::Path;
 
 use allfold::Collective;
 use allfold_control::Rendezvous;
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use nccl::{Comm, Id, Stream, code};
 
-use crate::{Case, Operation};
+use crate::{Buffer, Case, Operation};
 
 type From = *const c_void;
 type To = *mut c_void;
@@ -51,6 +51,10 @@ functions! {
     ncclCommInitRank(*mut Comm, c_int, Id, c_int) -> c_int;
     ncclCommDestroy(Comm) -> c_int;
     ncclCommAbort(Comm) -> c_int;
+    ncclMemAlloc(*mut To, usize) -> c_int;
+    ncclMemFree(To) -> c_int;
+    ncclCommWindowRegister(Comm, To, usize, *mut To, c_int) -> c_int;
+    ncclCommWindowDeregister(Comm, To) -> c_int;
     ncclGroupStart() -> c_int;
     ncclGroupEnd() -> c_int;
     ncclAllReduce(From, To, usize, c_int, c_int, Comm, Stream) -> c_int;
@@ -129,6 +133,41 @@ impl Library {
         crate::ranks::withdraw(comm.0);
         // SAFETY: the caller vouches for the communicator.
         self.check(unsafe { (self.ncclCommDestroy)(comm) })
+    }
+
+    /// Memory on the current GPU that can become a window.
+    pub fn allocate(&self, bytes: usize) -> Result<Buffer> {
+        struct Owner(Library, usize);
+        impl Drop for Owner {
+            fn drop(&mut self) {
+                // SAFETY: the memory is from this library.
+                _ = unsafe { (self.0.ncclMemFree)(self.1 as To) };
+            }
+        }
+        let mut start = std::ptr::null_mut();
+        // SAFETY: only stores its result.
+        self.check(unsafe { (self.ncclMemAlloc)(&mut start, bytes.max(1)) })?;
+        Ok(Buffer::new(start as u64, bytes, Box::new(Owner(*self, start as usize))))
+    }
+
+    /// Makes the buffer a symmetric window, and gives what ends that.
+    ///
+    /// # Safety
+    /// `comm` must be a communicator of this library until then.
+    pub unsafe fn register(
+        &self,
+        comm: Comm,
+        buffer: &Buffer,
+    ) -> Result<impl FnOnce() -> Result<()> + use<>> {
+        const SYMMETRIC: c_int = 1;
+        let (library, start, mut window) = (*self, buffer.at(0).cast(), std::ptr::null_mut());
+        // SAFETY: the caller vouches for the communicator.
+        self.check(unsafe {
+            (self.ncclCommWindowRegister)(comm, start, buffer.bytes(), &mut window, SYMMETRIC)
+        })?;
+        ensure!(!window.is_null(), "a library makes no windows here: NCCL_DEBUG=INFO says why");
+        // SAFETY: as above.
+        Ok(move || library.check(unsafe { (library.ncclCommWindowDeregister)(comm, window) }))
     }
 
     /// Makes the calls of `body` one group.

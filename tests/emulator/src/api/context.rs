@@ -64,6 +64,7 @@ calls! {
             75 => 9,
             76 | 88 | 115 => 0,
             102 | 103 | 124 => 1,
+            133 => machine().mps.into(),
             _ => fault!("attribute {attribute} is not emulated"),
         };
     }

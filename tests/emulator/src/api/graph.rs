@@ -202,6 +202,7 @@ calls! {
 
     fn cuGraphInstantiateWithFlags(call, executable: &mut Handle, graph: Handle, _flags: u64) {
         call.current();
+        call.refuse_during_capture();
         let graph = call.graphs.at(graph);
         let sorted = graph.ancestry(graph.nodes.keys().copied());
         let nodes = sorted.into_iter().map(|node| (node, graph.nodes[&node].clone())).collect();

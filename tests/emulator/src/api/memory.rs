@@ -9,7 +9,7 @@ use rustix::mm::{MapFlags, ProtFlags, mmap};
 use super::context::NO_PEER_ACCESS;
 use crate::driver::{Call, Code, Handle};
 use crate::machine::{Link, machine};
-use crate::memory::{CAPACITY, GPU_BYTES, Origin, Region, Storage};
+use crate::memory::{CAPACITY, GPU_BYTES, Origin, PITCH, Region, Storage};
 
 const INVALID_VALUE: Code = 1;
 const OUT_OF_MEMORY: Code = 2;
@@ -64,9 +64,9 @@ impl Call {
         self.memory.remove(address, origin);
     }
 
-    fn whole_reservation(&mut self, address: u64, bytes: usize) -> &mut Region {
+    fn whole_mapping(&mut self, address: u64, bytes: usize) -> &mut Region {
         let region = self.memory.region(address, Origin::Reserved);
-        demand!(region.bytes == bytes, "only calls on a whole reservation are emulated");
+        demand!(region.bytes == bytes, "only calls on a whole mapping are emulated");
         region
     }
 }
@@ -110,10 +110,25 @@ calls! {
         *address = call.memory.resolve(host as u64, 1, Some(gpu)).pointer as u64;
     }
 
-    fn cuPointerGetAttributes(call, count: u32, attribute: &u32, result: &&std::cell::Cell<u32>, address: u64) {
+    fn cuPointerGetAttributes(call, count: u32, attribute: &u32, result: &*mut u64, address: u64) {
         const MEMORY_TYPE: u32 = 2;
-        demand!((count, *attribute) == (1, MEMORY_TYPE), "only the type of memory is emulated");
-        result.set(call.memory.find(address).map_or(0, |(region, _)| 1 + u32::from(region.home.is_some())));
+        const BUFFER_ID: u32 = 7;
+        let found = call.memory.find(address);
+        // SAFETY: the caller gives room for the attribute. No address is used twice, so one can serve as an id.
+        unsafe {
+            match (count, *attribute) {
+                (1, MEMORY_TYPE) => result.cast::<u32>().write(found.map_or(0, |(it, _)| 1 + u32::from(it.home.is_some()))),
+                (1, BUFFER_ID) => result.write(found.map_or(0, |(_, offset)| address - offset as u64)),
+                _ => fault!("only the type of memory and its id are emulated"),
+            }
+        }
+    }
+
+    fn cuMemGetAddressRange_v2(call, start: &mut u64, bytes: &mut usize, address: u64) {
+        const NOT_FOUND: Code = 500;
+        call.current();
+        let (region, offset) = call.memory.find(address).ok_or(NOT_FOUND)?;
+        (*start, *bytes) = (address - offset as u64, region.bytes);
     }
 
     fn cuIpcGetMemHandle(call, handle: &mut IpcHandle, address: u64) {
@@ -165,6 +180,12 @@ calls! {
         *handle = call.physical.add((gpu, Arc::new(if shareable { storage.in_file(gpu) } else { storage })));
     }
 
+    fn cuMemRetainAllocationHandle(call, handle: &mut Handle, address: u64) {
+        let (region, _) = call.memory.find(address).filter(|it| it.0.origin == Origin::Reserved).ok_or(INVALID_VALUE)?;
+        let memory = region.home.zip(region.storage.clone()).ok_or(INVALID_VALUE)?;
+        *handle = call.physical.add(memory);
+    }
+
     fn cuMemRelease(call, handle: Handle) {
         call.physical.take(handle);
     }
@@ -180,25 +201,31 @@ calls! {
     }
 
     fn cuMemAddressReserve(call, address: &mut u64, bytes: usize, _alignment: usize, _hint: u64, _flags: u64) {
-        let region = call.region(Origin::Reserved, room_for(bytes)?, None);
-        *address = call.memory.add(Region { open_to: 0, ..region });
+        (1..=16 * PITCH).contains(&bytes).then_some(()).ok_or(OUT_OF_MEMORY)?;
+        for start in (0..bytes).step_by(PITCH) {
+            let region = call.region(Origin::Reserved, PITCH.min(bytes - start), None);
+            *address = call.memory.add(Region { open_to: 0, ..region }) - start as u64;
+        }
     }
 
     fn cuMemAddressFree(call, address: u64, bytes: usize) {
-        demand!(call.whole_reservation(address, bytes).storage.is_none(), "cuMemAddressFree: it is still mapped");
-        call.memory.remove(address, Origin::Reserved);
+        for address in (address..address + bytes as u64).step_by(PITCH) {
+            demand!(call.memory.region(address, Origin::Reserved).storage.is_none(), "cuMemAddressFree: it is still mapped");
+            call.memory.remove(address, Origin::Reserved);
+        }
     }
 
     fn cuMemMap(call, address: u64, bytes: usize, _offset: usize, handle: Handle, _flags: u64) {
         let (gpu, storage) = call.physical.at(handle).clone();
-        let region = call.whole_reservation(address, bytes);
+        let region = call.memory.region(address, Origin::Reserved);
+        demand!(bytes <= std::mem::replace(&mut region.bytes, bytes), "cuMemMap: the range is not reserved");
         demand!(region.storage.replace(storage).is_none(), "cuMemMap: the range is mapped already");
         region.home = Some(gpu);
     }
 
     fn cuMemUnmap(call, address: u64, bytes: usize) {
         call.drain();
-        let region = call.whole_reservation(address, bytes);
+        let region = call.whole_mapping(address, bytes);
         region.storage.take().ok_or(INVALID_VALUE)?;
         region.open_to = 0;
     }
@@ -206,7 +233,7 @@ calls! {
     fn cuMemSetAccess(call, address: u64, bytes: usize, accesses: *const Access, count: usize) {
         // SAFETY: the caller gives that many.
         for &[_, device, _] in unsafe { std::slice::from_raw_parts(accesses, count) } {
-            let (gpu, region) = (call.gpu(device), call.whole_reservation(address, bytes));
+            let (gpu, region) = (call.gpu(device), call.whole_mapping(address, bytes));
             let home = region.home.ok_or(INVALID_VALUE)?;
             (machine().link(gpu, home) != Link::None).then_some(()).ok_or(NO_PEER_ACCESS)?;
             region.open_to |= 1 << gpu;

@@ -14,6 +14,13 @@ pub(crate) struct Function {
     kernel: Kernel,
 }
 
+/// The start of a `CUlaunchConfig`. Its attributes may only let a kernel start earlier than it does here.
+#[repr(C)]
+pub struct Config {
+    pub dimensions: [u32; 7],
+    pub stream: Handle,
+}
+
 calls! {
     fn cuModuleLoadData(call, module: &mut Handle, _image: *const u8) {
         call.drain();
@@ -32,10 +39,15 @@ calls! {
         *function = call.functions.add(Function { gpu, kernel });
     }
 
-    fn cuLaunchKernel(
-        call, function: Handle, blocks: u32, rows: u32, layers: u32, threads: u32, block_rows: u32,
-        block_layers: u32, shared_bytes: u32, stream: Handle, arguments: &*const u8, _extra: *const c_void
-    ) {
+    fn cuFuncGetAttribute(call, value: &mut i32, attribute: u32, function: Handle) {
+        const PTX_VERSION: u32 = 5;
+        demand!(attribute == PTX_VERSION, "only the version of the PTX is emulated");
+        call.functions.at(function);
+        *value = 90;
+    }
+
+    fn cuLaunchKernelEx(call, config: &Config, function: Handle, arguments: &*const u8, _extra: *const c_void) {
+        let Config { dimensions: [blocks, rows, layers, threads, block_rows, block_layers, shared_bytes], stream } = *config;
         let Function { gpu, kernel } = *call.functions.at(function);
         call.demand_current(gpu, "kernel");
         let [blocks, rows, threads, shared_bytes] = [blocks, rows, threads, shared_bytes].map(|it| it as usize);

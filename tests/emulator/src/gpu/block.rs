@@ -149,6 +149,10 @@ impl Block {
                     self.view.store(memory, &request);
                     Vector::default()
                 }
+                Kind::Fence => {
+                    self.view.fence(memory, request.system);
+                    Vector::default()
+                }
                 // It may be one turn of a wait.
                 Kind::Load if request.bytes == 8 && (request.system || request.orders) => {
                     let value = self.view.load(memory, &request);

@@ -28,6 +28,7 @@ pub enum Kind {
     Barrier,
     Load,
     Store,
+    Fence,
 }
 
 #[derive(Clone, Copy)]

@@ -183,6 +183,16 @@ impl View {
         }
     }
 
+    /// At system scope it is a release and an acquire, and no later load overtakes an earlier store.
+    pub fn fence(&mut self, memory: &mut Memory, system: bool) {
+        if system {
+            self.deliver(memory, |_| u16::MAX);
+            std::sync::atomic::fence(Ordering::SeqCst);
+            self.moment += 1;
+            self.acquired_at = self.moment;
+        }
+    }
+
     /// Returns whether any store was under way.
     pub fn deliver_some(&mut self, memory: &mut Memory, random: &mut Rng) -> bool {
         let busy = !self.is_settled();

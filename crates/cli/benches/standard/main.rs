@@ -1,0 +1,57 @@
+//! The standard comparison: allfold's targets, each with the ratio that this machine gives.
+//! docs/performance.md has the method.
+
+mod probe;
+mod report;
+mod rows;
+mod runs;
+
+use std::path::PathBuf;
+
+use allfold_cuda::Device;
+use anyhow::{Result, ensure};
+use clap::Parser;
+
+use self::report::{Outcome, Report};
+use self::runs::Setting;
+
+/// Prints the table, and writes it as standard.json and standard.svg
+#[derive(Parser)]
+struct Options {
+    /// NVIDIA's libnccl.so.2
+    nccl: Option<PathBuf>,
+    /// Open MPI's library, such as libmpi.so.40
+    #[arg(long)]
+    mpi: Option<String>,
+    /// Only the rows with these numbers
+    #[arg(long, value_delimiter = ',')]
+    rows: Vec<usize>,
+    /// The folder for the files
+    #[arg(long, default_value = env!("CARGO_TARGET_TMPDIR"))]
+    out: PathBuf,
+    /// Cargo passes it
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+fn main() -> Result<()> {
+    allfold_harness::ranks::serve(probe::serve)?;
+    // Cargo runs this in the crate's folder, and the shell's variable still has the user's.
+    let (options, folder) = (Options::parse(), PathBuf::from(std::env::var_os("PWD").unwrap_or_default()));
+    let gpus = Device::all()?;
+    let setting = Setting::new(options.nccl.map(|path| folder.join(path)), options.mpi, &gpus);
+    let mut report = Report::new(gpus.first().map_or(Ok("host".into()), |gpu| gpu.name())?);
+    for (number, (title, needs, measure)) in (1..).zip(rows::ALL) {
+        let lack = match options.rows.is_empty() || options.rows.contains(&number) {
+            true => needs.iter().find_map(|&need| setting.lacks(need)),
+            false => Some("--rows leaves it out"),
+        };
+        let run = || {
+            measure(&setting).map_or_else(|error| Outcome::Failed(format!("{error:#}")), Outcome::Measured)
+        };
+        report.add(number, title, lack.map_or_else(run, Outcome::NotRun));
+    }
+    report.save(&folder.join(options.out))?;
+    ensure!(!report.has_failure(), "a run has failed");
+    Ok(())
+}

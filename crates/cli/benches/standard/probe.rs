@@ -1,0 +1,210 @@
+//! What `allfold bench` does not measure: init, memory, the host's time in a call, and plain copies. Times are in µs.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use allfold::{Collective, DataType, Location, Memory, UniqueId};
+use allfold_cuda::{Context, Module, PinnedRange, Shape, Stream};
+use allfold_harness::ranks::{self, Ending, Worker};
+use allfold_harness::{Buffer, Case, Endpoint, Library, Operation, Operator, Site};
+use anyhow::{Context as _, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+const MIB: usize = 1 << 20;
+const LARGEST: usize = 2560 * MIB;
+const ALL_REDUCE: Operation = Operation::Collective(Collective::AllReduce);
+const EMPTY_KERNEL: &[u8] =
+    b".version 7.0\n.target sm_70\n.address_size 64\n.entry empty(.param .u64 a) { ret; }\n\0";
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Findings {
+    /// allfold, and then NCCL.
+    pub libraries: Vec<Footprint>,
+    pub call: f64,
+    pub allocations: usize,
+    pub empty_launch: f64,
+    /// Of 256 MiB.
+    pub device_copy: f64,
+    /// Of 64 MiB, to pinned memory and then back.
+    pub copy_down_and_up: f64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Footprint {
+    /// Until the first all-reduce has ended.
+    pub init: f64,
+    /// For each rank, after every kind of call and one of 2.5 GiB.
+    pub mebibytes: f64,
+}
+
+struct Counting;
+
+thread_local! {
+    static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+// SAFETY: it passes every request on.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller vouches for the layout.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the caller vouches for both.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+pub fn launch(ranks: usize, nccl: Option<&Path>, variables: &[(&str, String)]) -> Result<Findings> {
+    let file = tempfile::NamedTempFile::new()?;
+    let command = |_| {
+        let mut command = ranks::local_command(1)?;
+        command.arg(file.path()).args(nccl).envs(variables.iter().cloned());
+        Ok(command)
+    };
+    let ending = Ending { limit: Duration::from_secs(120), with_kills: false };
+    ranks::launch(UniqueId::fresh(false)?, (0..ranks).map(command).collect::<Result<_>>()?, 1, ending)?;
+    Ok(serde_json::from_reader(file)?)
+}
+
+/// One rank's part.
+pub fn serve(worker: Worker) -> Result<()> {
+    let (mut arguments, site) = (std::env::args().skip(1), Site::of_rank(worker.index)?);
+    let (file, nccl) = (arguments.next().context("a file")?, arguments.next());
+    let (_entered, (context, stream)) = (site.enter()?, site.gpu().context("a GPU")?);
+    let buffers = [site.allocate(LARGEST)?, site.allocate(LARGEST)?];
+    let (mut probe, mut findings) =
+        (Probe { worker, site: &site, context, stream, buffers }, Findings::default());
+
+    let nccl = nccl.map(|path| Library::load(path.as_ref())).transpose()?;
+    let mut peers = Vec::new();
+    for library in [Library::ALLFOLD].into_iter().chain(nccl) {
+        let (footprint, endpoint) = probe.start(&library)?;
+        findings.libraries.push(footprint);
+        peers.push((library, endpoint));
+    }
+    probe.time_launches(peers[0].1, &mut findings)?;
+    if probe.worker.index == 0 {
+        probe.time_copies(&mut findings)?;
+        std::fs::write(file, serde_json::to_string(&findings)?)?;
+    }
+    probe.worker.barrier()?;
+    // SAFETY: each communicator is its library's.
+    peers.iter().try_for_each(|(library, endpoint)| unsafe { library.destroy(endpoint.comm) })
+}
+
+struct Probe<'a> {
+    worker: Worker,
+    site: &'a Site,
+    context: Context,
+    stream: Stream,
+    buffers: [Buffer; 2],
+}
+
+fn microseconds(work: impl FnOnce() -> Result<()>) -> Result<f64> {
+    let start = Instant::now();
+    work().map(|()| start.elapsed().as_secs_f64() * 1e6)
+}
+
+fn median(mut times: Vec<f64>) -> f64 {
+    times.sort_by(f64::total_cmp);
+    times[times.len() / 2]
+}
+
+impl Probe<'_> {
+    fn case(&self, operation: Operation, bytes: usize) -> Case {
+        let (ranks, data_type, operator) = (self.worker.workers, DataType::F32, Operator::Sum);
+        Case { operation, ranks, count: bytes / 4, data_type, operator, seed: 0, rank_order: false }
+    }
+
+    fn call(&self, library: &Library, endpoint: Endpoint, case: &Case) -> Result<()> {
+        // SAFETY: the buffers hold the largest case.
+        unsafe { library.call(case, 0, endpoint, self.buffers[0].at(0), self.buffers[1].at(0)) }
+    }
+
+    /// Once all ranks are idle.
+    fn free_memory(&mut self) -> Result<usize> {
+        self.site.synchronize().and_then(|()| self.worker.barrier())?;
+        let free = self.context.free_memory()?;
+        self.worker.barrier().map(|()| free)
+    }
+
+    fn start(&mut self, library: &Library) -> Result<(Footprint, Endpoint)> {
+        let (first, rank, ranks) = (self.case(ALL_REDUCE, 1024), self.worker.index, self.worker.workers);
+        self.site.write(&self.buffers[0], 0, &first.input(rank))?;
+        self.site.write(&self.buffers[1], 0, &[0xa5; 1024])?;
+        let (before, start) = (self.free_memory()?, Instant::now());
+        let comm = library.join(library.share_id(&mut self.worker.meeting, rank == 0)?, rank, ranks)?;
+        let endpoint = Endpoint { comm, rank, stream: self.site.stream() };
+        self.call(library, endpoint, &first).and_then(|()| self.site.synchronize())?;
+        let init = self.worker.meeting.all_gather(start.elapsed())?.into_iter().max().unwrap_or_default();
+        ensure!(
+            first.wrong(rank, &self.site.read(&self.buffers[1], 0, 1024)?) == 0,
+            "the first sum is wrong"
+        );
+
+        let shared = Collective::all(0)
+            .into_iter()
+            .filter(|it| !matches!(it, Collective::Scan | Collective::ExclusiveScan));
+        for operation in shared.map(Operation::Collective).chain([Operation::Shift(1)]) {
+            [1024, MIB, 32 * MIB]
+                .iter()
+                .try_for_each(|&bytes| self.call(library, endpoint, &self.case(operation, bytes)))?;
+        }
+        self.call(library, endpoint, &self.case(ALL_REDUCE, LARGEST))?;
+        let sharers = ranks.div_ceil(allfold_cuda::Device::all()?.len());
+        let mebibytes = before.saturating_sub(self.free_memory()?) as f64 / (MIB * sharers) as f64;
+        Ok((Footprint { init: init.as_secs_f64() * 1e6, mebibytes }, endpoint))
+    }
+
+    /// A batch is short enough for the driver's queue, so that no launch waits for the GPU.
+    fn time_launches(&mut self, endpoint: Endpoint, findings: &mut Findings) -> Result<()> {
+        const BATCH: u32 = 100;
+        // SAFETY: it is PTX for sm_70.
+        let empty = unsafe { Module::load(self.context, EMPTY_KERNEL) }?.function("empty")?;
+        let (case, shape) =
+            (self.case(ALL_REDUCE, 1024), Shape { blocks: 1, rows: 1, threads: 32, shared_bytes: 0 });
+        let (mut calls, mut launches) = (Vec::new(), Vec::new());
+        for _ in 0..31 {
+            self.site.synchronize().and_then(|()| self.worker.barrier())?;
+            let before = ALLOCATIONS.get();
+            let time =
+                microseconds(|| (0..BATCH).try_for_each(|_| self.call(&Library::ALLFOLD, endpoint, &case)))?;
+            findings.allocations += ALLOCATIONS.get() - before;
+            calls.push(time);
+            self.site.synchronize().and_then(|()| self.worker.barrier())?;
+            // SAFETY: the kernel does nothing.
+            let launch = || unsafe { empty.launch(shape, self.stream, &0u64) };
+            launches.push(microseconds(|| Ok((0..BATCH).try_for_each(|_| launch())?))?);
+        }
+        [findings.call, findings.empty_launch] =
+            [calls, launches].map(|times| median(times) / f64::from(BATCH));
+        self.site.synchronize().and_then(|()| self.worker.barrier())
+    }
+
+    fn time_copies(&self, findings: &mut Findings) -> Result<()> {
+        const COPIES: u32 = 10;
+        let host = Memory::new(Location::Host, 64 * MIB)?;
+        // SAFETY: the memory outlives the pin.
+        let pinned = unsafe { PinnedRange::new(self.context, host.as_ptr(), 64 * MIB) }?;
+        let copy = |to, from, bytes| {
+            // SAFETY: all three ranges hold that many bytes, and outlive the wait.
+            let copies = || (0..COPIES).try_for_each(|_| unsafe { self.stream.copy(to, from, bytes) });
+            let times =
+                (0..3).map(|_| microseconds(|| Ok(copies().and_then(|()| self.stream.synchronize())?)));
+            times.collect::<Result<_>>().map(|times| median(times) / f64::from(COPIES))
+        };
+        let [first, second] = [0, 1].map(|at| self.buffers[at].at(0) as u64);
+        findings.device_copy = copy(second, first, 256 * MIB)?;
+        findings.copy_down_and_up =
+            copy(pinned.address(), first, 64 * MIB)? + copy(first, pinned.address(), 64 * MIB)?;
+        Ok(())
+    }
+}

@@ -1,0 +1,150 @@
+//! The table, the JSON document and the plot.
+
+use std::path::Path;
+
+use anyhow::Result;
+use plotters::prelude::*;
+use serde::Serialize;
+
+/// allfold's time in µs, unless the label names another unit, and what it is compared with.
+#[derive(Clone, Serialize)]
+pub struct Point {
+    pub label: String,
+    pub bytes: usize,
+    pub own: f64,
+    pub other: f64,
+}
+
+/// Points, and the targets for their ratios.
+#[derive(Serialize)]
+pub struct Series {
+    name: &'static str,
+    target_mean: Option<f64>,
+    target_least: Option<f64>,
+    mean: f64,
+    least: f64,
+    points: Vec<Point>,
+}
+
+impl Series {
+    pub fn new(name: &'static str, points: Vec<Point>) -> Self {
+        let ratios = || points.iter().map(|point| point.other / point.own);
+        let mean = (ratios().map(f64::ln).sum::<f64>() / points.len() as f64).exp();
+        Self {
+            name,
+            target_mean: None,
+            target_least: None,
+            mean,
+            least: ratios().fold(f64::INFINITY, f64::min),
+            points,
+        }
+    }
+
+    pub fn mean(self, target: f64) -> Self {
+        Self { target_mean: Some(target), ..self }
+    }
+
+    pub fn least(self, target: f64) -> Self {
+        Self { target_least: Some(target), ..self }
+    }
+
+    fn holds(&self) -> bool {
+        self.mean >= self.target_mean.unwrap_or(0.0) && self.least >= self.target_least.unwrap_or(0.0)
+    }
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    Measured(Vec<Series>),
+    NotRun(&'static str),
+    Failed(String),
+}
+
+#[derive(Serialize)]
+struct Row {
+    number: usize,
+    title: &'static str,
+    #[serde(flatten)]
+    outcome: Outcome,
+}
+
+impl Row {
+    fn series(&self) -> impl Iterator<Item = (String, &Series)> {
+        let all = if let Outcome::Measured(all) = &self.outcome { &all[..] } else { &[] };
+        all.iter().map(|it| ([self.title, it.name].join(if it.name.is_empty() { "" } else { ": " }), it))
+    }
+}
+
+#[derive(Serialize)]
+pub struct Report {
+    format: u32,
+    device: String,
+    rows: Vec<Row>,
+}
+
+impl Report {
+    pub fn new(device: String) -> Self {
+        println!("On {device}. A ratio is the other's figure over allfold's, and a mean is geometric.\n");
+        println!("| # | Work | Mean | Target | Least | Target | Holds |\n|---|---|---|---|---|---|---|");
+        Self { format: 1, device, rows: Vec::new() }
+    }
+
+    pub fn add(&mut self, number: usize, title: &'static str, outcome: Outcome) {
+        let (row, target) =
+            (Row { number, title, outcome }, |it: Option<f64>| it.map_or(String::new(), |it| it.to_string()));
+        for (name, series @ Series { mean, least, .. }) in row.series() {
+            let verdict = series.target_least.map_or("", |_| if series.holds() { "yes" } else { "no" });
+            let targets = [series.target_mean, series.target_least].map(target);
+            println!(
+                "| {number} | {name} | {mean:.2} | {} | {least:.2} | {} | {verdict} |",
+                targets[0], targets[1]
+            );
+        }
+        match &row.outcome {
+            Outcome::Measured(_) => {}
+            Outcome::NotRun(why) => println!("| {number} | {title} | | | | | not run: {why} |"),
+            Outcome::Failed(why) => println!("| {number} | {title} | | | | | failed: {why} |"),
+        }
+        self.rows.push(row);
+    }
+
+    pub fn has_failure(&self) -> bool {
+        self.rows.iter().any(|row| matches!(row.outcome, Outcome::Failed(_)))
+    }
+
+    pub fn save(&self, folder: &Path) -> Result<()> {
+        std::fs::create_dir_all(folder)?;
+        std::fs::write(folder.join("standard.json"), serde_json::to_string_pretty(self)?)?;
+        self.plot(&folder.join("standard.svg"))?;
+        println!("\nEvery point is in {}, and plotted beside it.", folder.join("standard.json").display());
+        Ok(())
+    }
+
+    /// A line for each series, with a dot for each point and a cross at the least ratio that is wanted.
+    fn plot(&self, file: &Path) -> Result<()> {
+        let mut lines: Vec<_> = self.rows.iter().flat_map(Row::series).collect();
+        lines.reverse();
+        let area = SVGBackend::new(file, (1000, 90 + 22 * lines.len() as u32)).into_drawing_area();
+        area.fill(&WHITE)?;
+        let mut chart = ChartBuilder::on(&area)
+            .margin(12)
+            .x_label_area_size(40)
+            .y_label_area_size(440)
+            .build_cartesian_2d((0.25..128.0).log_scale().base(2.0), -1..lines.len() as i32)?;
+        let name = |line: &i32| lines.get(*line as usize).map_or(String::new(), |it| it.0.clone());
+        let axis = format!("The other's figure over allfold's, on {}. Crosses are targets.", self.device);
+        let mut mesh = chart.configure_mesh();
+        mesh.label_style(("sans-serif", 15))
+            .max_light_lines(0)
+            .x_desc(axis)
+            .x_label_formatter(&f64::to_string);
+        mesh.y_labels(lines.len() + 2).y_label_formatter(&name).draw()?;
+        for (line, (_, series)) in (0..).zip(&lines) {
+            let dot = |point: &Point| Circle::new((point.other / point.own, line), 3, BLUE.mix(0.5).filled());
+            chart.draw_series(series.points.iter().map(dot))?;
+            chart.draw_series(series.target_least.map(|target| Cross::new((target, line), 5, RED)))?;
+        }
+        Ok(area.present()?)
+    }
+}

@@ -1,0 +1,150 @@
+//! Runs of `allfold bench` and of the probe.
+
+use std::cell::OnceCell;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use allfold_cuda::Device;
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use crate::probe::{self, Findings};
+use crate::report::Point;
+
+const ALLFOLD: &str = env!("CARGO_BIN_EXE_allfold");
+pub const RANKS: [usize; 3] = [2, 4, 8];
+
+#[derive(Clone, Copy)]
+pub enum Need {
+    Gpu,
+    Mps,
+    Nccl,
+    Mpi,
+}
+
+pub struct Setting {
+    nccl: Option<PathBuf>,
+    mpi: Option<String>,
+    gpus: usize,
+    is_time_sliced: bool,
+    probes: [OnceCell<Findings>; RANKS.len()],
+}
+
+/// A run of `allfold bench` in the making.
+pub struct Run {
+    label: String,
+    command: Command,
+}
+
+impl Setting {
+    pub fn new(nccl: Option<PathBuf>, mpi: Option<String>, gpus: &[Device]) -> Self {
+        let is_time_sliced = gpus.first().is_some_and(|gpu| gpu.is_time_sliced());
+        Self { nccl, mpi, gpus: gpus.len(), is_time_sliced, probes: Default::default() }
+    }
+
+    pub fn lacks(&self, need: Need) -> Option<&'static str> {
+        match need {
+            Need::Gpu | Need::Mps if self.gpus == 0 => Some("it needs a GPU"),
+            Need::Mps if self.is_time_sliced && self.gpus < 8 => Some("it needs ci/with-mps"),
+            Need::Nccl if self.nccl.is_none() => Some("it needs the path of NVIDIA's libnccl.so.2"),
+            Need::Mpi if self.mpi.is_none() => Some("it needs --mpi"),
+            _ => None,
+        }
+    }
+
+    /// Ranks that share a GPU get the cap that NCCL needs to fit on it.
+    fn variables(&self, ranks: usize) -> Vec<(&'static str, String)> {
+        let sharers = ranks.div_ceil(self.gpus.max(1));
+        let cap = (sharers > 1).then(|| ("NCCL_MAX_CTAS", (128 / sharers).to_string()));
+        let all =
+            [("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_IB_DISABLE", "1"), ("NCCL_MULTI_RANK_GPU_ENABLE", "1")];
+        all.into_iter().map(|(name, value)| (name, value.into())).chain(cap).collect()
+    }
+
+    fn bench(&self, label: &str, ranks: usize, flags: &str) -> Run {
+        let mut command = Command::new(ALLFOLD);
+        command.args(["bench", "--json"]).args(flags.split_whitespace()).envs(self.variables(ranks));
+        // Otherwise each check pays for fresh pages.
+        command.env("GLIBC_TUNABLES", "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=0x400000000");
+        Run { label: format!("{ranks} ranks{label}"), command }
+    }
+
+    pub fn alone(&self, label: &str, ranks: usize, flags: &str) -> Run {
+        self.bench(label, ranks, &format!("-n {ranks} {flags}"))
+    }
+
+    pub fn beside_nccl(&self, label: &str, ranks: usize, flags: &str) -> Run {
+        let mut run = self.alone(label, ranks, flags);
+        run.command.arg("--against").args(&self.nccl);
+        run
+    }
+
+    /// Two processes that count as a host each.
+    pub fn over_tcp(&self, label: &str, flags: &str, variables: &[(&str, &str)]) -> Result<Vec<Point>> {
+        let rank = |rank: usize| {
+            let mut run = self.bench(label, 2, flags);
+            run.command.arg("--against").args(&self.nccl).envs(variables.iter().copied());
+            run.command.envs(["RANK", "NCCL_HOSTID"].map(|name| (name, rank.to_string())));
+            // The port only names the job.
+            run.command
+                .envs([("WORLD_SIZE", "2"), ("LOCAL_WORLD_SIZE", "2")])
+                .env("MASTER_PORT", std::process::id().to_string());
+            run
+        };
+        let mut second = rank(1).command.stdout(Stdio::null()).spawn()?;
+        let points = rank(0).points();
+        ensure!(second.wait()?.success(), "the second rank has failed");
+        points
+    }
+
+    pub fn beside_mpi(&self, flags: &str) -> Result<Run> {
+        let ranks = std::thread::available_parallelism()?.get().clamp(2, 8);
+        let mut command = Command::new("mpirun");
+        command.args(
+            "--allow-run-as-root --use-hwthread-cpus --bind-to hwthread --mca btl self,vader".split(' '),
+        );
+        command
+            .args(["-n", &ranks.to_string(), ALLFOLD, "bench", "--json", "--host", "--against"])
+            .args(&self.mpi);
+        command.args(flags.split_whitespace()).env("NCCL_SOCKET_IFNAME", "lo");
+        Ok(Run { label: format!("{ranks} ranks"), command })
+    }
+
+    pub fn probe(&self, ranks: usize) -> Result<&Findings> {
+        let cell = &self.probes[RANKS.iter().position(|&it| it == ranks).context("a size of the grid")?];
+        if cell.get().is_none() {
+            _ = cell.set(probe::launch(ranks, self.nccl.as_deref(), &self.variables(ranks))?);
+        }
+        cell.get().context("it was just set")
+    }
+}
+
+impl Run {
+    pub fn with(mut self, name: &str, value: &str) -> Self {
+        self.command.env(name, value);
+        self
+    }
+
+    pub fn without(mut self, name: &str) -> Self {
+        self.command.env_remove(name);
+        self
+    }
+
+    /// The times out of place. With no other library, `other` is 0.
+    pub fn points(mut self) -> Result<Vec<Point>> {
+        let output = self.command.stderr(Stdio::inherit()).output()?;
+        ensure!(output.status.success(), "{:?} has failed", self.command);
+        // NCCL may print its version first.
+        let start = output.stdout.iter().position(|&byte| byte == b'{').unwrap_or(0);
+        let document: Value = serde_json::from_slice(&output.stdout[start..])?;
+        let point = |row: &Value| {
+            let (figures, bytes) = (&row["out_of_place"], row["size"].as_u64()? as usize);
+            let other = figures["against"]["time_us"].as_f64().unwrap_or(0.0);
+            Some(Point { label: self.label.clone(), bytes, own: figures["time_us"].as_f64()?, other })
+        };
+        document["rows"]
+            .as_array()
+            .and_then(|rows| rows.iter().map(point).collect())
+            .context("a row has no time")
+    }
+}

@@ -1,0 +1,94 @@
+//! Tasks as the kernels read them.
+
+use allfold_kernels::{self as device, Offer};
+use bytemuck::Zeroable;
+
+use super::Executor;
+use crate::{Arithmetic, DataType, Task};
+
+/// A rank's work for one call.
+#[derive(Clone, Copy)]
+pub struct Job<'a> {
+    pub task: Task<'a>,
+    /// What is tried first. If it has done the call, the task is skipped.
+    pub direct: Option<Direct<'a>>,
+}
+
+/// An exchange with no copy. It does the call if all ranks offer the same windows.
+#[derive(Clone, Copy)]
+pub struct Direct<'a> {
+    pub task: Task<'a>,
+    /// Of the input and of the output.
+    pub offers: [Offer; 2],
+}
+
+impl<'a> From<Task<'a>> for Job<'a> {
+    fn from(task: Task<'a>) -> Self {
+        Self { task, direct: None }
+    }
+}
+
+impl Executor {
+    pub(super) fn encode(&self, task: &Task, has_verdict: bool) -> device::Task {
+        let Task { program, channel, partition, input, output, arithmetic, label, .. } = *task;
+        let signed = |it: Arithmetic| {
+            matches!(it.data_type, DataType::I8 | DataType::I16 | DataType::I32 | DataType::I64)
+        };
+        device::Task {
+            input,
+            output,
+            stride: partition.stride as u64,
+            span: partition.stride as u64,
+            limit: partition.limit as u64,
+            plain: plain_bytes(task),
+            ports: self.port_address(channel.first_port + program.ports.start),
+            scalar: arithmetic.map_or(0, |arithmetic| arithmetic.scalar),
+            abort: self.abort.address(),
+            label: label.0,
+            verdict: if has_verdict { self.verdict_address() } else { 0 },
+            tile: partition.tile as u32,
+            slot_bytes: channel.queues.slot_bytes as u32,
+            lanes: partition.lanes as u16,
+            port_pitch: channel.port_pitch as u16,
+            port_count: program.ports.len() as u16,
+            protocol: channel.protocol as u8,
+            slots: channel.queues.slots as u8,
+            operator: arithmetic.map_or(0, |arithmetic| arithmetic.operator as u8),
+            scaling: arithmetic.map_or(0, |arithmetic| arithmetic.scaling as u8),
+            is_signed: arithmetic.is_some_and(signed).into(),
+            ..Zeroable::zeroed()
+        }
+    }
+
+    pub(super) fn encode_exchange(&self, task: &Task, has_verdict: bool) -> device::Exchange {
+        let exchange = task.program.exchange().expect("only an exchange gets these links");
+        device::Exchange {
+            task: device::Task {
+                ports: self.port_address(task.channel.first_port),
+                ..self.encode(task, has_verdict)
+            },
+            rank: self.rank as u8,
+            ranks: (task.channel.port_pitch / 2) as u8,
+            deals: exchange.deals.into(),
+            collects: exchange.collects.into(),
+            ..Zeroable::zeroed()
+        }
+    }
+
+    pub(super) fn encode_direct(&self, direct: &Direct, phases: u8) -> device::Direct {
+        let exchange = device::Exchange { phases, ..self.encode_exchange(&direct.task, true) };
+        device::Direct { exchange, input: direct.offers[0], output: direct.offers[1] }
+    }
+}
+
+fn plain_bytes(task: &Task) -> u64 {
+    let (stride, limit) = (task.partition.stride as u64, task.partition.limit as u64);
+    if !task.is_aligned() || task.arithmetic.is_some_and(|arithmetic| arithmetic.scales_input()) {
+        0
+    } else if limit.is_multiple_of(16) {
+        u64::MAX
+    } else {
+        // Only the end of the last chunk is ragged.
+        (limit - 1) % stride
+    }
+}

@@ -1,0 +1,85 @@
+//! Launches the work of a rank that takes turns with its peers on a GPU: a kernel for each hop of each round of tiles,
+//! with a [gate](allfold_transports::Gate) in between.
+
+use allfold_cuda::{Shape, Stream};
+use allfold_kernels::{self as device, LINE_BYTES, PHASES, WARP_THREADS};
+
+use super::{Error, Executor, Job, Launch};
+use crate::Task;
+
+impl Launch {
+    /// Runs a job that has gates. The launch must be empty.
+    ///
+    /// # Safety
+    /// As for [`Launch::submit`].
+    pub unsafe fn take_turns(
+        &mut self,
+        executor: &Executor,
+        job: &Job,
+        blocks: usize,
+        stream: Stream,
+    ) -> Result<(), Error> {
+        let Job { task, direct } = job;
+        let lines = executor.gates.as_ref().expect("ranks that take turns have gates").address();
+        let arrive = |steps: usize| {
+            let (rank, ranks) = (executor.rank as u32, (task.channel.port_pitch / 2) as u32);
+            let gate =
+                device::Gate { lines, abort: executor.abort.address(), rank, ranks, steps: steps as u64 };
+            let shape = Shape { blocks: 1, rows: 1, threads: WARP_THREADS, shared_bytes: 0 };
+            // SAFETY: the executor holds all that the kernel touches.
+            unsafe { executor.kernels.gate.launch(shape, stream, &gate) }
+        };
+        // SAFETY: the executor holds the gate, and the caller vouches for the rest.
+        let pass = |launch: &mut Self| unsafe {
+            stream.wait_for_word(lines + (executor.rank * LINE_BYTES) as u64)?;
+            launch.submit(executor, blocks, stream)
+        };
+        let (stride, round_bytes) = (task.partition.stride, task.partition.round_bytes());
+
+        if let Some(direct) = direct {
+            // A rank that offers its buffers expects its peers to. If one does not, this one's part runs in one piece.
+            let offers = direct.offers.iter().all(|offer| offer.word != 0);
+            let skipped = if offers { stride.div_ceil(round_bytes) * task.gates } else { 0 };
+            for (phase, steps) in PHASES.into_iter().zip([Some(1), Some(1 + skipped), None]) {
+                self.add_direct(executor, direct, phase);
+                if offers && steps.is_none() {
+                    self.add_encoded(task, executor.encode(task, true), 0);
+                    return pass(self);
+                }
+                pass(self)?;
+                steps.map(arrive).transpose()?;
+            }
+        }
+
+        for start in (0..stride).step_by(round_bytes) {
+            for hop in 0..=task.gates {
+                if let Some(program) = task.program.hops().get(hop).filter(|it| !it.plan.stages.is_empty()) {
+                    let part = Task { program, ..*task };
+                    self.add_encoded(
+                        &part,
+                        narrowed(executor.encode(&part, false), start as u64, round_bytes as u64),
+                        0,
+                    );
+                    pass(self)?;
+                }
+                (hop < task.gates).then(|| arrive(1)).transpose()?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The task for at most `bytes` of each chunk, from `start` on.
+fn narrowed(task: device::Task, start: u64, bytes: u64) -> device::Task {
+    let span = bytes.min(task.span - start);
+    device::Task {
+        span,
+        lanes: span.div_ceil(task.tile.into()) as u16,
+        input: task.input + start,
+        output: task.output + start,
+        limit: task.limit.saturating_sub(start),
+        plain: task.plain.saturating_sub(start),
+        label: if start == 0 { task.label } else { 0 },
+        ..task
+    }
+}

@@ -1,0 +1,68 @@
+//! Windows, and plain registration.
+//!
+//! Where a buffer gains nothing, the call succeeds with a null result, as NCCL's does on hardware without the feature.
+
+use std::ffi::{c_int, c_void};
+use std::ptr::null_mut;
+
+use crate::boundary::{Failure, Result, code, place};
+use crate::group;
+use crate::handle::{Handle, lock};
+use crate::jobs::Job;
+use crate::types::Comm;
+
+/// # Safety
+/// `win` must be null, or a place until the registration has ended.
+unsafe fn register(comm: Comm, buff: *mut c_void, size: usize, win: *mut *mut c_void) -> Result {
+    let handle = Handle::find(comm)?;
+    // SAFETY: the caller vouches for the place.
+    let result = unsafe { place("win", win.cast::<usize>()) }?.write(0);
+    // SAFETY: docs/compatibility.md tells the caller when peers write.
+    let registration = unsafe { handle.open()?.register(buff as u64, size) }?;
+    group::jobs(vec![Job::new(vec![handle.clone()], move || {
+        if let Some(window) = registration.join()? {
+            *result = window.description() as usize;
+            lock(&handle.windows).insert(*result, window);
+        }
+        Ok(())
+    })])
+}
+
+fn unknown() -> Failure {
+    Failure::new(code::ARGUMENT, "win is deregistered, or is no window of this comm")
+}
+
+exports! {
+    fn ncclCommWindowRegister(comm: Comm, buff: *mut c_void, size: usize, win: *mut *mut c_void, _flags: c_int) {
+        // SAFETY: NCCL asks the same of its callers.
+        group::member(|| unsafe { register(comm, buff, size, win) })
+    }
+
+    fn ncclCommWindowDeregister(comm: Comm, win: *mut c_void) {
+        let handle = Handle::find(comm)?;
+        let window = lock(&handle.windows).remove(&(win as usize));
+        if window.is_some() || win.is_null() { Ok(()) } else { Err(unknown()) }
+    }
+
+    fn ncclWinGetUserPtr(comm: Comm, win: *mut c_void, outUserPtr: *mut *mut c_void) {
+        // SAFETY: the caller gives a place.
+        let (handle, result) = (Handle::find(comm)?, unsafe { place("outUserPtr", outUserPtr) }?.write(null_mut()));
+        if !win.is_null() {
+            *result = lock(&handle.windows).get(&(win as usize)).ok_or_else(unknown)?.buffer() as *mut c_void;
+        }
+        Ok(())
+    }
+
+    fn ncclCommRegister(comm: Comm, _buff: *mut c_void, _size: usize, handle: *mut *mut c_void) {
+        Handle::find(comm)?;
+        // SAFETY: the caller gives a place.
+        unsafe { place("handle", handle) }?.write(null_mut());
+        Ok(())
+    }
+
+    fn ncclCommDeregister(comm: Comm, handle: *mut c_void) {
+        Handle::find(comm)?;
+        require!(handle.is_null(), ARGUMENT, "handle is not from this library");
+        Ok(())
+    }
+}

@@ -1,0 +1,50 @@
+// Waits, and notes: single words that ranks pass beside their data.
+//
+// The commonest note is a call's label. A rank takes no data that comes with the label of another call. It tells its
+// host, and waits to be aborted. src/label.rs makes labels, and reads and writes notes for the CPU.
+#pragma once
+
+#include "protocols.cuh"
+
+// Counts the turns of a wait, and looks at the abort word now and then: it lies in host memory. A call that is given
+// up says so, so that its peers are not left waiting.
+struct Patience {
+  u32 turns = 0;
+  DEVICE bool exhausted(const Task& task) {
+    if (++turns % 1024 != 0 || load_acquire(task.abort + RAISED) == 0) return false;
+    store_relaxed(task.abort + GAVE_UP, 1);
+    return true;
+  }
+};
+
+// A note lies as LL data does, and `count` notes or messages have gone before it. Its flag is never zero, because the
+// place may not have been written yet, and never `count`, with which LL slots are rewritten.
+DEVICE u64 note_flag(u64 count) { return (count + 1) | 1u << 31; }
+
+DEVICE void post_note(u64 address, u64 count, u64 word) {
+  store_slot(true, address, Ll::encode({{{word, 0}}}, note_flag(count), 0).at[0]);
+}
+
+// Returns false if aborted.
+DEVICE bool await_note(const Task& task, u64 address, u64 count, u64& word) {
+  for (Patience patience; !patience.exhausted(task);) {
+    const Vector wire{load_relaxed(address), load_relaxed(address + sizeof(u64))};
+    word = Ll::decode({{wire}}, 0).at[0].low;
+    if (Ll::arrived(wire, note_flag(count), 0)) return true;
+  }
+  return false;
+}
+
+// Returns false if aborted.
+DEVICE bool check_label(const Task& task, u64 label) {
+  const bool one_lacks_history = u32(label) == 0 || u32(task.label) == 0;
+  if ((label ^ task.label) >> (one_lacks_history ? 32 : 0) == 0) return true;
+  store_relaxed(task.abort + MET_ANOTHER_CALL, 1);
+  while (load_acquire(task.abort + RAISED) == 0) {}
+  return false;
+}
+
+DEVICE bool await_label(const Task& task, u64 address, u64 count) {
+  u64 label;
+  return await_note(task, address, count, label) && check_label(task, label);
+}

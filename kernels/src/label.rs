@@ -1,0 +1,40 @@
+//! What tells one call's data from another's. `cuda/note.cuh` is the kernels' side.
+
+/// The high half is a digest of the call. The low half is one of all calls of its queue so far, or 0 if a graph has
+/// hidden some of them. The whole is never 0.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Label(pub u64);
+
+impl Label {
+    pub fn new(signature: u64, history: Option<u64>) -> Self {
+        let digest = |word: u64| ((word ^ word >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32).max(1);
+        Self(digest(signature) << 32 | history.map_or(0, digest))
+    }
+
+    /// The note for a slot that `count` messages have gone before.
+    pub fn note(self, count: u64) -> [u64; 2] {
+        [self.0 as u32, (self.0 >> 32) as u32]
+            .map(|half| (count.wrapping_add(1) | 1 << 31) << 32 | u64::from(half))
+    }
+
+    /// Whether a note that has arrived is of the same call.
+    pub fn matches(self, note: [u64; 2]) -> bool {
+        let ([history, call], [own_history, own_call]) =
+            (note.map(|it| it as u32), self.note(0).map(|it| it as u32));
+        call == own_call && (history == own_history || history == 0 || own_history == 0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn history_counts_only_where_both_sides_have_it() {
+        let meet = |a: Label, b: Label| a.matches(b.note(u64::MAX));
+        assert!(meet(Label::new(0, Some(1)), Label::new(0, Some(1))));
+        assert!(meet(Label::new(7, None), Label::new(7, Some(1))));
+        assert!(!meet(Label::new(7, Some(2)), Label::new(7, Some(1))));
+        assert!((0..64).all(|bit| !meet(Label::new(1 << bit, None), Label::new(0, Some(1)))));
+    }
+}

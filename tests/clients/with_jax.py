@@ -1,0 +1,41 @@
+"""Runs unmodified JAX's collectives on two processes.
+
+python3 tests/clients/with_jax.py ALLFOLD
+"""
+
+import sys
+
+from launching import free_port, run_on_allfold
+
+RANKS = 2
+
+
+def run_rank(address, rank):
+    import jax
+    import numpy as np
+    from jax import lax
+
+    jax.distributed.initialize(address, RANKS, rank, local_device_ids=[0], coordinator_bind_address=address)
+    parts = [np.arange(2000, dtype=np.float32).reshape(RANKS, -1) + 5000 * other for other in range(RANKS)]
+    calls = {
+        "psum": (lambda part: lax.psum(part, "ranks"), sum(parts)),
+        "all_gather": (lambda part: lax.all_gather(part, "ranks"), np.stack(parts)),
+        "psum_scatter": (lambda part: lax.psum_scatter(part, "ranks"), sum(parts)[rank]),
+        "all_to_all": (lambda part: lax.all_to_all(part, "ranks", 0, 0), np.stack(parts)[:, rank]),
+        "ppermute": (lambda part: lax.ppermute(part, "ranks", [(0, 1), (1, 0)]), parts[1 - rank]),
+    }
+    for name, (call, expected) in calls.items():
+        np.testing.assert_array_equal(jax.pmap(call, "ranks")(parts[rank][None]), expected[None], name)
+    print(f"JAX {jax.__version__}, rank {rank}: {', '.join(calls)} are right")
+
+
+if __name__ == "__main__":
+    match sys.argv[1:]:
+        case ["--rank", address, rank]:
+            run_rank(address, int(rank))
+        case [allfold]:
+            command = [sys.executable, __file__, "--rank", f"127.0.0.1:{free_port()}"]
+            variables = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+            run_on_allfold(allfold, [[*command, str(rank)] for rank in range(RANKS)], RANKS, variables)
+        case _:
+            sys.exit(__doc__)

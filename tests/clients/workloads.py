@@ -1,0 +1,132 @@
+"""Times two PyTorch workloads on allfold and on NCCL, and checks their results. docs/performance.md has the method.
+
+ci/with-mps python3 tests/clients/workloads.py ALLFOLD_LIBRARY NCCL_LIBRARY PROCESSES...
+"""
+
+import json
+import math
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+
+def milliseconds(work, times):
+    def round_time():
+        dist.barrier()
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(times):
+            work()
+        torch.cuda.synchronize()
+        return (time.perf_counter() - start) * 1000 / times
+
+    return statistics.median([round_time() for _ in range(6)][1:])
+
+
+class Gpt2(nn.Module):
+    """The shapes of the model with 124 million parameters."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.places = nn.Embedding(50304, 768), nn.Embedding(1024, 768)
+        layer = nn.TransformerEncoderLayer(768, 12, 3072, 0, "gelu", batch_first=True, norm_first=True)
+        self.layers = nn.TransformerEncoder(layer, 12, nn.LayerNorm(768), enable_nested_tensor=False)
+        nn.init.normal_(self.words.weight, std=0.02)
+
+    def forward(self, tokens):
+        mask = nn.Transformer.generate_square_subsequent_mask(tokens.shape[1], tokens.device)
+        states = self.layers(self.words(tokens) + self.places.weight[: tokens.shape[1]], mask, is_causal=True)
+        return states @ self.words.weight.T
+
+
+def training(rank):
+    """Returns the time of a step, and the loss at the third."""
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        model = DistributedDataParallel(Gpt2(), gradient_as_bucket_view=True)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    tokens = torch.randint(50257, (1, 1025), generator=torch.Generator().manual_seed(rank)).cuda()
+
+    def step():
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = nn.functional.cross_entropy(model(tokens[:, :-1])[0], tokens[0, 1:])
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    losses = [step().item() for _ in range(3)]
+    return milliseconds(step, 4), losses[-1]
+
+
+def decoding(rank, ranks):
+    """Returns the time of a token for each of 8 sequences. Each of 48 blocks ends in an all-reduce."""
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        ups, downs = (torch.randn(2, 48, 4096, 2048) / 64).bfloat16()
+        start = torch.randn(8, 2048).bfloat16()
+
+    def token(parts, part, reduce):
+        states = start
+        for up, down in zip(ups, downs, strict=True):
+            change = nn.functional.silu(states @ up.chunk(parts)[part].T) @ down.chunk(parts)[part]
+            reduce(change)
+            states = nn.functional.rms_norm(states + change, [2048])
+        return states
+
+    expected, graph = token(1, 0, lambda _: None), torch.cuda.CUDAGraph()
+    token(ranks, rank, dist.all_reduce)
+    with torch.cuda.graph(graph):
+        result = token(ranks, rank, dist.all_reduce)
+    taken = milliseconds(graph.replay, 20)
+    assert (result - expected).float().norm() < 0.05 * expected.float().norm(), "the token is wrong"
+    return taken
+
+
+def run_rank(rank, ranks, folder):
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+    dist.init_process_group("nccl", init_method=f"file://{folder}/store", rank=rank, world_size=ranks)
+    results = [*training(rank), decoding(rank, ranks)]
+    if rank == 0:
+        Path(folder, "results").write_text(json.dumps(results))
+    dist.destroy_process_group()
+
+
+def launch(library, ranks):
+    variables = {"LD_PRELOAD": str(Path(library).resolve()), "NCCL_SOCKET_IFNAME": "lo"}
+    if ranks > torch.cuda.device_count():
+        variables |= {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_MAX_CTAS": str(128 // ranks)}
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, __file__, "--rank", str(ranks), folder]
+        children = [
+            subprocess.Popen([*command, str(rank)], env=os.environ | variables) for rank in range(ranks)
+        ]
+        assert [child.wait() for child in children] == [0] * ranks, "a rank failed"
+        return json.loads(Path(folder, "results").read_text())
+
+
+def compare(libraries, ranks):
+    steps, losses, tokens = zip(*(launch(library, ranks) for library in libraries), strict=True)
+    assert math.isclose(*losses, rel_tol=0.01), f"the losses differ: {losses}"
+    for name, (own, other) in [("DDP step", steps), ("decoded token", tokens)]:
+        print(f"{ranks} processes, {name}: {own:.2f} ms on allfold, {other:.2f} on NCCL ({other / own:.2f})")
+
+
+if __name__ == "__main__":
+    match sys.argv[1:]:
+        case ["--rank", ranks, folder, rank]:
+            run_rank(int(rank), int(ranks), folder)
+        case [allfold, nccl, *counts] if counts:
+            for count in counts:
+                compare([allfold, nccl], int(count))
+        case _:
+            sys.exit(__doc__)

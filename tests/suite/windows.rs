@@ -1,0 +1,143 @@
+//! Collectives on windows. ci/plant-faults shows that these reach the kernels that make no copy.
+
+use std::cell::Cell;
+use std::ffi::c_void;
+use std::ptr::null_mut;
+use std::rc::Rc;
+
+use allfold::{Collective, DataType};
+use allfold_harness::{Buffer, Case, Operation, Operator};
+use anyhow::{Result, ensure};
+use nccl::code;
+
+use crate::catalogue::{Catalogue, ONE_GPU};
+use crate::scenario::{Scenario, Start, one_thread, processes};
+use crate::staged::Staged;
+use crate::world::{LIBRARY, Member, Team, World, assert_fails, capture, launch};
+use crate::{ok, raw};
+
+const ALL_REDUCE: Operation = Operation::Collective(Collective::AllReduce);
+const EXCHANGES: [Collective; 4] =
+    [Collective::AllReduce, Collective::ReduceScatter, Collective::AllGather, Collective::AllToAll];
+
+impl Catalogue {
+    /// Calls that outgrow their links try their windows.
+    pub fn on_windows(
+        &mut self,
+        title: &'static str,
+        start: Start,
+        test: fn(&mut World) -> Result<()>,
+    ) -> &mut Scenario {
+        self.add(title, start, test).with(&[("NCCL_BUFFSIZE", "16384")])
+    }
+
+    pub fn for_windows(&mut self) {
+        for start in [processes(2), processes(3), one_thread(8)] {
+            self.on_windows("windows", start, serve_every_exchange);
+        }
+        self.on_windows("windows", one_thread(4), serve_every_exchange).with(&[ONE_GPU]);
+        self.on_windows("windows_end", processes(2), end_when_nothing_uses_them);
+    }
+}
+
+/// Memory that hands out its parts in turn, and then starts again.
+pub struct Pool {
+    memory: Buffer,
+    next: Cell<usize>,
+}
+
+impl Pool {
+    pub fn take(&self, bytes: usize) -> Buffer {
+        let start = if self.next.get() + bytes <= self.memory.bytes() { self.next.get() } else { 0 };
+        self.next.set((start + bytes).next_multiple_of(256));
+        Buffer::new(self.memory.at(start) as u64, bytes, Box::new(()))
+    }
+}
+
+/// The same ranks, with their buffers in a new window. Its size and the offsets in it differ from rank to rank.
+fn in_a_window(team: &Team, bytes: usize) -> Result<(Team, Vec<*mut c_void>)> {
+    let (mut pooled, mut windows) = (team.clone(), vec![null_mut(); team.members.len()]);
+    for member in &mut pooled.members {
+        let _entered = member.site.enter()?;
+        let memory = LIBRARY.allocate(bytes + 4096 * member.rank)?;
+        member.pool = Some(Rc::new(Pool { memory, next: (256 * member.rank).into() }));
+    }
+    LIBRARY.group(|| {
+        for (member, window) in pooled.members.iter().zip(&mut windows) {
+            let memory = &member.pool.as_ref().expect("it was just made").memory;
+            ok!(ncclCommWindowRegister(member.comm, memory.at(0).cast(), memory.bytes(), window, 1));
+        }
+        Ok(())
+    })?;
+    ensure!(!windows.contains(&null_mut()), "a rank got no window");
+    Ok((pooled, windows))
+}
+
+pub fn serve_every_exchange(world: &mut World) -> Result<()> {
+    use {DataType::*, Operator::*};
+    let (plain, bytes) = (world.connect()?, world.scaled(1 << 20));
+    let (pooled, other) = (in_a_window(&plain, 16 * bytes)?.0, in_a_window(&plain, 16 * bytes)?.0);
+    let mut check = |team: &Team, collective: Collective, data_type: DataType, operator, ragged| {
+        let part = (bytes + world.random.usize(..bytes / 4)) / collective.parts(team.ranks) / 16 * 16;
+        let case = team.case(Operation::Collective(collective), part / data_type.size() + ragged);
+        world.check(team, &[Case { data_type, operator, ..case }, Case { seed: 1, ..case }])
+    };
+    for collective in EXCHANGES {
+        check(&pooled, collective, Bf16, Sum, 0)?;
+    }
+    for (data_type, operator, ragged) in
+        [(F16, Average, 3), (I32, Average, 1), (F64, Max, 0), (U64, Product, 1), (F32, ScaledSum, 0)]
+    {
+        check(&pooled, Collective::AllReduce, data_type, operator, ragged)?;
+    }
+    // Rank 1 has its buffers in no window, or in another one.
+    for elsewhere in [&plain, &other] {
+        let pick =
+            |(member, moved): (&Member, &Member)| if member.rank == 1 { moved } else { member }.clone();
+        let mixed =
+            Team { members: pooled.members.iter().zip(&elsewhere.members).map(pick).collect(), ..plain };
+        check(&mixed, Collective::AllReduce, F32, Min, 0)?;
+    }
+    check(&plain, Collective::AllGather, U8, Sum, 0)?;
+    check(&other, Collective::ReduceScatter, F32, Sum, 0)?;
+    world.worker.barrier()?;
+    plain.destroy()
+}
+
+pub fn end_when_nothing_uses_them(world: &mut World) -> Result<()> {
+    let (plain, bytes) = (world.connect()?, world.scaled(1 << 20));
+    let (Member { comm, site, .. }, case) = (plain.members[0].clone(), plain.case(ALL_REDUCE, bytes / 4));
+
+    // A graph keeps the window that it has captured.
+    let (pooled, windows) = in_a_window(&plain, 4 * bytes)?;
+    let (staged, mut start) = ([Staged::new(&pooled, case)?], null_mut());
+    let graph = capture(&site, || staged[0].enqueue())?;
+    ok!(ncclWinGetUserPtr(comm, windows[0], &raw mut start));
+    ensure!(Some(start.cast()) == pooled.members[0].pool.as_ref().map(|pool| pool.memory.at(0)));
+    ok!(ncclCommWindowDeregister(comm, windows[0]));
+    assert_fails(raw!(ncclCommWindowDeregister(comm, windows[0])), code::ARGUMENT, "win is deregistered");
+    for _ in 0..3 {
+        staged[0].reset()?;
+        world.run(&staged, || launch(&graph, &site))?;
+    }
+    world.check(&pooled, &[case])?;
+    drop((graph, staged, pooled));
+
+    // Memory that is freed with its window still there may leave its address to other memory.
+    let (mut pooled, _) = in_a_window(&plain, 4 * bytes)?;
+    world.check(&pooled, &[case])?;
+    let size = pooled.members[0].pool.take().map_or(0, |pool| pool.memory.bytes());
+    pooled.members[0].pool = Some(Rc::new(Pool { memory: LIBRARY.allocate(size)?, next: 0.into() }));
+    world.check(&pooled, &[Case { seed: 1, ..case }])?;
+
+    // If one rank's memory cannot be shared, no rank gets a window.
+    let buffer = if world.own.start == 1 { site.allocate(bytes) } else { LIBRARY.allocate(bytes) }?;
+    ok!(ncclCommWindowRegister(comm, buffer.at(0).cast(), bytes, &raw mut start, 1));
+    ensure!(start.is_null(), "there is a window");
+    assert_fails(
+        raw!(ncclCommWindowRegister(comm, null_mut(), 1, &raw mut start, 1)),
+        code::ARGUMENT,
+        "buff is null",
+    );
+    plain.destroy()
+}
