@@ -3,6 +3,7 @@
 ci/with-mps python3 tests/clients/workloads.py ALLFOLD_LIBRARY NCCL_LIBRARY PROCESSES...
 """
 
+import faulthandler
 import json
 import math
 import os
@@ -19,10 +20,15 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 
+def meet():
+    """Waits for the other ranks, with nothing on the GPU."""
+    torch.cuda.synchronize()
+    dist.all_reduce(torch.zeros(1))
+
+
 def milliseconds(work, times):
     def round_time():
-        dist.barrier()
-        torch.cuda.synchronize()
+        meet()
         start = time.perf_counter()
         for _ in range(times):
             work()
@@ -52,8 +58,8 @@ def training(rank):
     """Returns the time of a step, and the loss at the third."""
     torch.manual_seed(0)
     with torch.device("cuda"):
-        model = DistributedDataParallel(Gpt2(), gradient_as_bucket_view=True)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+        model = Gpt2()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0, fused=True)
     tokens = torch.randint(50257, (1, 1025), generator=torch.Generator().manual_seed(rank)).cuda()
 
     def step():
@@ -64,6 +70,11 @@ def training(rank):
         optimizer.zero_grad()
         return loss
 
+    # On a shared GPU, the first use of a kernel must not meet a peer that already waits in a collective.
+    step().item()
+    meet()
+    model = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    optimizer.param_groups[0]["lr"] = 1e-4
     losses = [step().item() for _ in range(3)]
     return milliseconds(step, 4), losses[-1]
 
@@ -84,6 +95,8 @@ def decoding(rank, ranks):
         return states
 
     expected, graph = token(1, 0, lambda _: None), torch.cuda.CUDAGraph()
+    token(ranks, rank, lambda _: None)
+    meet()
     token(ranks, rank, dist.all_reduce)
     with torch.cuda.graph(graph):
         result = token(ranks, rank, dist.all_reduce)
@@ -93,8 +106,11 @@ def decoding(rank, ranks):
 
 
 def run_rank(rank, ranks, folder):
+    faulthandler.dump_traceback_later(120, exit=True)
     torch.cuda.set_device(rank % torch.cuda.device_count())
-    dist.init_process_group("nccl", init_method=f"file://{folder}/store", rank=rank, world_size=ranks)
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl", init_method=f"file://{folder}/store", rank=rank, world_size=ranks
+    )
     results = [*training(rank), decoding(rank, ranks)]
     if rank == 0:
         Path(folder, "results").write_text(json.dumps(results))
@@ -102,7 +118,11 @@ def run_rank(rank, ranks, folder):
 
 
 def launch(library, ranks):
-    variables = {"LD_PRELOAD": str(Path(library).resolve()), "NCCL_SOCKET_IFNAME": "lo"}
+    variables = {
+        "LD_PRELOAD": str(Path(library).resolve()),
+        "NCCL_SOCKET_IFNAME": "lo",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
     if ranks > torch.cuda.device_count():
         variables |= {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_MAX_CTAS": str(128 // ranks)}
     with tempfile.TemporaryDirectory() as folder:

@@ -252,7 +252,7 @@ impl Catalogue {
         self.add("transport", processes(2), links::are_as_asked_and_leave_nothing).with(&[SHARED_MEMORY]);
         self.add("ll_flags_wrap", processes(2), properties::ll_flags_wrap).with(&[
             PROTOCOLS[0],
-            ("NCCL_MAX_CTAS", "1"),
+            ("NCCL_MAX_CTAS", "2"),
             ("NCCL_BUFFSIZE", "1048576"),
         ]);
         self.add("beside_host_ranks", processes(3), properties::every_call).with_host_ranks = true;

@@ -74,12 +74,13 @@ fn part_bytes(random: &mut fastrand::Rng, most: usize, parts: usize) -> usize {
 }
 
 /// Counts start just below the wrap of LL's flags. Each message is a unit longer than the last and its sender
-/// is late, so a warp of the receiver polls only words that no message has written. It needs one wide lane.
+/// is late, so a warp of the receiver polls only words that no message has written. It needs two wide lanes, because
+/// the first waits for the label.
 pub fn ll_flags_wrap(world: &mut World) -> Result<()> {
     let team = world.connect()?;
     for operation in [Operation::Collective(Collective::Broadcast(0)), Operation::Shift(1)] {
-        for message in 1..=24 {
-            let staged = [Staged::new(&team, team.case(operation, 128 * message))?];
+        for message in 3..=26 {
+            let staged = [Staged::new(&team, team.case(operation, 2 * 128 * message))?];
             let delay = Duration::from_millis(if world.own.start == 0 { 20 } else { 0 });
             world.run(&staged, || {
                 std::thread::sleep(delay);

@@ -73,8 +73,8 @@ pub fn connect(builder: &Builder, meeting: &mut Rendezvous) -> Result<Rank> {
     let uplink = uplink.transpose()?;
     fabric.network = uplink.as_ref().map(|uplink| uplink.network);
     let findings =
-        Findings { rank, survey: &survey, profiles: &profiles, agreement, layout: layout.clone(), fabric };
-    let tuning = Tuning::agree(job, findings, meeting)?;
+        Findings { job, survey: &survey, profiles: &profiles, agreement, layout: layout.clone(), fabric };
+    let tuning = Tuning::agree(findings, meeting)?;
     holdings.pumps =
         uplink.map(|it| it.start(&tuning.wide_peers(), abort, &health, &mut routes, meeting)).transpose()?;
     let ports = layout.ports(&routes);

@@ -52,12 +52,11 @@ impl Observers {
     }
 
     fn describe(&self, rank: &Rank, work: &Work) -> Call {
-        let Work { operation, input, output, bytes, data_type, arithmetic, way, .. } = *work;
+        let Work { operation, input, output, bytes, data_type, .. } = *work;
         let (other, collective) = match operation {
             Operation::Transfer(peer, _) => (peer, None),
             Operation::Collective(collective) => {
-                let names =
-                    way.unwrap_or_else(|| rank.tuning.default_way(collective, bytes, arithmetic)).names();
+                let names = rank.tuning.way_of(collective, work).names();
                 let [algorithm, protocol] = names.map(|name| lasting(name.to_uppercase()));
                 let number = self.numbers[collective.index()].fetch_add(1, Ordering::Relaxed);
                 (collective.root().unwrap_or(0), Some((number, algorithm, protocol)))

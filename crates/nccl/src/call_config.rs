@@ -5,9 +5,8 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use allfold::Wish;
 
 use crate::boundary::Result;
+use crate::config::{UNSET, most_ctas};
 use crate::types::Header;
-
-const UNSET: c_int = c_int::MIN;
 
 #[repr(C)]
 struct Fields {
@@ -41,15 +40,7 @@ pub unsafe fn read(config: *const c_void) -> Result<Wish> {
         (fields, selection.to_string_lossy())
     };
     let [least, most, ..] = fields.blocks.map(|it| Some(it).filter(|&it| it != UNSET));
-    for (name, value) in [("minCTAs", least), ("maxCTAs", most)] {
-        require!(
-            value.is_none_or(|it| it > 0),
-            ARGUMENT,
-            "config.{name} is {}, but must be at least 1",
-            value.unwrap_or(0)
-        );
-    }
-    require!(least <= most.or(least), ARGUMENT, "config.minCTAs is above config.maxCTAs");
+    let ctas = most_ctas(least, most)?;
     let is_binding = fields.is_binding;
     require!(
         matches!(is_binding, 0 | 1),
@@ -58,7 +49,7 @@ pub unsafe fn read(config: *const c_void) -> Result<Wish> {
     );
 
     let mut wish = Wish::selecting(&selection);
-    (wish.is_binding, wish.ctas) = (is_binding == 1, most.map(|it| it as usize));
+    (wish.is_binding, wish.ctas) = (is_binding == 1, ctas.map(usize::from));
     (wish.event, wish.tag) = (fields.event, fields.tag);
     Ok(wish)
 }

@@ -7,16 +7,17 @@ use std::ops::RangeInclusive;
 use crate::boundary::Result;
 use crate::types::Header;
 
-const UNSET: c_int = c_int::MIN;
-const POSITIVE: RangeInclusive<c_int> = 1..=c_int::MAX;
+pub const UNSET: c_int = c_int::MIN;
+/// [`most_ctas`] checks these.
+const CTAS: RangeInclusive<c_int> = c_int::MIN..=c_int::MAX;
 
 /// The fields that have a range: name, offset, the first release that reads it, and the range.
 /// The size alone does not tell whether a field is there, since some took the place of padding.
 const FIELDS: [(&str, usize, u32, RangeInclusive<c_int>); 10] = [
     ("blocking", 16, 21400, 0..=1),
     ("cgaClusterSize", 20, 21700, 0..=c_int::MAX),
-    ("minCTAs", 24, 21700, POSITIVE),
-    ("maxCTAs", 28, 21700, POSITIVE),
+    ("minCTAs", 24, 21700, CTAS),
+    ("maxCTAs", 28, 21700, CTAS),
     ("splitShare", 40, 21800, 0..=1),
     ("collnetEnable", 56, 22700, 0..=1),
     ("CTAPolicy", 60, 22700, 0..=3),
@@ -82,12 +83,17 @@ impl Config {
             }
         }
         let [blocking, _, min_ctas, max_ctas, ..] = values;
-        if let Some((min, max)) = min_ctas.zip(max_ctas) {
-            require!(min <= max, ARGUMENT, "config.minCTAs is {min}, which is above config.maxCTAs, {max}");
-        }
-        Ok(Self {
-            blocking: blocking != Some(0),
-            max_ctas: max_ctas.and_then(|max| NonZeroUsize::new(max as usize)),
-        })
+        Ok(Self { blocking: blocking != Some(0), max_ctas: most_ctas(min_ctas, max_ctas)? })
     }
+}
+
+/// Checks a config's `minCTAs` and `maxCTAs`.
+pub fn most_ctas(least: Option<c_int>, most: Option<c_int>) -> Result<Option<NonZeroUsize>> {
+    for (name, value) in [("minCTAs", least), ("maxCTAs", most)].map(|(name, it)| (name, it.unwrap_or(1))) {
+        require!(value > 0, ARGUMENT, "config.{name} is {value}, but must be at least 1");
+    }
+    if let Some((least, most)) = least.zip(most) {
+        require!(least <= most, ARGUMENT, "config.minCTAs is {least}, which is above config.maxCTAs, {most}");
+    }
+    Ok(most.and_then(|most| NonZeroUsize::new(most as usize)))
 }

@@ -127,7 +127,7 @@ pub struct Choices {
 
 impl Choices {
     /// Algorithms that NCCL has and allfold lacks.
-    const FOREIGN: [&str; 4] = ["CollNetChain", "CollNetDirect", "NVLS", "NVLSTree"];
+    pub const FOREIGN: [&str; 4] = ["CollNetChain", "CollNetDirect", "NVLS", "NVLSTree"];
 
     fn parse(variable: &str, text: String, known: &[&str]) -> Result<Self> {
         let find = |names: &[&str], word: &str| names.iter().position(|name| name.eq_ignore_ascii_case(word));

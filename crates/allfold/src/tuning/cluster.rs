@@ -8,6 +8,7 @@ use std::sync::OnceLock;
 
 use allfold_control::Rendezvous;
 use allfold_plan::{Host, Medium, Placement, Wire, Wiring};
+use allfold_plugins::Job;
 use allfold_topology::{self as topology, Machine, Peer};
 use serde::{Deserialize, Serialize};
 
@@ -145,7 +146,7 @@ pub enum WireKey {
 
 impl Cluster {
     pub fn agree(findings: &Findings, meeting: &mut Rendezvous) -> Result<Self> {
-        let Findings { rank, survey, profiles, agreement, ref fabric, .. } = *findings;
+        let Findings { job: Job { rank, .. }, survey, profiles, agreement, ref fabric, .. } = *findings;
         let own: Vec<_> = (0..agreement.ranks).filter(|&it| fabric.hosts[it] == fabric.hosts[rank]).collect();
         let uuid = |rank: usize| profiles[rank].gpu.map(|gpu| gpu.uuid);
         let mut uuids: Vec<_> = own.iter().filter_map(|&rank| uuid(rank)).collect();

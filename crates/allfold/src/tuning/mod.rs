@@ -47,9 +47,9 @@ pub struct Tuning {
     tuner: Option<Tuner>,
 }
 
-/// What init has found out. All but `rank` and `survey` is the same on every rank.
+/// What init has found out. All but the job's rank and `survey` is the same on every rank.
 pub struct Findings<'a> {
-    pub rank: usize,
+    pub job: Job,
     pub survey: &'a Survey,
     pub profiles: &'a [Profile],
     pub agreement: Agreement,
@@ -58,14 +58,14 @@ pub struct Findings<'a> {
 }
 
 impl Tuning {
-    pub fn agree(job: Job, findings: Findings, meeting: &mut Rendezvous) -> Result<Self> {
-        if findings.rank == 0 {
+    pub fn agree(findings: Findings, meeting: &mut Rendezvous) -> Result<Self> {
+        if findings.job.rank == 0 {
             findings.survey.dump();
         }
         let cluster = Cluster::agree(&findings, meeting)?;
-        let Findings { rank, profiles, agreement, layout, fabric, .. } = findings;
+        let Findings { job, profiles, agreement, layout, fabric, .. } = findings;
         let mut tuning =
-            Self::new(rank, agreement, layout, fabric.whole_lines, profiles[0].settings.clone(), cluster);
+            Self::new(job.rank, agreement, layout, fabric.whole_lines, profiles[0].settings.clone(), cluster);
         let are_linked = |a: usize| (0..a).all(|b| fabric.p2p[a][b]);
         tuning.maps_windows =
             tuning.layout.lanes(Traffic::Direct) > 0 && (0..agreement.ranks).all(are_linked);

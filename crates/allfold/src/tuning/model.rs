@@ -173,11 +173,11 @@ impl Tuning {
         let (mut collectives, mut longest, mut traffic) = (0.0, 0f64, Vec::new());
         for queue in works.chunk_by(|a, b| a.queue() == b.queue()) {
             let mut time = self.launch_time();
-            for &Work { operation, bytes, arithmetic, way, .. } in queue {
+            for work @ &Work { operation, bytes, arithmetic, .. } in queue {
                 let (from, to) = match operation {
                     Operation::Collective(collective) => {
-                        let way = way.unwrap_or_else(|| self.default_way(collective, bytes, arithmetic));
-                        collectives += self.times(collective, bytes, arithmetic, way)[0];
+                        collectives +=
+                            self.times(collective, bytes, arithmetic, self.way_of(collective, work))[0];
                         continue;
                     }
                     Operation::Transfer(peer, Direction::Send) => (self.programs.rank, peer),

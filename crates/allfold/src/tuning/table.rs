@@ -8,6 +8,7 @@ use allfold_plan::{Algorithm, Collective};
 use serde::{Deserialize, Serialize};
 
 use super::Way;
+use crate::settings::Choices;
 
 const FORMAT: &str = "# allfold tuning format ";
 const COLUMNS: [&str; 10] = [
@@ -22,7 +23,6 @@ const COLUMNS: [&str; 10] = [
     "numPipeOps",
     "regBuff",
 ];
-const FOREIGN: [&str; 4] = ["CollNetChain", "CollNetDirect", "NVLS", "NVLSTree"];
 const LARGEST_FILE: u64 = 1 << 20;
 const MOST_ROWS: usize = 1000;
 
@@ -149,11 +149,11 @@ impl Row {
         if bytes.is_empty() {
             return Err(bad(2, "at least min_bytes"));
         }
-        let is_foreign = FOREIGN.iter().any(|name| is_named(name, &cells[3]));
+        let is_foreign = Choices::FOREIGN.iter().any(|name| is_named(name, &cells[3]));
         let algorithm = (!is_foreign).then(|| name(3, &Algorithm::ALL.map(Algorithm::name))).transpose()?;
         let (protocol, ctas) =
             (name(4, &Protocol::ALL.map(Protocol::name))?, number(5)?.filter(|&ctas| ctas > 0));
-        // Each call is tuned on its own, and no buffer is registered.
+        // Each call is tuned on its own, and a way knows nothing of windows.
         let facts = [number(6)?, number(7)?, number(8)?, number(9)?].into_iter().zip([hosts, ranks, 1, 0]);
         let applies = facts.into_iter().all(|(wanted, fact)| wanted.is_none_or(|wanted| wanted == fact));
         let way =

@@ -6,6 +6,7 @@ use allfold_plan::{Algorithm, Collective};
 use allfold_plugins::tuner::{ALGORITHMS, IGNORED, Tuner};
 
 use super::Tuning;
+use crate::call::Work;
 use crate::error::{Result, ensure};
 
 /// An algorithm, a protocol, and a cap on blocks.
@@ -126,7 +127,17 @@ impl Tuning {
         Algorithm::ALL.into_iter().filter(applies).flat_map(protocols)
     }
 
-    pub fn default_way(&self, collective: Collective, bytes: usize, arithmetic: Option<Arithmetic>) -> Way {
+    /// The way in which a collective's work runs.
+    pub fn way_of(&self, collective: Collective, work: &Work) -> Way {
+        work.way.unwrap_or_else(|| self.default_way(collective, work.bytes, work.arithmetic))
+    }
+
+    pub(super) fn default_way(
+        &self,
+        collective: Collective,
+        bytes: usize,
+        arithmetic: Option<Arithmetic>,
+    ) -> Way {
         let (algorithm, channel) = self.choose(collective, bytes, arithmetic);
         Way::new(algorithm, channel.protocol)
     }

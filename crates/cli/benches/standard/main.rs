@@ -38,7 +38,7 @@ fn main() -> Result<()> {
     allfold_harness::ranks::serve(probe::serve)?;
     // Cargo runs this in the crate's folder, and the shell's variable still has the user's.
     let (options, folder) = (Options::parse(), PathBuf::from(std::env::var_os("PWD").unwrap_or_default()));
-    let gpus = Device::all()?;
+    let (gpus, out) = (Device::all()?, folder.join(options.out));
     let setting = Setting::new(options.nccl.map(|path| folder.join(path)), options.mpi, &gpus);
     let mut report = Report::new(gpus.first().map_or(Ok("host".into()), |gpu| gpu.name())?);
     for (number, (title, needs, measure)) in (1..).zip(rows::ALL) {
@@ -50,8 +50,10 @@ fn main() -> Result<()> {
             measure(&setting).map_or_else(|error| Outcome::Failed(format!("{error:#}")), Outcome::Measured)
         };
         report.add(number, title, lack.map_or_else(run, Outcome::NotRun));
+        // A run that is cut short keeps its rows.
+        report.save(&out)?;
     }
-    report.save(&folder.join(options.out))?;
+    println!("\nEvery point is in {}, and plotted beside it.", out.join("standard.json").display());
     ensure!(!report.has_failure(), "a run has failed");
     Ok(())
 }

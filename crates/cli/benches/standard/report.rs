@@ -116,9 +116,7 @@ impl Report {
     pub fn save(&self, folder: &Path) -> Result<()> {
         std::fs::create_dir_all(folder)?;
         std::fs::write(folder.join("standard.json"), serde_json::to_string_pretty(self)?)?;
-        self.plot(&folder.join("standard.svg"))?;
-        println!("\nEvery point is in {}, and plotted beside it.", folder.join("standard.json").display());
-        Ok(())
+        self.plot(&folder.join("standard.svg"))
     }
 
     /// A line for each series, with a dot for each point and a cross at the least ratio that is wanted.

@@ -14,6 +14,8 @@ pub fn of(jobs: &[Job]) -> Value {
     let mut events = Vec::new();
     for (job, pid) in jobs.iter().zip(1..) {
         events.push(json!({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": format!("communicator {}", job.job)}}));
+        let times = job.ranks.iter().flat_map(|rank| &rank.record).map(|record| record.time_us);
+        let end = times.max().unwrap_or(0).saturating_sub(origin);
         for (rank, Rank { process, state, record }) in job.ranks.iter().enumerate() {
             // Perfetto takes thread 0 for the idle one, and threads of one number for the same.
             let tid = 1000 * pid + rank;
@@ -22,8 +24,6 @@ pub fn of(jobs: &[Job]) -> Value {
                 events.push(event);
             };
             add(json!({"ph": "M", "name": "thread_name", "args": {"name": format!("{process}: {state}")}}));
-            let times = job.ranks.iter().flat_map(|rank| &rank.record).map(|record| record.time_us);
-            let end = times.max().unwrap_or(0).saturating_sub(origin);
             for finding in job.findings.iter().filter(|finding| finding.ranks.contains(&rank)) {
                 add(json!({"ph": "i", "s": "t", "ts": end, "name": finding.text}));
             }

@@ -90,6 +90,10 @@ impl Build<'_> {
             let text = "this build of allfold has no GPU code, because no CUDA compiler was found: run ci/setup or set CUDA_HOME, and build again";
             return Err(Error::NoCode(text.into()));
         };
+        let has_machine_code = self.architectures.iter().any(|&built| built / 10 == gpu / 10 && built <= gpu);
+        // The PTX of a build for Hopper or later has Hopper's instructions.
+        let has_hopper = self.architectures.iter().any(|&built| built >= 90);
+        let oldest = if has_hopper && gpu >= oldest && !has_machine_code { 90 } else { oldest };
         if gpu < oldest {
             return Err(Error::NoCode(format!(
                 "the GPU is sm_{gpu}, but this build of allfold (CUDA {}) has code for sm_{oldest} and later: \
@@ -97,7 +101,6 @@ impl Build<'_> {
                 version_text(self.cuda)
             )));
         }
-        let has_machine_code = self.architectures.iter().any(|&built| built / 10 == gpu / 10 && built <= gpu);
         let needed = if has_machine_code { self.cuda / 1000 * 1000 } else { self.cuda };
         if driver < needed {
             Err(allfold_cuda::Error::OldDriver { found: driver, needed }.into())
@@ -121,6 +124,7 @@ mod tests {
         assert_eq!(refusal(12090, &[70, 80, 90], 13000, 120), None);
         for (text, words) in [
             (refusal(13000, &[75, 90], 12080, 90), ["CUDA 12.8", "needs 13.0", "update the driver"]),
+            (refusal(12090, &[70, 90], 12090, 80), ["is sm_80", "for sm_90", "build with"]),
             (refusal(12090, &[70, 90], 12080, 100), ["CUDA 12.8", "needs 12.9", "update the driver"]),
             (refusal(13000, &[75, 90], 13000, 70), ["is sm_70", "for sm_75", "build with"]),
             (refusal(0, &[], 13000, 90), ["no GPU code", "ci/setup", "CUDA_HOME"]),

@@ -20,7 +20,7 @@ use crate::{Job, Wanted, call, text};
 const KIND: Kind =
     Kind { variable: "NCCL_NET_PLUGIN", stem: "libnccl-net", symbol: "ncclNetPlugin_v", versions: 8..=12 };
 
-/// The address of a table for each user of a plugin from before v11, which is started once for all of them.
+/// The address of its plugin's table for each user. Before v11, a plugin is started once for all of them.
 static STARTED: Mutex<Vec<usize>> = Mutex::new(Vec::new());
 
 /// A plugin, started for one communicator.
