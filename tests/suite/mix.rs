@@ -9,7 +9,7 @@ use allfold_harness::{Case, Operation, Operator, Site};
 use anyhow::Result;
 
 use crate::staged::Staged;
-use crate::world::{LIBRARY, Member, Team, World, capture, launch, seed};
+use crate::world::{LIBRARY, Member, Team, World, asked_calls, capture, launch, seed};
 
 /// The batches that are staged together, and how often they run, each time in another order.
 const BATCHES: usize = 8;
@@ -24,11 +24,11 @@ enum Way {
 
 pub fn run(world: &mut World) -> Result<()> {
     let on_gpu = world.sites[0].gpu().is_some();
-    let calls = match std::env::var("ALLFOLD_TEST_CALLS") {
-        Ok(calls) => calls.parse()?,
-        Err(_) if world.is_slow => 500.min(3200 / world.ranks),
-        Err(_) if on_gpu && std::env::var_os("NCCL_HOSTID").is_none() => 100_000,
-        Err(_) => 2000,
+    let calls = match asked_calls() {
+        Some(calls) => calls,
+        None if world.is_slow => 500.min(3200 / world.ranks),
+        None if on_gpu && std::env::var_os("NCCL_HOSTID").is_none() => 100_000,
+        None => 2000,
     };
     let whole = world.connect()?;
     let teams = [whole.on_new_streams()?, whole.on_new_streams()?, whole.clone()];

@@ -8,13 +8,13 @@ use allfold_plan::{Algorithm, Placement};
 use anyhow::Result;
 
 use crate::staged::Staged;
-use crate::world::{LIBRARY, World, set};
+use crate::world::{LIBRARY, World, asked_calls, set};
 
 /// Calls that are enqueued before any is waited for.
 const BURST: usize = 6;
 
 pub fn every_call(world: &mut World) -> Result<()> {
-    sweep(world, world.rank_order, |_| true)
+    sweep(world, world.rank_order, 1, |_| true)
 }
 
 pub fn every_algorithm(world: &mut World) -> Result<()> {
@@ -26,12 +26,18 @@ pub fn every_algorithm(world: &mut World) -> Result<()> {
             Operation::Collective(collective) => algorithm.plan(collective, &placement, 0).is_some(),
             Operation::Shift(_) => algorithm == Algorithm::OneShot,
         };
-        sweep(world, algorithm.is_direct(), applies).map_err(|error| error.context(algorithm.name()))?;
+        sweep(world, algorithm.is_direct(), 2, applies).map_err(|error| error.context(algorithm.name()))?;
     }
     Ok(())
 }
 
-fn sweep(world: &mut World, rank_order: bool, is_wanted: impl Fn(Operation) -> bool) -> Result<()> {
+/// Among more than two emulated GPUs, `ALLFOLD_TEST_CALLS` over `thinning` cuts it down to a sample.
+fn sweep(
+    world: &mut World,
+    rank_order: bool,
+    thinning: usize,
+    is_wanted: impl Fn(Operation) -> bool,
+) -> Result<()> {
     use Operator::*;
     let team = world.connect()?;
     let (ranks, is_slow, most, random) =
@@ -59,6 +65,9 @@ fn sweep(world: &mut World, rank_order: bool, is_wanted: impl Fn(Operation) -> b
     }
     cases.retain(|case| is_wanted(case.operation));
     random.shuffle(&mut cases);
+    if let Some(calls) = asked_calls().filter(|_| is_slow && ranks > 2) {
+        cases.truncate(calls.div_ceil(thinning));
+    }
     cases.chunks(BURST).try_for_each(|cases| world.check(&team, cases))?;
     team.destroy()
 }

@@ -46,6 +46,13 @@ pub fn seed() -> u64 {
     std::env::var("ALLFOLD_TEST_SEED").map_or(0, |seed| seed.parse().expect("ALLFOLD_TEST_SEED is a number"))
 }
 
+/// The length that the long scenarios are asked to have.
+pub fn asked_calls() -> Option<usize> {
+    std::env::var("ALLFOLD_TEST_CALLS")
+        .ok()
+        .map(|calls| calls.parse().expect("ALLFOLD_TEST_CALLS is a number"))
+}
+
 /// Asserts a result code, and words in the message.
 #[track_caller]
 pub fn assert_fails(result: c_int, code: c_int, words: &str) {
