@@ -37,14 +37,16 @@ fn main() -> Result<()> {
         found.context("no such scenario")?.run(worker)
     })?;
 
-    // The kernels of two trials might not fit on a GPU together.
     let means = Means {
         gpus: Device::all()?.len(),
         namespaces: cluster::Cluster::can_be_made(),
         soft_roce: std::fs::exists("/sys/class/infiniband/rxe1")?,
     };
     let mut arguments = Arguments::from_args();
-    arguments.test_threads = if means.gpus > 0 { Some(1) } else { arguments.test_threads };
+    // The kernels of two trials might not fit on a GPU together. Elsewhere ranks sleep for half of their time, except
+    // in the slow guest of ci/soft-roce.
+    let threads = std::thread::available_parallelism()?.get() * if means.soft_roce { 1 } else { 2 };
+    arguments.test_threads = Some(if means.gpus > 0 { 1 } else { arguments.test_threads.unwrap_or(threads) });
     let trials = catalogue::all().into_iter().map(|scenario| scenario.trial(means));
     let trials = trials.chain([launchers::trial(means.namespaces)]);
     libtest_mimic::run(&arguments, exports::trials().into_iter().chain(trials).collect()).exit()
