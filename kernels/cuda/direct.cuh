@@ -92,18 +92,7 @@ DEVICE void move_tile(const Exchange& exchange, const Places& places, u64 offset
     tiles[rank].template read_buffer<RAGGED>(places.from[rank] + offset, span(exists(rank)));
   }
   if constexpr (FOLDS<Element>) {
-    with_operator<Element>(task, [&](auto function) {
-#pragma unroll
-      for (u32 v = 0; v < Data::VECTORS; v++) {
-        Values<Element> total;
-        total.start(task);
-#pragma unroll
-        for (u32 rank = 0; rank < RANKS; rank++) {
-          if (exists(rank)) total.take(tiles[rank].payload(v), Element::weight(task), function);
-        }
-        tiles[0].payload(v) = total.result(task, Action::Finish);
-      }
-    });
+    fold_ranks<Element, RANKS>(task, tiles[0], exists, [&](u32 rank, u32 v) { return tiles[rank].payload(v); });
 #pragma unroll 1
     for (u32 rank = 0; rank < (exchange.collects ? exchange.ranks : 1); rank++) {
       tiles[0].template write_buffer<RAGGED>(places.to[rank] + offset, span(true));

@@ -177,6 +177,24 @@ struct Values {
   }
 };
 
+// Leaves in `result` the finished fold of `source(rank, v)` over the ranks that exist, in their order, for each vector.
+template <class Element, u32 RANKS, class Data, class Exists, class Source>
+DEVICE void fold_ranks(const Task& task, Data& result, Exists exists, Source source) {
+  with_operator<Element>(task, [&](auto function) {
+#pragma unroll
+    for (u32 v = 0; v < Data::VECTORS; v++) {
+      Values<Element> total;
+      total.start(task);
+#pragma unroll
+      for (u32 rank = 0; rank < RANKS; rank++) {
+        const Vector vector = source(rank, v);
+        if (exists(rank)) total.take(vector, Element::weight(task), function);
+      }
+      result.payload(v) = total.result(task, Action::Finish);
+    }
+  });
+}
+
 // PreMulSum. The product is rounded to the element type, because that is what peers receive.
 template <class Element>
 OUT_OF_LINE Vector premultiply(Vector vector, Scaling scaling, u64 scalar) {

@@ -102,21 +102,11 @@ struct Lane {
   // Leaves the fold of all tiles, in rank order, in the first.
   template <class Element>
   DEVICE void fold(Tiles& tiles) const {
-    const Task& task = exchange.task;
-    with_operator<Element>(task, [&](auto function) {
-#pragma unroll
-      for (u32 v = 0; v < Data::VECTORS; v++) {
-        Values<Element> total;
-        total.start(task);
-#pragma unroll
-        for (u32 rank = 0; rank < RANKS; rank++) {
-          const Vector peer = choose(rank < exchange.rank, tiles[(rank + 1) % RANKS].payload(v), tiles[rank].payload(v));
-          const Vector source = choose(rank == exchange.rank, tiles[0].payload(v), peer);
-          if (exists(rank)) total.take(source, Element::weight(task), function);
-        }
-        tiles[0].payload(v) = total.result(task, Action::Finish);
-      }
-    });
+    const auto source = [&](u32 rank, u32 v) {
+      const Vector peer = choose(rank < exchange.rank, tiles[(rank + 1) % RANKS].payload(v), tiles[rank].payload(v));
+      return choose(rank == exchange.rank, tiles[0].payload(v), peer);
+    };
+    fold_ranks<Element, RANKS>(exchange.task, tiles[0], [&](u32 rank) { return exists(rank); }, source);
   }
 
   // Returns false if the lane is broken.
