@@ -22,6 +22,13 @@ ncclResult_t allfoldExclusiveScan(const void *from, void *to, size_t count, nccl
 ncclResult_t allfoldReduceScatterV(const void *from, void *to, const size_t *counts, ncclDataType_t, ncclRedOp_t,
                                    ncclComm_t, cudaStream_t);
 
+/* These two copy to and from the peer's part of a window, at an offset in bytes. They need no call by the peer, and
+ * end before a later ncclSignal is sent. */
+ncclResult_t allfoldPut(const void *from, size_t count, ncclDataType_t, int peer, ncclWindow_t, size_t offset, ncclComm_t,
+                        cudaStream_t);
+ncclResult_t allfoldGet(void *to, size_t count, ncclDataType_t, int peer, ncclWindow_t, size_t offset, ncclComm_t,
+                        cudaStream_t);
+
 /* The rest are made of sends and receives, and keep their order with the ranks' own. */
 
 ncclResult_t allfoldAllGatherV(const void *from, void *to, const size_t *counts, const size_t *offsets, ncclDataType_t,

@@ -199,13 +199,15 @@ typedef struct ncclSimInfo_v22200 { NCCL_HEAD_; float estimatedTime; } ncclSimIn
 #define NCCL_SIM_INFO_INITIALIZER {sizeof(ncclSimInfo_t), 0x74685283, NCCL_VERSION_CODE, NCCL_UNDEF_FLOAT}
 NCCL_CALL_(GroupSimulateEnd, ncclSimInfo_t *);
 
-/* ---- These decline. ---- */
+/* ---- One-sided calls, within one host. An offset is in bytes, and `signal`, `context` and `flags` are 0. ---- */
 
 typedef struct { int opCnt, peer, sigIdx, ctx; } ncclWaitSignalDesc_t;
 NCCL_CALL_(PutSignal, const void *from, size_t count, ncclDataType_t, int peer, ncclWindow_t, size_t offset, int signal,
            int context, unsigned flags, ncclComm_t, cudaStream_t);
 NCCL_CALL_(Signal, int peer, int signal, int context, unsigned flags, ncclComm_t, cudaStream_t);
 NCCL_CALL_(WaitSignal, int count, ncclWaitSignalDesc_t *, ncclComm_t, cudaStream_t);
+
+/* ---- These decline. ---- */
 
 typedef enum { NCCL_ENCRYPTION_MODE_NONE, NCCL_ENCRYPTION_MODE_PSK } ncclEncryptionMode_t;
 typedef struct ncclEncryptionConfig_v23200 { NCCL_HEAD_; int mode; const char *psk; } ncclEncryptionConfig_t;

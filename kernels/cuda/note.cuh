@@ -1,7 +1,8 @@
 // Waits, and notes: single words that ranks pass beside their data.
 //
 // The commonest note is a call's label. A rank takes no data that comes with the label of another call. It tells its
-// host, and waits to be aborted. src/label.rs makes labels, and reads and writes notes for the CPU.
+// host of both calls, and waits to be aborted.
+// src/label.rs makes labels, and reads and writes notes for the CPU.
 #pragma once
 
 #include "protocols.cuh"
@@ -39,7 +40,7 @@ DEVICE bool await_note(const Task& task, u64 address, u64 count, u64& word) {
 DEVICE bool check_label(const Task& task, u64 label) {
   const bool one_lacks_history = u32(label) == 0 || u32(task.label) == 0;
   if ((label ^ task.label) >> (one_lacks_history ? 32 : 0) == 0) return true;
-  store_relaxed(task.abort + MET_ANOTHER_CALL, 1);
+  store_relaxed(task.abort + MET_ANOTHER_CALL, task.label >> 32 << 32 | label >> 32);
   while (load_acquire(task.abort + RAISED) == 0) {}
   return false;
 }

@@ -7,8 +7,12 @@ pub struct Label(pub u64);
 
 impl Label {
     pub fn new(signature: u64, history: Option<u64>) -> Self {
-        let digest = |word: u64| ((word ^ word >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32).max(1);
-        Self(digest(signature) << 32 | history.map_or(0, digest))
+        Self(u64::from(Self::digest(signature)) << 32 | u64::from(history.map_or(0, Self::digest)))
+    }
+
+    /// It is never 0.
+    pub fn digest(word: u64) -> u32 {
+        (((word ^ word >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as u32).max(1)
     }
 
     /// The note for a slot that `count` messages have gone before.
@@ -17,11 +21,12 @@ impl Label {
             .map(|half| (count.wrapping_add(1) | 1 << 31) << 32 | u64::from(half))
     }
 
-    /// Whether a note that has arrived is of the same call.
-    pub fn matches(self, note: [u64; 2]) -> bool {
+    /// If a note that has arrived is of another call: the digest of this call, above that of the other.
+    pub fn clash(self, note: [u64; 2]) -> Option<u64> {
         let ([history, call], [own_history, own_call]) =
             (note.map(|it| it as u32), self.note(0).map(|it| it as u32));
-        call == own_call && (history == own_history || history == 0 || own_history == 0)
+        let matches = call == own_call && (history == own_history || history == 0 || own_history == 0);
+        (!matches).then_some(u64::from(own_call) << 32 | u64::from(call))
     }
 }
 
@@ -31,7 +36,7 @@ mod tests {
 
     #[test]
     fn history_counts_only_where_both_sides_have_it() {
-        let meet = |a: Label, b: Label| a.matches(b.note(u64::MAX));
+        let meet = |a: Label, b: Label| a.clash(b.note(u64::MAX)).is_none();
         assert!(meet(Label::new(0, Some(1)), Label::new(0, Some(1))));
         assert!(meet(Label::new(7, None), Label::new(7, Some(1))));
         assert!(!meet(Label::new(7, Some(2)), Label::new(7, Some(1))));

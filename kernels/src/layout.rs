@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 
 pub const WARP_THREADS: usize = 32;
 pub const BLOCK_THREADS: usize = 512;
-/// The bytes of slot that a warp moves at once. Slots are a whole number of units.
+/// The bytes of slot that a warp moves at once. After its label, a slot has a whole number of units.
 pub const UNIT_BYTES: usize = 1024;
 /// A line of the GPU's cache. A counter, a label and a gate each have one to themselves.
 pub const LINE_BYTES: usize = 128;
@@ -110,7 +110,7 @@ pub struct Task {
     /// The address of the plan's first port on lane 0.
     pub ports: u64,
     pub scalar: u64,
-    /// The address of three words: waits must end, a wait was given up, and data of another call has come.
+    /// The address of three words: waits must end, a wait was given up, and a [`Label::clash`](crate::Label::clash).
     pub abort: u64,
     /// A [`Label`](crate::Label), or 0 if the task goes on with a call that another has begun.
     pub label: u64,

@@ -44,6 +44,22 @@ static void collectives(void) {
   CHECK(ncclAllReduceConfig(from[r], to[r], 1, type, ncclMax, comms[r], NULL, &config), {{100}, {100}, {100}});
 }
 
+static void one_sided(void) {
+  ncclWindow_t windows[3];
+  void *parts[3];
+  assert(!ncclGroupStart());
+  for (int r = 0; r < 3; r++) {
+    assert(!ncclMemAlloc(&parts[r], 8) && !ncclCommWindowRegister(comms[r], parts[r], 8, &windows[r], 1));
+  }
+  assert(!ncclGroupEnd());
+  ncclWaitSignalDesc_t before[3] = {{.opCnt = 1, .peer = 2}, {.opCnt = 1, .peer = 0}, {.opCnt = 1, .peer = 1}};
+  CHECK(allfoldPut(from[r], 1, allfoldInt16, r, windows[r], 6, comms[r], NULL), {{0}});
+  CHECK(ncclPutSignal(from[r], 2, allfoldInt16, (r + 1) % 3, windows[r], 0, 0, 0, 0, comms[r], NULL), {{0}});
+  CHECK(ncclWaitSignal(1, &before[r], comms[r], NULL), {{0}});
+  CHECK(allfoldGet(to[r], 4, allfoldInt16, r, windows[r], 0, comms[r], NULL), {{100, 200, 0, 1}, {1, 2, 0, 10}, {10, 20, 0, 100}});
+  for (int r = 0; r < 3; r++) assert(!ncclCommWindowDeregister(comms[r], windows[r]) && !ncclMemFree(parts[r]));
+}
+
 static void parameters(void) {
   ncclParamHandle_t handle;
   const char *text, **names;
@@ -68,6 +84,7 @@ int main(void) {
   for (int r = 0; r < 3; r++) assert(!ncclCommInitRankConfig(&comms[r], 3, id, r, &config));
   assert(!ncclGroupEnd());
   collectives();
+  one_sided();
   parameters();
   for (int r = 0; r < 3; r++) assert(!ncclCommDestroy(comms[r]));
 }

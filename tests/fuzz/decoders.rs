@@ -88,7 +88,9 @@ fn member(bytes: &[u8]) {
 
 fn watch(bytes: &[u8]) {
     let (mut journal, mut now) = (Journal::default(), Duration::ZERO);
-    for queue in [Queue::Collectives, Queue::SendsTo(2), Queue::ReceivesFrom(0)].repeat(3) {
+    for queue in
+        [Queue::Collectives, Queue::SendsTo(2), Queue::ReceivesFrom(0), Queue::SignalsFrom(0)].repeat(3)
+    {
         journal.add(queue, 7, false);
     }
     let mut sentry =

@@ -6,7 +6,9 @@ use emulator::{Link, Machine};
 use crate::cluster::{PORTS, Wiring};
 use crate::scenario::{Network, On, REPRODUCIBLE, Scenario, Start, Variable, one_thread, processes, threads};
 use crate::world::World;
-use crate::{bad_input, faults, groups, life_cycle, links, mix, network, order, properties, safe, windows};
+use crate::{
+    bad_input, faults, groups, life_cycle, links, mix, network, one_sided, order, properties, safe, windows,
+};
 
 pub const SHARED_MEMORY: Variable = ("NCCL_P2P_DISABLE", "1");
 pub const ONE_GPU: Variable = ("CUDA_VISIBLE_DEVICES", "0");
@@ -35,6 +37,7 @@ pub fn all() -> Vec<Scenario> {
     all.for_any_rank();
     all.add("counts_beyond_32_bits", processes(2), properties::counts_beyond_32_bits);
     all.for_faults();
+    all.for_faults_without_hardware();
     all.for_faults_of_hosts();
     all.for_networks();
     all.for_plugins_of_hosts();
@@ -53,6 +56,7 @@ pub fn all() -> Vec<Scenario> {
     all.for_gpus();
     all.for_faults();
     all.for_faults_of_gpus();
+    all.for_faults_without_hardware();
     all.for_faults_of_emulated_gpus();
     all.for_machine(8);
     all.for_gpus_on_soft_roce(&nvswitch);
@@ -124,6 +128,7 @@ impl Catalogue {
     fn for_any_rank(&mut self) {
         self.for_plugins();
         self.for_ways();
+        self.for_one_sided_calls();
         let two_by_two = two_processes_of(2);
         let mut add =
             |title, starts: &[Start], test| starts.iter().for_each(|&it| _ = self.add(title, it, test));
@@ -231,6 +236,7 @@ impl Catalogue {
 
     fn for_gpus(&mut self) {
         self.for_windows();
+        self.for_one_sided_calls_of_gpus();
         for protocol in PROTOCOLS {
             for variables in [&[protocol][..], &[protocol, SHARED_MEMORY]] {
                 self.add("every_algorithm", processes(3), properties::every_algorithm).with(variables);
@@ -280,6 +286,7 @@ impl Catalogue {
         };
         self.add("turns_mix", processes(2), mix::run).with(&[ONE_GPU, ("ALLFOLD_TEST_CALLS", calls)]);
         self.on_windows("turns_windows", processes(3), windows::serve_every_exchange).with(&[ONE_GPU]);
+        self.add("turns_one_sided", processes(2), one_sided::puts_and_gets).with(&[ONE_GPU]);
     }
 
     /// A rank on each GPU of an emulated machine, started in every way.

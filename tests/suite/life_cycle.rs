@@ -5,7 +5,6 @@ use std::ptr::{null, null_mut};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use allfold::Collective;
 use allfold_harness::Operation;
 use anyhow::Result;
 use nccl::{Comm, code};
@@ -245,7 +244,7 @@ pub fn conflicts_are_named(world: &mut World) -> Result<()> {
 pub fn allocated_memory(world: &mut World) -> Result<()> {
     let team = world.connect()?;
     let (at, site) = (team.members[0].endpoint(), &team.members[0].site);
-    let case = team.case(Operation::Collective(Collective::AllReduce), 700_001);
+    let case = team.case(Operation::ALL_REDUCE, 700_001);
     let (buffer, mut memory) = (site.allocate(case.part_bytes())?, null_mut());
     ok!(ncclMemAlloc(&raw mut memory, case.part_bytes()));
     site.write(&buffer, 0, &case.input(at.rank))?;

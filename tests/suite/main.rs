@@ -12,6 +12,7 @@ mod life_cycle;
 mod links;
 mod mix;
 mod network;
+mod one_sided;
 mod order;
 mod plugins;
 mod properties;

@@ -77,7 +77,7 @@ fn any_case(world: &mut World, team: &Team) -> Case {
     let (ranks, most_bytes, random) = (world.ranks, world.scaled(1 << 21), &mut world.random);
     let operation = match Collective::all(random.usize(..ranks)).get(random.usize(..14)) {
         Some(&collective) => Operation::Collective(collective),
-        None if random.bool() => Operation::Collective(Collective::AllReduce),
+        None if random.bool() => Operation::ALL_REDUCE,
         None => Operation::Shift(random.usize(..ranks)),
     };
     let data_type = nccl::DATA_TYPES[random.usize(..nccl::DATA_TYPES.len())];

@@ -72,6 +72,7 @@ fn all_on(world: &mut World, place: &impl Place) -> Result<()> {
     rank.even()?;
     rank.uneven()?;
     rank.types()?;
+    rank.one_sided()?;
     rank.misuses()?;
     rank.waits(world)?;
     Ok(communicator.close()?)
@@ -178,6 +179,31 @@ impl<P: Place> Rank<'_, P> {
 
     fn sums<T: Element + Debug + PartialEq>(&self, number: impl Fn(usize) -> T) -> Result<()> {
         check!(self, all_reduce([number(1); 3], Sum) == [number(self.communicator.ranks()); 3]);
+        Ok(())
+    }
+
+    /// Rank `r`'s part has `r` elements more than there are ranks.
+    fn one_sided(&self) -> Result<()> {
+        let (&Self { communicator, place }, (rank, ranks)) = (self, self.numbers());
+        let (window, own) =
+            (communicator.window::<[u16; 3]>(ranks + rank)?, place.put(&[[rank as u16 + 1; 3]]));
+        let mut group = Group::new();
+        for peer in 0..ranks {
+            group.add(communicator, Op::put(place, &own, &window, peer, rank))?;
+            group.add(communicator, Op::signal(place, peer))?;
+        }
+        (0..ranks).try_for_each(|peer| group.add(communicator, Op::wait_for_signals(place, peer, 1)))?;
+        group.submit()?;
+        communicator.run(Op::barrier(place))?;
+        let mut last = place.put(&vec![[9; 3]; ranks]);
+        communicator.run(Op::get(place, &window, 1, 1, &mut last))?;
+        assert_eq!(place.get(&last), Vec::from_iter((2..=ranks as u16).chain([0]).map(|it| [it; 3])));
+
+        let beyond = communicator.run(Op::get(place, &window, 0, 1, &mut last)).unwrap_err();
+        assert!(beyond.to_string().contains("at byte 6 do not lie within rank 0's part"), "{beyond}");
+        let other = communicator.split(Some(0), 0)?.join()?.expect("it has a colour");
+        let foreign = other.run(Op::put(place, &own, &window, 0, 0)).unwrap_err();
+        assert!(foreign.to_string().contains("another communicator's"), "{foreign}");
         Ok(())
     }
 

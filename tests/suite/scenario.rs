@@ -252,11 +252,7 @@ impl Scenario {
 
 /// Puts the emulator among the libraries under NVIDIA's names, and gives its variables.
 fn emulation(mut machine: Machine, seed: u64, libraries: &Path) -> Result<Vec<(&'static str, String)>> {
-    // Cargo leaves it beside the test.
-    let emulator = std::env::current_exe()?.with_file_name("libemulator.so");
-    for name in ["libcuda.so", "libcuda.so.1", "libnvidia-ml.so.1"] {
-        std::os::unix::fs::symlink(&emulator, libraries.join(name))?;
-    }
+    Machine::install(libraries)?;
     machine.seed = seed;
     // With small links, the smaller calls of emulation still use each slot many times.
     let links = ("NCCL_BUFFSIZE", "16384".into());

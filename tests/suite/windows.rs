@@ -16,7 +16,6 @@ use crate::staged::Staged;
 use crate::world::{LIBRARY, Member, Team, World, assert_fails, capture, launch};
 use crate::{ok, raw};
 
-const ALL_REDUCE: Operation = Operation::Collective(Collective::AllReduce);
 const EXCHANGES: [Collective; 4] =
     [Collective::AllReduce, Collective::ReduceScatter, Collective::AllGather, Collective::AllToAll];
 
@@ -42,7 +41,7 @@ impl Catalogue {
 
 /// Memory that hands out its parts in turn, and then starts again.
 pub struct Pool {
-    memory: Buffer,
+    pub memory: Buffer,
     next: Cell<usize>,
 }
 
@@ -55,7 +54,7 @@ impl Pool {
 }
 
 /// The same ranks, with their buffers in a new window. Its size and the offsets in it differ from rank to rank.
-fn in_a_window(team: &Team, bytes: usize) -> Result<(Team, Vec<*mut c_void>)> {
+pub fn in_a_window(team: &Team, bytes: usize) -> Result<(Team, Vec<*mut c_void>)> {
     let (mut pooled, mut windows) = (team.clone(), vec![null_mut(); team.members.len()]);
     for member in &mut pooled.members {
         let _entered = member.site.enter()?;
@@ -106,7 +105,8 @@ pub fn serve_every_exchange(world: &mut World) -> Result<()> {
 
 pub fn end_when_nothing_uses_them(world: &mut World) -> Result<()> {
     let (plain, bytes) = (world.connect()?, world.scaled(1 << 20));
-    let (Member { comm, site, .. }, case) = (plain.members[0].clone(), plain.case(ALL_REDUCE, bytes / 4));
+    let (Member { comm, site, .. }, case) =
+        (plain.members[0].clone(), plain.case(Operation::ALL_REDUCE, bytes / 4));
 
     // A graph keeps the window that it has captured.
     let (pooled, windows) = in_a_window(&plain, 4 * bytes)?;

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::ops::Range;
 use std::rc::Rc;
 
-use allfold::{Collective, DataType};
+use allfold::DataType;
 use allfold_cuda::Graph;
 use allfold_harness::ranks::Worker;
 use allfold_harness::{Buffer, Case, Endpoint, Library, Operation, Operator, Site};
@@ -240,9 +240,6 @@ impl World {
     }
 
     pub fn check_all_reduce(&mut self, team: &Team) -> Result<()> {
-        self.check(
-            team,
-            &[100, 100_000].map(|count| team.case(Operation::Collective(Collective::AllReduce), count)),
-        )
+        self.check(team, &[100, 100_000].map(|count| team.case(Operation::ALL_REDUCE, count)))
     }
 }

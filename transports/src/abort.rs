@@ -1,7 +1,7 @@
 //! The word that ends a rank's waits.
 
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, OnceLock};
 
 use allfold_cuda::Context;
 use memmap2::{MmapOptions, MmapRaw};
@@ -15,7 +15,7 @@ use crate::{Error, Gate};
 #[derive(Clone, Debug)]
 pub struct AbortWord {
     page: Arc<MmapRaw>,
-    gate: Arc<Mutex<Option<Gate>>>,
+    gate: Arc<OnceLock<Gate>>,
 }
 
 impl AbortWord {
@@ -31,12 +31,12 @@ impl AbortWord {
 
     pub fn raise(&self) {
         self.words()[0].store(1, Ordering::SeqCst);
-        self.gate.lock().expect("nothing panics under this lock").iter().for_each(Gate::open);
+        self.gate.get().into_iter().for_each(Gate::open);
     }
 
     /// Makes a raise open the rank's gate.
     pub fn guard(&self, gate: Gate) {
-        *self.gate.lock().expect("nothing panics under this lock") = Some(gate);
+        _ = self.gate.set(gate);
     }
 
     pub fn is_raised(&self) -> bool {
@@ -52,8 +52,14 @@ impl AbortWord {
         self.words()[1].load(Ordering::Acquire) != 0
     }
 
-    pub fn has_met_another_call(&self) -> bool {
-        self.words()[2].load(Ordering::Acquire) != 0
+    pub fn note_clash(&self, clash: u64) {
+        self.words()[2].store(clash, Ordering::Release);
+    }
+
+    /// The digests of the rank's own call, and of another whose data has come.
+    pub fn clash(&self) -> Option<[u32; 2]> {
+        let clash = self.words()[2].load(Ordering::Acquire);
+        (clash != 0).then_some([(clash >> 32) as u32, clash as u32])
     }
 
     /// The word as a context's kernels see it.

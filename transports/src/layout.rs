@@ -19,6 +19,8 @@ pub enum Traffic {
     Direct,
     /// Sends and receives, which need no order against collectives.
     PointToPoint,
+    /// Messages with no data and no label. A sender never waits for room.
+    Signal,
     /// Collectives along rings, trees and rails that span hosts. These use few pairs, so their links can be large.
     /// They come last in an inbox, and the other pairs of hosts' ranks do without them.
     Wide,
@@ -89,6 +91,7 @@ pub struct Route {
 
 /// One lane of one channel, with its offsets in an inbox.
 pub(crate) struct Link {
+    traffic: Traffic,
     pub lane: usize,
     pub queues: Queues,
     /// The line that announces slots, which the line of credits follows.
@@ -109,12 +112,10 @@ impl Layout {
     pub fn new(ranks: usize, queues: impl Fn(Traffic, Protocol) -> Queues) -> Self {
         // The first line is for the probe.
         let (mut channels, mut offset, mut first_port) = (Vec::new(), LINE, 0);
-        for traffic in
-            [Traffic::Collective, Traffic::Exchange, Traffic::Direct, Traffic::PointToPoint, Traffic::Wide]
-        {
+        use Traffic::*;
+        for traffic in [Collective, Exchange, Direct, PointToPoint, Signal, Wide] {
             for protocol in Protocol::ALL {
-                let label_bytes =
-                    if matches!(traffic, Traffic::Exchange | Traffic::Direct) { 0 } else { LINE };
+                let label_bytes = if matches!(traffic, Exchange | Direct | Signal) { 0 } else { LINE };
                 let mut queues = queues(traffic, protocol);
                 queues.slot_bytes += label_bytes;
                 channels.push(Channel {
@@ -171,9 +172,10 @@ impl Layout {
             .channels
             .iter()
             .flat_map(|channel| (0..channel.queues.lanes).map(move |lane| (channel, lane)));
-        lanes.enumerate().map(|(index, (&Channel { queues, offset, .. }, lane))| {
+        lanes.enumerate().map(|(index, (&Channel { traffic, queues, offset, .. }, lane))| {
             let counters = (offset + lane * queues.lane_bytes()) as u64;
             Link {
+                traffic,
                 lane,
                 queues,
                 counters,
@@ -207,7 +209,9 @@ impl Layout {
                     sends,
                 };
                 ports.push(port(inbox + link.slots, own, theirs + credit, 0));
-                ports.push(port(outbox + link.slots, own + credit, theirs, sends));
+                let sending = port(outbox + link.slots, own + credit, theirs, sends);
+                let credits = if link.traffic == Traffic::Signal { 1 << 62 } else { 0 };
+                ports.push(Port { seen: FIRST_COUNT + credits, ..sending });
             }
         }
         ports

@@ -17,7 +17,8 @@ pub fn create(layout: &Layout, ranks: usize) -> std::io::Result<OwnedFd> {
     file(ranks * layout.rank_bytes(ranks))
 }
 
-pub(crate) fn file(bytes: usize) -> std::io::Result<OwnedFd> {
+/// An anonymous file of zeros.
+pub fn file(bytes: usize) -> std::io::Result<OwnedFd> {
     let file = memfd_create("allfold", MemfdFlags::CLOEXEC)?;
     ftruncate(&file, bytes as u64)?;
     Ok(file)

@@ -105,8 +105,8 @@ impl health::Engine for Brake {
         self.cause.get().filter(|_| self.word.has_interrupted()).map(Error::to_string)
     }
 
-    fn has_met_another_call(&self) -> bool {
-        self.word.has_met_another_call()
+    fn clash(&self) -> Option<[u32; 2]> {
+        self.word.clash()
     }
 
     fn fail(&self, fault: &Fault, record: Option<io::Result<PathBuf>>) {

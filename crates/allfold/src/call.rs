@@ -3,16 +3,16 @@
 use std::ffi::c_void;
 use std::ptr::{null, null_mut};
 
-use allfold_control::health::Queue;
 use allfold_cuda::{Context, Stream};
 use allfold_exec::{Arithmetic, DataType, Reduction};
-use allfold_kernels::Label;
 use allfold_plan::Collective;
 use allfold_transports::Direction;
 
 use crate::communicator::Rank;
 use crate::error::{ErrorKind, Result, ensure};
-use crate::{Way, Wish, signature};
+use crate::window::Spot;
+use crate::work::{Operation, Work};
+use crate::{Window, Wish, signature};
 
 /// One operation on raw buffers, for what [`Op`](crate::Op) cannot express. It sums and
 /// uses the default stream unless told otherwise.
@@ -26,65 +26,8 @@ pub struct Call {
     reduction: Reduction,
     stream: *mut c_void,
     wish: Wish,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Operation {
-    Collective(Collective),
-    Transfer(usize, Direction),
-}
-
-/// A call that has passed its checks.
-#[derive(Clone, Copy)]
-pub(crate) struct Work {
-    pub operation: Operation,
-    pub input: u64,
-    pub output: u64,
-    /// The bytes of `count` elements.
-    pub bytes: usize,
-    pub data_type: DataType,
-    pub arithmetic: Option<Arithmetic>,
-    /// Unless it is the default.
-    pub way: Option<Way>,
-    /// As in [`Wish`].
-    pub event: usize,
-    pub tag: u64,
-    pub stream: Stream,
-    /// The id of the capture that the stream is part of.
-    pub capture: Option<u64>,
-    pub signature: u64,
-    /// It comes with the work's entry in the journal.
-    pub label: Label,
-}
-
-impl Work {
-    /// Writes the work of a rank into its journal, in the order in which it will run.
-    pub fn record(works: &mut [Self], rank: &Rank) {
-        let mut journal = rank.health.journal();
-        for work in works {
-            let queue = match work.queue() {
-                None => Queue::Collectives,
-                Some((peer, _)) if peer == rank.rank => continue,
-                Some((peer, Direction::Send)) => Queue::SendsTo(peer),
-                Some((peer, Direction::Receive)) => Queue::ReceivesFrom(peer),
-            };
-            work.label =
-                Label::new(work.signature, journal.add(queue, work.signature, work.capture.is_some()));
-        }
-    }
-
-    /// The most blocks that it may run in.
-    pub fn ctas(&self, rank: &Rank) -> usize {
-        self.way.and_then(Way::ctas).unwrap_or(rank.ctas)
-    }
-
-    /// The peer and direction of a send or receive. Calls with the same queue run one after another.
-    pub fn queue(&self) -> Option<(usize, Direction)> {
-        match self.operation {
-            Operation::Collective(_) => None,
-            Operation::Transfer(peer, direction) => Some((peer, direction)),
-        }
-    }
+    /// Of a put or a get.
+    spot: Spot,
 }
 
 impl Call {
@@ -110,6 +53,51 @@ impl Call {
         Self::new(Operation::Transfer(peer, Direction::Receive), null(), output, count, data_type)
     }
 
+    /// A put, at `offset` elements of the window. See [`Op::put`](crate::Op::put).
+    pub fn put<T, W>(
+        input: *const T,
+        count: usize,
+        data_type: DataType,
+        window: &Window<W>,
+        peer: usize,
+        offset: usize,
+    ) -> Self {
+        Self::access(peer, Direction::Send, window.spot(offset), input.cast_mut(), count, data_type)
+    }
+
+    /// A get, likewise.
+    pub fn get<T, W>(
+        window: &Window<W>,
+        peer: usize,
+        offset: usize,
+        output: *mut T,
+        count: usize,
+        data_type: DataType,
+    ) -> Self {
+        Self::access(peer, Direction::Receive, window.spot(offset), output, count, data_type)
+    }
+
+    /// A signal. See [`Op::signal`](crate::Op::signal).
+    pub fn signal(peer: usize) -> Self {
+        Self::new::<u8>(Operation::Signals(peer, Direction::Send), null(), null_mut(), 1, DataType::U8)
+    }
+
+    /// A wait for `count` more signals of the peer.
+    pub fn wait_for_signals(peer: usize, count: usize) -> Self {
+        Self::new::<u8>(Operation::Signals(peer, Direction::Receive), null(), null_mut(), count, DataType::U8)
+    }
+
+    pub(crate) fn access<T>(
+        peer: usize,
+        direction: Direction,
+        spot: Spot,
+        buffer: *mut T,
+        count: usize,
+        data_type: DataType,
+    ) -> Self {
+        Self { spot, ..Self::new(Operation::Access(peer, direction), buffer, buffer, count, data_type) }
+    }
+
     fn new<T>(
         operation: Operation,
         input: *const T,
@@ -127,6 +115,7 @@ impl Call {
             reduction: Reduction::Sum,
             stream: null_mut(),
             wish: Wish::default(),
+            spot: Spot::default(),
         }
     }
 
@@ -157,8 +146,13 @@ impl Call {
             Operation::Collective(it) => {
                 (it.root().map(|root| ("root", root)), it.buffer_parts(ranks, rank.rank), Some(it))
             }
-            Operation::Transfer(peer, Direction::Send) => (Some(("peer", peer)), (1, 0), None),
-            Operation::Transfer(peer, Direction::Receive) => (Some(("peer", peer)), (0, 1), None),
+            Operation::Transfer(peer, direction) | Operation::Access(peer, direction) => {
+                (Some(("peer", peer)), if direction == Direction::Send { (1, 0) } else { (0, 1) }, None)
+            }
+            Operation::Signals(peer, _) => {
+                ensure!(rank.tuning.hosts() == 1, Argument, "signals need all ranks on one host");
+                (Some(("peer", peer)), (0, 0), None)
+            }
         };
         if let Some((name, value)) = named {
             // C callers pass signed numbers.
@@ -204,10 +198,10 @@ impl Call {
             stream,
             capture: None,
             signature,
-            label: Label::default(),
+            label: Default::default(),
         };
+        let _entered = rank.context.map(Context::enter).transpose()?;
         if let Some(context) = rank.context {
-            let _entered = context.enter()?;
             work.capture = stream.capture()?.map(|capture| capture.id);
             check_stream(stream, context)?;
             // Memory that a graph allocates has no mapping until the graph is launched.
@@ -215,8 +209,14 @@ impl Call {
                 used().try_for_each(|buffer| buffer.check_reachable(context))?;
             }
         }
+        if let Operation::Access(peer, direction) = operation {
+            let far = if direction == Direction::Send { &mut work.output } else { &mut work.input };
+            *far = rank.windows.reach(self.spot, peer, bytes, work.capture, stream)?;
+        }
         let stays = parts.1 == 0 || (input == output && !arithmetic.is_some_and(|it| it.scales_input()));
-        Ok((collective.is_none() || (bytes > 0 && !(ranks == 1 && stays))).then_some(work))
+        let is_idle = bytes == 0 || (collective.is_some() && ranks == 1 && stays);
+        // An empty send is still a message.
+        Ok((!is_idle || matches!(operation, Operation::Transfer(..))).then_some(work))
     }
 }
 

@@ -7,6 +7,7 @@ use allfold_control::{Mailbox, Rendezvous};
 use allfold_cuda::OwnedStream;
 use allfold_exec::cpu;
 use allfold_exec::gpu::{self, Events, Launch, Order};
+use allfold_kernels::Label;
 use allfold_plugins::Job;
 use allfold_transports::Gate;
 use allfold_transports::net::Pumps;
@@ -49,7 +50,13 @@ pub fn connect(builder: &Builder, meeting: &mut Rendezvous) -> Result<Rank> {
     let mut holdings = estate.holdings();
     let failure = settings.failure.agree(profiles.iter().map(|profile| &profile.settings.failure));
     let (describe, host_timeout) = (signature::describe, failure.host_timeout());
-    let watching = Options { describe, timeout: failure.timeout, host_timeout, records: failure.records };
+    let watching = Options {
+        describe,
+        digest: Label::digest,
+        timeout: failure.timeout,
+        host_timeout,
+        records: failure.records,
+    };
     let roster = Roster { job: format!("{id:?}"), processes, contacts };
     let health =
         Arc::clone(holdings.watch.insert(Watch::start(rank, roster, mailbox, watching, brake.clone())?));

@@ -52,6 +52,7 @@ mod survey;
 mod tuning;
 mod uneven;
 mod window;
+mod work;
 
 pub use allfold_control::UniqueId;
 pub use allfold_exec::{DataType, Reduction};
@@ -67,6 +68,7 @@ pub use safe::{Bool, Element, Host, Input, Loan, Op, Output, Stream};
 pub use schedule::Group;
 pub use settings::check_settings;
 pub use split::Split;
+pub use window::Window;
 
 // What follows serves libnccl.so.2 and the command, and may change in any release.
 #[doc(hidden)]
@@ -74,7 +76,7 @@ pub use tuning::{Table, Way, Wish};
 #[doc(hidden)]
 pub use uneven::Uneven;
 #[doc(hidden)]
-pub use window::{Registration, Window};
+pub use window::Registration;
 
 #[doc(hidden)]
 pub const HAS_VERBS: bool = cfg!(feature = "verbs");

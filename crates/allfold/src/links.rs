@@ -22,8 +22,11 @@ pub fn layout(agreement: &Agreement) -> Layout {
         if ((host_ranks > 0 || hosts > 1) && protocol != Protocol::Simple)
             || (hosts == 1 && traffic == Traffic::Wide)
             || (traffic == Traffic::Direct && !(has_exchanges(agreement) && protocol == Protocol::Simple))
+            || (traffic == Traffic::Signal && (hosts > 1 || protocol != Protocol::Simple))
         {
             return Queues::default();
+        } else if traffic == Traffic::Signal {
+            return Queues { lanes: 1, slots: 1, slot_bytes: 0 };
         }
         let queues = |lanes: usize, slots: usize, bytes: usize| {
             let units = (bytes.min(link_bytes) / (lanes * slots * UNIT_BYTES)).clamp(1, 256);
@@ -36,7 +39,7 @@ pub fn layout(agreement: &Agreement) -> Layout {
         if hosts > 1 {
             // A network needs large messages, so lanes give way before slots do.
             let (lanes, rank_bytes, pairs) = match traffic {
-                Traffic::Exchange | Traffic::Direct => return Queues::default(),
+                Traffic::Exchange | Traffic::Direct | Traffic::Signal => return Queues::default(),
                 // The ranks of its host and of its rail.
                 Traffic::Wide => {
                     (ctas, if host_ranks == ranks { 16 } else { 64 } * MIB, ranks / hosts + hosts - 2)
@@ -55,7 +58,7 @@ pub fn layout(agreement: &Agreement) -> Layout {
         let in_cache = |rank_bytes: usize| rank_bytes.min(CACHED_BYTES / sharers);
         let (slots, rank_bytes) = match (traffic, protocol) {
             (Traffic::Exchange, _) => return exchange_queues(agreement, protocol),
-            (Traffic::Direct, _) => return Queues { lanes: ctas, ..Queues::default() },
+            (Traffic::Direct | Traffic::Signal, _) => return Queues { lanes: ctas, ..Queues::default() },
             // Each round of tiles costs a turn of every rank.
             (Traffic::Collective, Protocol::Simple) if take_turns => (2, 32 * MIB),
             (Traffic::Collective | Traffic::Wide, Protocol::Ll) => (8, 4 * MIB),

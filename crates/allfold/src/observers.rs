@@ -10,10 +10,11 @@ use allfold_plan::Collective;
 use allfold_plugins::Job;
 use allfold_plugins::profiler::{Call, Events, Profiler};
 use allfold_transports::Direction;
+use smallvec::SmallVec;
 
-use crate::call::{Operation, Work};
 use crate::communicator::Rank;
 use crate::signature;
+use crate::work::{Operation, Work};
 
 pub struct Observers {
     profiler: Option<Profiler>,
@@ -41,20 +42,25 @@ impl Observers {
                 [Work { operation: Operation::Collective(_), signature, .. }] => {
                     signature::describe(signature)
                 }
+                [Work { operation: operation @ Operation::Signals(..), .. }] => function(operation).into(),
                 [work] => format!("{} of {} bytes", function(work.operation), work.bytes),
                 _ => format!("group of {} calls", works.len()),
             };
             nvtx::range_push!("allfold rank {}: {call}", rank.rank);
         }
-        let calls = works.iter().map(|work| self.describe(rank, work));
-        let events = self.profiler.as_ref().map(|profiler| profiler.start(calls, works[0].capture.is_some()));
+        let events = self.profiler.as_ref().map(|profiler| {
+            let calls: SmallVec<[_; 1]> = works.iter().filter_map(|work| self.describe(rank, work)).collect();
+            profiler.start(calls.into_iter(), works[0].capture.is_some())
+        });
         Span { _events: events, is_marked: self.marks }
     }
 
-    fn describe(&self, rank: &Rank, work: &Work) -> Call {
+    /// A profiler has no events for one-sided calls.
+    fn describe(&self, rank: &Rank, work: &Work) -> Option<Call> {
         let Work { operation, input, output, bytes, data_type, .. } = *work;
         let (other, collective) = match operation {
             Operation::Transfer(peer, _) => (peer, None),
+            Operation::Access(..) | Operation::Signals(..) => return None,
             Operation::Collective(collective) => {
                 let names = rank.tuning.way_of(collective, work).names();
                 let [algorithm, protocol] = names.map(|name| lasting(name.to_uppercase()));
@@ -63,7 +69,7 @@ impl Observers {
             }
         };
         let (initial, rest) = signature::TYPES[data_type as usize].split_at(1);
-        Call {
+        Some(Call {
             function: lasting(function(operation).into()),
             data_type: lasting(format!("nccl{}{rest}", initial.to_uppercase())),
             count: bytes / data_type.size(),
@@ -75,7 +81,7 @@ impl Observers {
             warps: TEAMS_PER_BLOCK as u8,
             tag: work.tag,
             collective,
-        }
+        })
     }
 }
 
@@ -92,6 +98,10 @@ fn function(operation: Operation) -> &'static str {
         Operation::Collective(collective) => collective.name(),
         Operation::Transfer(_, Direction::Send) => "Send",
         Operation::Transfer(_, Direction::Receive) => "Recv",
+        Operation::Access(_, Direction::Send) => "Put",
+        Operation::Access(_, Direction::Receive) => "Get",
+        Operation::Signals(_, Direction::Send) => "Signal",
+        Operation::Signals(_, Direction::Receive) => "WaitSignal",
     }
 }
 

@@ -52,11 +52,7 @@ impl Host {
     }
 
     fn emulating(self, machine: &Machine) -> Self {
-        // Cargo leaves it beside the test.
-        let emulator = std::env::current_exe().unwrap().with_file_name("libemulator.so");
-        for name in ["libcuda.so.1", "libnvidia-ml.so.1"] {
-            std::os::unix::fs::symlink(&emulator, self.folder.path().join(name)).unwrap();
-        }
+        Machine::install(self.folder.path()).unwrap();
         let (name, value) = machine.variable();
         self.with(name, &value).after("unset CUDA_VISIBLE_DEVICES")
     }

@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use allfold::{Builder, Communicator, Host, Location, Op, Reduction, UniqueId};
+use allfold::{Builder, Call, Collective, DataType, Location, Memory, UniqueId};
+use emulator::{Link, Machine};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
@@ -32,59 +33,93 @@ fn states(job: &Value) -> Vec<&str> {
     job["ranks"].as_array().unwrap().iter().map(|rank| rank["state"].as_str().unwrap()).collect()
 }
 
-fn sum(communicator: &Communicator) {
-    let mut data = [1];
-    communicator.run(Op::all_reduce_in_place(&Host, &mut data, Reduction::Sum)).unwrap();
-    assert_eq!(data, [3]);
+/// Runs `test` for host ranks and for emulated GPUs, with what makes a command's process one of them.
+fn on_hosts_and_gpus(test: impl Fn(&dyn Fn(&Path) -> Command)) {
+    let libraries = tempfile::tempdir().unwrap();
+    Machine::install(libraries.path()).unwrap();
+    for gpus in ["", "0,1,2"] {
+        test(&|program| {
+            let mut command = Command::new(program);
+            command.env("CUDA_VISIBLE_DEVICES", gpus).env("LD_LIBRARY_PATH", libraries.path());
+            command.envs([Machine::new(3, |_, _| Link::NvLink).variable()]).env("ALLFOLD_RECORD_DIR", "off");
+            command.stdout(Stdio::null());
+            command
+        });
+    }
+}
+
+/// Rank 1 makes its second call only at the end of its input.
+fn run_rank(rank: usize, id: UniqueId) {
+    let location =
+        if Location::current().unwrap() == Location::Host { Location::Host } else { Location::Gpu(rank) };
+    let communicator = Builder::new(id, rank, 3, location).unwrap().join().unwrap();
+    let memory = Memory::new(location, 4).unwrap();
+    let sum = Call::collective(Collective::AllReduce, memory.as_ptr(), memory.as_ptr(), 1, DataType::I32);
+    for call in 1..=2 {
+        if (rank, call) == (1, 2) {
+            std::io::read_to_string(std::io::stdin()).unwrap();
+        }
+        // SAFETY: the memory holds the element, and outlives the wait.
+        unsafe { communicator.run_raw(&sum) }.and_then(|()| communicator.synchronize()).unwrap();
+    }
 }
 
 #[test]
 fn a_late_rank_is_named_and_the_job_goes_on() {
-    let id = UniqueId::fresh(false).unwrap();
-    let run = |rank| {
-        let communicator = Builder::new(id, rank, 3, Location::Host).unwrap().join().unwrap();
-        sum(&communicator);
-        let is_stuck = |job: &Value| {
-            job["ranks"][0]["pid"] == std::process::id() && states(job) == ["waiting", "running", "waiting"]
-        };
-        let job = (rank == 1).then(|| (await_job(is_stuck), status([])));
-        sum(&communicator);
-        job
-    };
-    let (job, (code, text)) = std::thread::scope(|scope| {
-        [0, 1, 2]
-            .map(|rank| scope.spawn(move || run(rank)))
-            .into_iter()
-            .find_map(|it| it.join().unwrap())
-            .unwrap()
+    if let Ok(text) = std::env::var("RANK_AND_ID") {
+        return run_rank(text[..1].parse().unwrap(), text[1..].parse().unwrap());
+    }
+    on_hosts_and_gpus(|command| {
+        let (id, test) = (UniqueId::fresh(false).unwrap(), std::env::current_exe().unwrap());
+        let ranks = [0, 1, 2].map(|rank| {
+            let mut command = command(&test);
+            command
+                .arg("a_late_rank")
+                .env("RANK_AND_ID", format!("{rank}{id}"))
+                .stdin(Stdio::piped())
+                .spawn()
+                .unwrap()
+        });
+        let job = await_job(|job| {
+            job["ranks"][0]["pid"] == ranks[0].id() && states(job) == ["waiting", "running", "waiting"]
+        });
+        let (code, text) = status([]);
+        let [mut first, mut late, mut last] = ranks;
+        assert!([late.wait(), first.wait(), last.wait()].into_iter().all(|it| it.unwrap().success()));
+        assert_eq!(
+            (&job["findings"][0]["kind"], &job["findings"][0]["ranks"]),
+            (&json!("late"), &json!([1]))
+        );
+        let words = "is running, but has not reached collective call 2 (AllReduce of 1 int32 by Sum)";
+        assert!(code == 3 && text.contains(words), "{text}");
     });
-    assert_eq!((&job["findings"][0]["kind"], &job["findings"][0]["ranks"]), (&json!("late"), &json!([1])));
-    let words = "is running, but has not reached collective call 2 (AllReduce of 1 int32 by Sum)";
-    assert!(code == 3 && text.contains(words), "{text}");
 }
 
 #[test]
 fn a_frozen_rank_is_named() {
-    let mut command = Command::new(ALLFOLD);
-    command
-        .args(["bench", "--host", "-n", "2", "--sizes", "1232", "--iters", "100000", "--rounds", "100000"]);
-    let mut bench =
-        command.env("ALLFOLD_RECORD_DIR", "off").stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
-    let is_child = |pid: &Value| {
-        let text = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
-        text.contains(&format!("PPid:\t{}\n", bench.id()))
-    };
-    let job = await_job(|job| {
-        is_child(&job["ranks"][1]["pid"]) && job["ranks"][0]["record"]["heard"][0].is_object()
+    on_hosts_and_gpus(|command| {
+        let arguments = ["bench", "-n", "2", "--sizes", "1232", "--iters", "10", "--rounds", "10000000"];
+        let mut bench = command(ALLFOLD.as_ref()).args(arguments).stderr(Stdio::null()).spawn().unwrap();
+        let is_child = |pid: &Value| {
+            let text = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
+            text.contains(&format!("PPid:\t{}\n", bench.id()))
+        };
+        let job = await_job(|job| {
+            is_child(&job["ranks"][1]["pid"]) && job["ranks"][0]["record"]["heard"][0].is_object()
+        });
+        let (victim, findings) = (job["ranks"][1]["pid"].as_i64().unwrap(), job["findings"].clone());
+        let victim = Pid::from_raw(victim as i32).unwrap();
+        kill_process(victim, Signal::STOP).unwrap();
+        let job = await_job(|other| other["job"] == job["job"]);
+        kill_process(victim, Signal::KILL).unwrap();
+        bench.wait().unwrap();
+        assert_eq!(findings, json!([]));
+        let text = job["findings"][0]["text"].as_str().unwrap();
+        assert!(
+            states(&job)[1] == "frozen" && text.contains("is frozen, and its last known call is"),
+            "{job:#}"
+        );
     });
-    assert_eq!(job["findings"], json!([]));
-    let victim = Pid::from_raw(job["ranks"][1]["pid"].as_i64().unwrap() as i32).unwrap();
-    kill_process(victim, Signal::STOP).unwrap();
-    let job = await_job(|other| other["job"] == job["job"]);
-    kill_process(victim, Signal::KILL).unwrap();
-    bench.wait().unwrap();
-    let text = job["findings"][0]["text"].as_str().unwrap();
-    assert!(states(&job)[1] == "frozen" && text.contains("is frozen, and its last known call is"), "{job:#}");
 }
 
 /// Records of format 1, as they were saved. They are never to be changed.

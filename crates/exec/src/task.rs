@@ -49,6 +49,11 @@ impl Partition {
         }
     }
 
+    /// For so many messages with no data.
+    pub fn signals(count: usize) -> Self {
+        Self { stride: count, limit: 0, tile: 1, lanes: 1 }
+    }
+
     pub fn lanes(&self) -> usize {
         self.lanes
     }

@@ -42,6 +42,10 @@ pub struct Case {
     pub rank_order: bool,
 }
 
+impl Operation {
+    pub const ALL_REDUCE: Self = Self::Collective(Collective::AllReduce);
+}
+
 impl Case {
     pub fn reduces(&self) -> bool {
         matches!(self.operation, Operation::Collective(collective) if collective.reduces())

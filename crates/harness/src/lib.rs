@@ -10,3 +10,9 @@ mod site;
 pub use case::{Case, Operation, Operator};
 pub use library::{Endpoint, Library};
 pub use site::{Buffer, Site};
+
+/// There must be at least one time.
+pub fn median(mut times: Vec<f64>) -> f64 {
+    times.sort_by(f64::total_cmp);
+    times[times.len() / 2]
+}

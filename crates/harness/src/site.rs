@@ -59,8 +59,8 @@ impl Site {
             Some(context) => DeviceMemory::new(context, bytes.max(1))
                 .map(|memory| (memory.address(), Box::new(memory) as _))?,
             None => {
-                let memory = allfold::Memory::new(allfold::Location::Host, bytes.max(1))?;
-                (memory.as_ptr() as u64, Box::new(memory))
+                let mut memory = memmap2::MmapMut::map_anon(bytes.max(1))?;
+                (memory.as_mut_ptr() as u64, Box::new(memory))
             }
         };
         Ok(Buffer::new(address, bytes, owner))

@@ -8,16 +8,12 @@ use crate::boundary::Result;
 use crate::types::Header;
 
 pub const UNSET: c_int = c_int::MIN;
-/// [`most_ctas`] checks these.
-const CTAS: RangeInclusive<c_int> = c_int::MIN..=c_int::MAX;
 
 /// The fields that have a range: name, offset, the first release that reads it, and the range.
 /// The size alone does not tell whether a field is there, since some took the place of padding.
-const FIELDS: [(&str, usize, u32, RangeInclusive<c_int>); 10] = [
+const FIELDS: [(&str, usize, u32, RangeInclusive<c_int>); 8] = [
     ("blocking", 16, 21400, 0..=1),
     ("cgaClusterSize", 20, 21700, 0..=c_int::MAX),
-    ("minCTAs", 24, 21700, CTAS),
-    ("maxCTAs", 28, 21700, CTAS),
     ("splitShare", 40, 21800, 0..=1),
     ("collnetEnable", 56, 22700, 0..=1),
     ("CTAPolicy", 60, 22700, 0..=3),
@@ -67,23 +63,23 @@ impl Config {
             ARGUMENT,
             "config was not set up with NCCL_CONFIG_INITIALIZER"
         );
-        let mut values = [None; FIELDS.len()];
-        for (value, (name, offset, since, range)) in values.iter_mut().zip(FIELDS) {
+        let field = |offset: usize, since| {
             let present = header.version >= since && offset + size_of::<c_int>() <= header.size;
             // SAFETY: the field lies within the struct's size.
-            *value = present
+            present
                 .then(|| unsafe { config.byte_add(offset).cast::<c_int>().read() })
-                .filter(|&it| it != UNSET);
-            if let Some(value) = value {
-                require!(
-                    range.contains(value),
-                    ARGUMENT,
-                    "config.{name} is {value}, which is outside {range:?}"
-                );
-            }
+                .filter(|&it| it != UNSET)
+        };
+        for (name, offset, since, range) in FIELDS {
+            let value = field(offset, since).unwrap_or(*range.start());
+            require!(
+                range.contains(&value),
+                ARGUMENT,
+                "config.{name} is {value}, which is outside {range:?}"
+            );
         }
-        let [blocking, _, min_ctas, max_ctas, ..] = values;
-        Ok(Self { blocking: blocking != Some(0), max_ctas: most_ctas(min_ctas, max_ctas)? })
+        let max_ctas = most_ctas(field(24, 21700), field(28, 21700))?;
+        Ok(Self { blocking: field(16, 21400) != Some(0), max_ctas })
     }
 }
 

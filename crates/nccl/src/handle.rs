@@ -4,7 +4,7 @@
 //! recognised, and a thread that aborts a communicator cannot free it under another that uses it.
 
 use std::collections::BTreeMap;
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
@@ -40,7 +40,7 @@ pub struct Handle {
     /// From `ncclCommGetUniqueId`, until `ncclCommGrow` takes it.
     pub invitation: Mutex<Option<UniqueId>>,
     /// By their `ncclWindow_t`.
-    pub windows: Mutex<BTreeMap<usize, Window>>,
+    pub windows: Mutex<BTreeMap<usize, Window<u8>>>,
     /// The operators from `ncclRedOpCreatePreMulSum`.
     operators: Mutex<Vec<Option<(DataType, Reduction)>>>,
 }
@@ -118,6 +118,12 @@ impl Handle {
         require!(!self.finalized.load(Ordering::Relaxed), ARGUMENT, "comm is finalized");
         require!(!self.suspended.load(Ordering::Relaxed), USAGE, "comm is suspended");
         self.failure.get().cloned().map_or_else(|| self.ready(), Err)
+    }
+
+    /// What `read` makes of a `ncclWindow_t`.
+    pub fn window<T>(&self, win: *mut c_void, read: impl FnOnce(&Window<u8>) -> T) -> Result<T> {
+        let unknown = || Failure::new(code::ARGUMENT, "win is deregistered, or is no window of this comm");
+        lock(&self.windows).get(&(win as usize)).map(read).ok_or_else(unknown)
     }
 
     pub fn add_operator(&self, data_type: DataType, reduction: Reduction) -> c_int {

@@ -21,6 +21,7 @@ mod api {
     pub mod declined;
     pub mod life_cycle;
     pub mod memory;
+    pub mod one_sided;
     pub mod parameters;
     pub mod queries;
     pub mod recovery;
@@ -32,6 +33,7 @@ pub use api::communication::*;
 pub use api::declined::*;
 pub use api::life_cycle::*;
 pub use api::memory::*;
+pub use api::one_sided::*;
 pub use api::parameters::*;
 pub use api::queries::*;
 pub use api::recovery::*;

@@ -88,6 +88,8 @@ pub struct Driver {
     pub modules: Table<usize>,
     pub functions: Table<Function>,
     pub physical: Table<(usize, std::sync::Arc<Storage>)>,
+    /// The size of each reserved range of addresses.
+    pub reservations: BTreeMap<u64, usize>,
     /// The threads that wait for work to finish.
     pub waiters: usize,
     /// By GPU, the calls that wait for all its work. They hold up new work.

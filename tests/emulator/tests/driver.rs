@@ -135,6 +135,10 @@ faults! {
         launch(a.function(c"specimen_wait"), [5, 512], a.stream, &[a.memory]);
         cu!(cuStreamSynchronize(a.stream));
     };
+    a_reservation_freed_in_part("no whole reservation") |_| {
+        let address = get!(cuMemAddressReserve(2 * GRANULE, 0, 0, 0));
+        cu!(cuMemAddressFree(address, GRANULE));
+    };
     a_mapping_with_no_access("never enabled or mapped") |[a, _]| a.store_ones(map(create_on(1), None));
 }
 

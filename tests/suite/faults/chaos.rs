@@ -90,8 +90,10 @@ fn calls(
         let collectives = Collective::all(world.random.usize(..world.ranks)).map(Operation::Collective);
         let operation = collectives.get(world.random.usize(..10)).copied().unwrap_or(Operation::Shift(1));
         let most = world.scaled(200_000) >> world.random.u32(..10);
-        let staged = team
-            .stage(if call == CALLS { super::ALL_REDUCE } else { operation }, world.random.usize(1..=most))?;
+        let staged = team.stage(
+            if call == CALLS { Operation::ALL_REDUCE } else { operation },
+            world.random.usize(1..=most),
+        )?;
         (call == CALLS).then(&mut await_fault).transpose()?;
         let outcome = staged.enqueue().and_then(|()| staged.verify());
         if outcome.is_err() && state(comm)? != code::SUCCESS {

@@ -6,11 +6,12 @@ use std::ptr::{null, null_mut};
 use std::time::{Duration, Instant};
 
 use allfold_control::health::{Kind, Record};
+use allfold_harness::Operation;
 use anyhow::{Context, Result, ensure};
 use nccl::{Comm, code};
 use rustix::process::Signal;
 
-use super::{ALL_REDUCE, PROMISE, messages, names, signal};
+use super::{PROMISE, messages, names, signal};
 use crate::world::{LIBRARY, World, assert_fails};
 use crate::{ok, raw};
 
@@ -32,7 +33,7 @@ pub fn is_named_and_survived(world: &mut World) -> Result<()> {
     let team = world.connect()?;
     let (rank, comm, (_, names)) = (team.rank(), team.members[0].comm, names(world)?);
     team.sum(5000)?;
-    let staged = team.stage(ALL_REDUCE, world.scaled(1 << 20))?;
+    let staged = team.stage(Operation::ALL_REDUCE, world.scaled(1 << 20))?;
     let child = world.worker.meeting.all_gather((rank == 0).then(fork))?[0].context("a child")?;
     let (start, words) = (Instant::now(), format!("{} has died", names[0]));
     let failed = match rank {

@@ -7,7 +7,7 @@ use allfold_harness::Operation;
 use anyhow::{Result, ensure};
 use nccl::{Comm, code};
 
-use super::{ALL_REDUCE, GRACE_AND_MORE, eventually, names};
+use super::{GRACE_AND_MORE, eventually, names};
 use crate::raw;
 use crate::world::{World, capture, launch, state};
 
@@ -24,7 +24,8 @@ fn abort_promptly(comm: Comm) -> Result<()> {
 /// Rank 2 never makes the call. Rank 0 gives up, from another thread.
 pub fn an_abort_in_a_call_is_named(world: &mut World) -> Result<()> {
     let team = world.connect()?;
-    let (staged, comm, (_, names)) = (team.stage(ALL_REDUCE, 7)?, team.members[0].comm, names(world)?);
+    let (staged, comm, (_, names)) =
+        (team.stage(Operation::ALL_REDUCE, 7)?, team.members[0].comm, names(world)?);
     let words = format!("{} has stopped in the middle of a call: the communicator was aborted", names[0]);
     match team.rank() {
         0 => {
@@ -58,7 +59,11 @@ pub fn an_exit_fails_only_what_needs_it(world: &mut World) -> Result<()> {
         1 => abort_promptly(team.members[0].comm),
         _ => {
             assert_eq!(state(team.members[0].comm)?, code::SUCCESS);
-            team.fail_in(&team.stage(ALL_REDUCE, 7)?, code::REMOTE, ") has left before collective call 2")?;
+            team.fail_in(
+                &team.stage(Operation::ALL_REDUCE, 7)?,
+                code::REMOTE,
+                ") has left before collective call 2",
+            )?;
             team.destroy()
         }
     }
@@ -85,7 +90,7 @@ pub fn a_rank_that_has_left_is_named(world: &mut World) -> Result<()> {
 /// The emulator, and a memory checker, would notice freed memory.
 pub fn a_graph_outlives_an_abort(world: &mut World) -> Result<()> {
     let team = world.connect()?;
-    let (staged, site) = (team.stage(ALL_REDUCE, 5000)?, &team.members[0].site);
+    let (staged, site) = (team.stage(Operation::ALL_REDUCE, 5000)?, &team.members[0].site);
     let graph = capture(site, || staged.enqueue())?;
     launch(&graph, site).and_then(|()| staged.verify())?;
     world.worker.barrier()?;
@@ -99,5 +104,25 @@ pub fn a_graph_outlives_an_abort(world: &mut World) -> Result<()> {
     drop(graph);
     let team = world.connect()?;
     team.sum(5000)?;
+    team.destroy()
+}
+
+/// Rank 1 has sent a signal, and has then destroyed its communicator.
+pub fn only_a_wait_needs_a_rank_that_has_left(world: &mut World) -> Result<()> {
+    let team = world.connect()?;
+    let (member, (_, names)) = (&team.members[0], names(world)?);
+    if member.rank == 1 {
+        member.signal(0).and_then(|()| member.site.synchronize()).and_then(|()| team.destroy())?;
+        return world.worker.barrier();
+    }
+    world.worker.barrier()?;
+    member.signal(1).and_then(|()| member.await_signals([1], 1))?;
+    std::thread::sleep(GRACE_AND_MORE);
+    assert_eq!(state(member.comm)?, code::SUCCESS);
+    _ = member.await_signals([1], 1);
+    team.expect_failure(
+        code::REMOTE,
+        &format!("{} has left before signal 2 from rank 1 to rank 0", names[1]),
+    )?;
     team.destroy()
 }

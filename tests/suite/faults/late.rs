@@ -3,12 +3,13 @@
 use std::ffi::c_int;
 use std::time::{Duration, Instant};
 
+use allfold_harness::Operation;
 use anyhow::{Result, ensure};
 use nccl::{Comm, code};
 use rustix::process::Signal;
 use rustix::time::{ClockId, clock_gettime};
 
-use super::{ALL_REDUCE, eventually, messages, names, signal};
+use super::{eventually, messages, names, signal};
 use crate::raw;
 use crate::world::{World, assert_fails, capture, launch, set, state};
 
@@ -19,7 +20,7 @@ fn cpu_time() -> Result<Duration> {
 /// The notice comes after half the timeout. Rank 1 makes its call once it has read it.
 pub fn a_late_rank_gets_a_notice(world: &mut World) -> Result<()> {
     let team = world.connect()?;
-    let (staged, (_, names)) = (team.stage(ALL_REDUCE, 7)?, names(world)?);
+    let (staged, (_, names)) = (team.stage(Operation::ALL_REDUCE, 7)?, names(world)?);
     team.sum(5)?;
     let words = format!(
         "{} is running, but has not reached collective call 2 (AllReduce of 7 float32 by Sum): its last call was \
@@ -45,7 +46,7 @@ pub fn a_frozen_rank_times_out(world: &mut World) -> Result<()> {
     set("ALLFOLD_TIMEOUT", if world.own.start == 1 { "2" } else { "" });
     world.worker.barrier()?;
     let team = world.connect()?;
-    let (staged, (processes, names)) = (team.stage(ALL_REDUCE, 7)?, names(world)?);
+    let (staged, (processes, names)) = (team.stage(Operation::ALL_REDUCE, 7)?, names(world)?);
     team.sum(5)?;
     // Its neighbours hear of a call within a tick.
     std::thread::sleep(Duration::from_millis(500));
@@ -67,7 +68,8 @@ pub fn a_frozen_rank_times_out(world: &mut World) -> Result<()> {
 pub fn a_graph_that_is_not_launched_times_out(world: &mut World) -> Result<()> {
     set("ALLFOLD_TIMEOUT", "2");
     let team = world.connect()?;
-    let (staged, site, (_, names)) = (team.stage(ALL_REDUCE, 7)?, &team.members[0].site, names(world)?);
+    let (staged, site, (_, names)) =
+        (team.stage(Operation::ALL_REDUCE, 7)?, &team.members[0].site, names(world)?);
     let graph = capture(site, || staged.enqueue())?;
     launch(&graph, site).and_then(|()| staged.verify())?;
     (team.rank() == 0).then(|| launch(&graph, site)).transpose()?;
@@ -85,4 +87,18 @@ pub fn init_names_the_absent(world: &mut World) -> Result<()> {
         assert_fails(raw!(ncclCommInitRank(&raw mut comm, 5, id, rank)), code::REMOTE, words);
     }
     world.worker.barrier()
+}
+
+/// Rank 1 has sent two signals, and has not waited for the one that it got.
+pub fn a_signal_that_is_not_sent_times_out(world: &mut World) -> Result<()> {
+    set("ALLFOLD_TIMEOUT", "1");
+    let team = world.connect()?;
+    let (member, (_, names)) = (&team.members[0], names(world)?);
+    (0..=member.rank).try_for_each(|_| member.signal(1 - member.rank))?;
+    _ = (member.rank == 0).then(|| member.await_signals([1], 3));
+    let words =
+        "is running, but has not reached signal 3 from rank 1 to rank 0: its last call was Signal to rank 0";
+    team.expect_failure(code::REMOTE, &format!("{} {words}", names[1]))?;
+    world.worker.barrier()?;
+    team.destroy()
 }

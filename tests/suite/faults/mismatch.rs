@@ -7,7 +7,7 @@ use allfold_harness::{Case, Operation, Operator};
 use anyhow::{Result, ensure};
 use nccl::code;
 
-use super::{ALL_REDUCE, PROMISE, time_of_failure};
+use super::{PROMISE, time_of_failure};
 use crate::staged::Staged;
 use crate::world::{LIBRARY, World, capture, launch, state};
 
@@ -16,10 +16,22 @@ pub fn calls_differ(world: &mut World) -> Result<()> {
     let [broadcast, gather] = [Collective::Broadcast(0), Collective::AllGather].map(Operation::Collective);
     type Change = fn(Case) -> Case;
     let ways: [(Operation, Change, &str); 6] = [
-        (ALL_REDUCE, |it| Case { count: 30_000, ..it }, "calls AllReduce of 30000 float32 by Sum"),
-        (ALL_REDUCE, |it| Case { data_type: DataType::I32, ..it }, "calls AllReduce of 256 int32 by Sum"),
-        (ALL_REDUCE, |it| Case { operator: Operator::Max, ..it }, "calls AllReduce of 256 float32 by Max"),
-        (gather, |it| Case { operation: ALL_REDUCE, ..it }, "calls AllReduce of 256 float32 by Sum"),
+        (Operation::ALL_REDUCE, |it| Case { count: 30_000, ..it }, "calls AllReduce of 30000 float32 by Sum"),
+        (
+            Operation::ALL_REDUCE,
+            |it| Case { data_type: DataType::I32, ..it },
+            "calls AllReduce of 256 int32 by Sum",
+        ),
+        (
+            Operation::ALL_REDUCE,
+            |it| Case { operator: Operator::Max, ..it },
+            "calls AllReduce of 256 float32 by Max",
+        ),
+        (
+            gather,
+            |it| Case { operation: Operation::ALL_REDUCE, ..it },
+            "calls AllReduce of 256 float32 by Sum",
+        ),
         (
             broadcast,
             |it| Case { operation: Operation::Collective(Collective::Broadcast(1)), ..it },
@@ -64,26 +76,40 @@ pub fn calls_differ(world: &mut World) -> Result<()> {
     Ok(())
 }
 
-/// The ranks capture the same two graphs, and launch different ones.
+/// The ranks launch graphs that differ. Host ranks among them make the same calls eagerly.
 pub fn graphs_differ(world: &mut World) -> Result<()> {
-    let team = world.connect()?;
-    let (site, case) = (&team.members[0].site, team.case(ALL_REDUCE, 256));
-    let staged = [Staged::new(&team, case)?, Staged::new(&team, Case { operator: Operator::Min, ..case })?];
-    let graphs = [capture(site, || staged[0].enqueue())?, capture(site, || staged[1].enqueue())?];
-    world.worker.barrier()?;
-    let (start, failed) = (Instant::now(), time_of_failure(team.members[0].comm));
-    launch(&graphs[team.rank()], site)?;
-    site.synchronize()?;
-    ensure!(state(team.members[0].comm)? == code::USAGE, "the call has succeeded");
-    let failed = team.expect_failure(code::USAGE, "was sent data of another call").and(failed())?;
-    ensure!(failed - start < PROMISE, "the error took {:?}", failed - start);
-    team.destroy()
+    let sum = "calls AllReduce of 256 float32 by Sum";
+    let both = format!("number is not known: rank 0 {sum}, but rank 1 calls AllReduce of 256 float32 by Min");
+    let one = "was sent data of another call than its own: it calls Broadcast of 400 bytes with root 0";
+    for (operation, words) in
+        [(Operation::ALL_REDUCE, &*both), (Operation::Collective(Collective::Broadcast(0)), one)]
+    {
+        let team = world.connect()?;
+        let (site, case) = (&team.members[0].site, team.case(operation, 256));
+        let count = if operation == Operation::ALL_REDUCE { 256 } else { 100 };
+        let case = if team.rank() == 1 { Case { operator: Operator::Min, count, ..case } } else { case };
+        let staged = Staged::new(&team, case)?;
+        let graph = site.gpu().map(|_| capture(site, || staged.enqueue())).transpose()?;
+        world.worker.barrier()?;
+        let (start, failed) = (Instant::now(), time_of_failure(team.members[0].comm));
+        _ = graph.as_ref().map_or_else(|| staged.enqueue(), |graph| launch(graph, site));
+        site.synchronize()?;
+        // A root receives nothing.
+        ensure!(
+            state(team.members[0].comm)? == code::USAGE || words == one && team.rank() == 0,
+            "the call has succeeded"
+        );
+        let failed = team.expect_failure(code::USAGE, words).and(failed())?;
+        ensure!(failed - start < PROMISE, "the error took {:?}", failed - start);
+        staged.verify_guards().and(team.destroy())?;
+    }
+    Ok(())
 }
 
 /// Two calls swap places, and the ranks are far beyond them by the time that they compare.
 pub fn the_first_difference_is_named(world: &mut World) -> Result<()> {
     let team = world.connect()?;
-    let case = team.case(ALL_REDUCE, 1);
+    let case = team.case(Operation::ALL_REDUCE, 1);
     let [sum, min] = [case, Case { operator: Operator::Min, ..case }].map(|case| Staged::new(&team, case));
     let (sum, min) = (sum?, min?);
     _ = LIBRARY
@@ -98,7 +124,7 @@ pub fn the_first_difference_is_named(world: &mut World) -> Result<()> {
 pub fn with_late_ranks_between(world: &mut World) -> Result<()> {
     let team = world.connect()?;
     let (staged, words) = (
-        team.stage(ALL_REDUCE, 10 + team.rank())?,
+        team.stage(Operation::ALL_REDUCE, 10 + team.rank())?,
         "rank 0 calls AllReduce of 10 float32 by Sum, but rank 3",
     );
     world.worker.barrier()?;

@@ -12,7 +12,6 @@ mod wires;
 use std::ffi::c_int;
 use std::time::{Duration, Instant};
 
-use allfold::Collective;
 use allfold_harness::Operation;
 use anyhow::{Context, Result, ensure};
 use nccl::{Comm, code};
@@ -24,12 +23,13 @@ use crate::scenario::{Network, On, Scenario, Variable, processes};
 use crate::staged::Staged;
 use crate::world::{LIBRARY, Team, World, state};
 
-const ALL_REDUCE: Operation = Operation::Collective(Collective::AllReduce);
 /// Within this time of a mismatch or a death, every rank has the error.
 const PROMISE: Duration = Duration::from_secs(2);
 
 /// By then a departure that was taken for a fault would have shown.
 const GRACE_AND_MORE: Duration = Duration::from_millis(1500);
+
+const NAMESPACES: Network = Network::Namespaces(Wiring::TwoNics);
 
 /// Otherwise freed memory that a thread keeps at hand counts as in use.
 const EXACT_HEAP: Variable = ("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0");
@@ -46,6 +46,8 @@ impl Catalogue {
             .with_kills = true;
         self.add("fault_late", processes(3), late::a_late_rank_gets_a_notice)
             .with(&[("ALLFOLD_TIMEOUT", "5")]);
+        self.add("fault_signal_is_late", processes(2), late::a_signal_that_is_not_sent_times_out);
+        self.add("fault_signaller_has_left", processes(2), ending::only_a_wait_needs_a_rank_that_has_left);
         self.add("fault_frozen", processes(3), late::a_frozen_rank_times_out);
         self.add("fault_abort", processes(3), ending::an_abort_in_a_call_is_named);
         self.add("fault_exit", processes(3), ending::an_exit_fails_only_what_needs_it);
@@ -60,9 +62,8 @@ impl Catalogue {
         self.add_chaos().across(Network::Loopback, TWO_BY_TWO);
     }
 
-    /// What does not depend on where the ranks run.
-    pub fn for_faults_of_hosts(&mut self) {
-        let namespaces = Network::Namespaces(Wiring::TwoNics);
+    /// For host ranks and emulated GPUs. On a real one their times would mostly be those of making contexts.
+    pub fn for_faults_without_hardware(&mut self) {
         self.add("fault_late_ranks_between", processes(8), mismatch::with_late_ranks_between);
         self.add("fault_init_deadline", processes(4), late::init_names_the_absent);
         self.add("fault_kill_in_init", processes(3), death::of_the_door_ends_init).with_kills = true;
@@ -71,11 +72,14 @@ impl Catalogue {
         self.add("fault_strangers", processes(2), wires::strangers_do_no_harm)
             .across(Network::Loopback, A_HOST_EACH);
         self.add("fault_silence", processes(3), wires::silence_is_outlasted_or_named)
-            .across(namespaces, &[0, 1, 2]);
+            .across(NAMESPACES, &[0, 1, 2]);
+    }
+
+    pub fn for_faults_of_hosts(&mut self) {
         self.add("cycles", processes(2), resources::cycles_leave_nothing)
             .with(&[EXACT_HEAP])
             .across(Network::Loopback, A_HOST_EACH);
-        self.add_chaos().across(namespaces, TWO_BY_TWO);
+        self.add_chaos().across(NAMESPACES, TWO_BY_TWO);
     }
 
     pub fn for_faults_of_gpus(&mut self) {
@@ -84,6 +88,8 @@ impl Catalogue {
             .with_kills = true;
         self.add("fault_graph_after_abort", processes(2), ending::a_graph_outlives_an_abort);
         self.add("fault_graphs_differ", processes(2), mismatch::graphs_differ);
+        self.add("fault_graphs_differ_beside_host_ranks", processes(2), mismatch::graphs_differ)
+            .with_host_ranks = true;
         self.add("fault_late_graph", processes(2), late::a_graph_that_is_not_launched_times_out);
         self.add("fault_late", processes(3), late::a_late_rank_gets_a_notice)
             .with(&[("ALLFOLD_TIMEOUT", "5"), ("CUDA_LAUNCH_BLOCKING", "1")]);
@@ -169,7 +175,7 @@ impl Team {
 
     /// A checked call that needs no other channel between the workers.
     fn sum(&self, count: usize) -> Result<()> {
-        let staged = self.stage(ALL_REDUCE, count)?;
+        let staged = self.stage(Operation::ALL_REDUCE, count)?;
         staged.enqueue().and_then(|()| staged.verify())
     }
 

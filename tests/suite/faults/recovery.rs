@@ -4,17 +4,17 @@ use std::ffi::c_int;
 use std::ptr::null;
 use std::time::Duration;
 
+use allfold_harness::Operation;
 use anyhow::Result;
 use nccl::{Comm, Id, code};
 
-use super::ALL_REDUCE;
 use crate::world::{World, assert_fails, state};
 use crate::{ok, raw};
 
 /// Rank 1 is stuck elsewhere. The others give up on it, go on alone, and take it back as rank 2.
 pub fn revoke_shrink_and_grow(world: &mut World) -> Result<()> {
     let team = world.connect()?;
-    let (rank, comm, staged) = (team.rank(), team.members[0].comm, team.stage(ALL_REDUCE, 7)?);
+    let (rank, comm, staged) = (team.rank(), team.members[0].comm, team.stage(Operation::ALL_REDUCE, 7)?);
     let (mut smaller, mut larger, mut id) = (Comm(0), Comm(0), Id([0; 128]));
     let mut shrink = |excluded: &[c_int], flags| {
         raw!(ncclCommShrink(

@@ -15,7 +15,7 @@ use nccl::code;
 use rustix::net::{AddressFamily, sockopt};
 
 use super::resources::descriptors;
-use super::{ALL_REDUCE, eventually, names};
+use super::{eventually, names};
 use crate::world::{LIBRARY, World, set, state};
 
 /// The process's TCP sockets, each with its inode.
@@ -88,7 +88,8 @@ pub fn resets_lose_nothing(world: &mut World) -> Result<()> {
             }
             anyhow::Ok(resets)
         });
-        let operations = [ALL_REDUCE, Operation::Collective(Collective::AllToAll), Operation::Shift(1)];
+        let operations =
+            [Operation::ALL_REDUCE, Operation::Collective(Collective::AllToAll), Operation::Shift(1)];
         let outcome = (0..30).try_for_each(|call| {
             let staged = team.stage(operations[call % 3], size + call)?;
             staged.enqueue().and_then(|()| staged.verify())
@@ -107,7 +108,7 @@ pub fn silence_is_outlasted_or_named(world: &mut World) -> Result<()> {
     const DEADLINE: Duration = Duration::from_secs(3);
     set("ALLFOLD_HOST_TIMEOUT", "3");
     let team = world.connect()?;
-    let (staged, (_, names)) = (team.stage(ALL_REDUCE, 100_000)?, names(world)?);
+    let (staged, (_, names)) = (team.stage(Operation::ALL_REDUCE, 100_000)?, names(world)?);
     team.sum(100_000)?;
     let cut = || (team.rank() == 2).then(|| Loss::new(100)).transpose();
     world.worker.barrier()?;

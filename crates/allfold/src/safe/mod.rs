@@ -4,6 +4,7 @@ mod buffers;
 #[cfg(feature = "cudarc")]
 mod cudarc;
 mod element;
+mod one_sided;
 mod op;
 
 pub use self::buffers::{Host, Input, Loan, Output, Stream};

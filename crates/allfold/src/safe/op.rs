@@ -2,15 +2,17 @@
 
 use std::ffi::c_void;
 
+use allfold_transports::Direction;
 use bytemuck::Pod;
 use smallvec::{SmallVec, smallvec};
 
 use super::{Element, Input, Loan, Output, Stream};
 use crate::error::{ErrorKind, Result, ensure};
 use crate::uneven::{Uneven, packed};
+use crate::window::Spot;
 use crate::{Call, Collective, Communicator, DataType, Location, Reduction};
 
-/// One rank's part in a collective, a send or a receive. It borrows its buffers, and does nothing until it is
+/// One rank's part in a collective, a send, a receive or a one-sided call. It borrows its buffers, and does nothing until it is
 /// [run](Communicator::run) or [added](crate::Group::add) to a group, which checks the lengths.
 ///
 /// An input cannot be its own output:
@@ -56,11 +58,14 @@ pub struct Op<'a> {
     borrow: std::marker::PhantomData<&'a mut ()>,
 }
 
-enum Shape {
+pub(super) enum Shape {
     Even(Collective),
     Uneven(Uneven),
     Send(usize),
     Receive(usize),
+    Access(usize, Direction, Spot),
+    /// It has no buffer.
+    Bare(Call),
 }
 
 impl<'a> Op<'a> {
@@ -260,7 +265,7 @@ impl<'a> Op<'a> {
         Self::new::<T>(stream, shape, [Some(input.lend(stream)), Some(output.lend_mut(stream))])
     }
 
-    fn new<T>(stream: &'a impl Stream, shape: Shape, loans: [Option<Loan<'a>>; 2]) -> Self {
+    pub(super) fn new<T>(stream: &'a impl Stream, shape: Shape, loans: [Option<Loan<'a>>; 2]) -> Self {
         let (stream, reduction, borrow) =
             ((stream.location(), stream.as_raw()), Ok(Reduction::Sum), Default::default());
         Self { shape, loans, data_type: DataType::U8, width: size_of::<T>(), reduction, stream, borrow }
@@ -313,6 +318,10 @@ impl<'a> Op<'a> {
         let calls = match self.shape {
             Shape::Send(peer) => smallvec![Call::send(peer, from, inputs * width, data_type)],
             Shape::Receive(peer) => smallvec![Call::receive(peer, to, outputs * width, data_type)],
+            Shape::Access(peer, direction, spot) => {
+                smallvec![Call::access(peer, direction, spot, from, inputs * width, data_type)]
+            }
+            Shape::Bare(call) => smallvec![call],
             Shape::Even(collective) => {
                 let (read, written) = collective.buffer_parts(ranks, rank);
                 let count = if read == 1 || written == 0 { inputs } else { outputs / written };

@@ -8,8 +8,8 @@ use allfold_exec::gpu::{Job, Launch};
 
 use super::transfers::{self, Transfer};
 use super::{Engine, GpuEngine, Member};
-use crate::call::Work;
 use crate::error::Result;
+use crate::work::{Queue, Work};
 
 /// # Safety
 /// The members must be GPU ranks of one communicator, sorted by crew, with valid streams and buffers.
@@ -51,7 +51,7 @@ impl<'a> Member<'a> {
     }
 
     fn collectives(&self) -> &'a [Work] {
-        &self.works[..self.works.partition_point(|work| work.queue().is_none())]
+        &self.works[..self.works.partition_point(|work| work.queue() == Queue::Collectives)]
     }
 }
 
@@ -124,6 +124,10 @@ impl Crew<'_, '_> {
     }
 
     unsafe fn launch_transfers(&mut self) -> Result<()> {
+        for work in self.members.iter().flat_map(Member::accesses) {
+            // SAFETY: the caller vouches for one end, and a window outlives the work before `end`'s event.
+            unsafe { self.stream.copy(work.output, work.input, work.bytes) }?;
+        }
         for batch in transfers::batches(self.members) {
             let mut launch = std::mem::take(&mut self.members[0].gpu().launch);
             for Transfer { member, task, first_team, .. } in batch {

@@ -5,8 +5,8 @@ use smallvec::SmallVec;
 
 use super::{Engine, Member};
 use crate::brake::Running;
-use crate::call::Work;
 use crate::error::Result;
+use crate::work::Work;
 
 struct Queue<'a> {
     member: usize,
@@ -20,6 +20,10 @@ struct Queue<'a> {
 pub(super) unsafe fn run(members: &mut [Member]) -> Result<()> {
     let mut queues = SmallVec::<[_; 2]>::new();
     for (index, member) in members.iter().enumerate() {
+        for work in member.accesses() {
+            // SAFETY: the caller vouches for one end, and the other lies in a window, to which no reference points.
+            unsafe { (work.input as *const u8).copy_to(work.output as *mut u8, work.bytes) };
+        }
         for works in member.queues() {
             queues.push(Queue {
                 member: index,
@@ -48,6 +52,7 @@ pub(super) unsafe fn run(members: &mut [Member]) -> Result<()> {
                 rank.health.beat();
                 advanced = true;
             }
+            queue.run.clash.inspect(|&clash| rank.brake.word.note_clash(clash));
             if queue.run.is_done()
                 && let Some(work) = queue.rest.split_off_first()
             {

@@ -13,11 +13,11 @@ use allfold_transports::Direction;
 use smallvec::SmallVec;
 
 use crate::brake::Running;
-use crate::call::Work;
 use crate::communicator::Rank;
 use crate::error::{Result, ensure};
 use crate::estate::Estate;
 use crate::observers::Span;
+use crate::work::{Queue, Work};
 use crate::{Call, Communicator, Loan, Op};
 
 /// What changes as a rank makes calls.
@@ -34,7 +34,7 @@ pub(crate) struct GpuEngine {
     pub estate: Arc<Estate>,
 }
 
-/// A rank and its share of a group: its collectives, and then its transfers queue by queue.
+/// A rank and its share of a group, queue by queue.
 struct Member<'a> {
     rank: &'a Rank,
     // Declared before the lock, so that a profiler hears from one thread at a time.
@@ -53,16 +53,21 @@ impl<'a> Member<'a> {
         Self { rank, engine, works, _span, _launching: rank.context.map(|_| rank.brake.run()) }
     }
 
-    /// Runs of work that must keep their order. Different queues progress together.
+    /// Runs of work on links that must keep their order. Different queues progress together.
     fn queues(&self) -> impl Iterator<Item = &'a [Work]> + use<'a> {
-        self.works.chunk_by(|a, b| a.queue() == b.queue())
+        self.works.chunk_by(|a, b| a.queue() == b.queue()).filter(|it| it[0].queue() != Queue::Accesses)
+    }
+
+    fn accesses(&self) -> impl Iterator<Item = &'a Work> + use<'a> {
+        self.works.iter().filter(|work| work.queue() == Queue::Accesses)
     }
 }
 
 /// Operations that start together, on any communicators and streams.
 ///
-/// Sends and receives in a group progress together, and so do the ranks that one thread drives. Nothing happens until
-/// it is submitted, and it borrows its buffers until then:
+/// Sends and receives in a group progress together, and so do the ranks that one thread drives. A rank's puts and gets
+/// end before its signals are sent, and none of these may follow its wait for signals. Nothing happens until the group
+/// is submitted, and it borrows its buffers until then:
 ///
 /// ```compile_fail,E0505
 /// # use allfold::*;
@@ -116,6 +121,7 @@ impl<'a> Group<'a> {
     /// Puts each rank's calls in the order of their queues.
     fn arrange(&mut self) -> Result<()> {
         self.shares.iter_mut().try_for_each(|(rank, works)| {
+            refuse_work_after_a_wait(rank.rank, works)?;
             works.sort_by_key(Work::queue);
             join_local_transfers(rank.rank, works)
         })
@@ -144,7 +150,7 @@ impl<'a> Group<'a> {
 /// # Safety
 /// The work's stream and buffers must be as [`Communicator::run_raw`] demands.
 pub(crate) unsafe fn run_alone(rank: &Rank, work: Work) -> Result<()> {
-    if work.queue().is_some_and(|(peer, _)| peer == rank.rank) {
+    if matches!(work.queue(), Queue::Transfers(peer, _) if peer == rank.rank) {
         return join_local_transfers(rank.rank, &mut vec![work]);
     }
     let mut works = [work];
@@ -169,9 +175,22 @@ unsafe fn start(on_gpus: &mut [Member], on_host: &mut [Member]) -> Result<()> {
     launched.and_then(|()| unsafe { host::run(on_host) })
 }
 
+/// A group's calls start together, so such work would not wait.
+fn refuse_work_after_a_wait(rank: usize, works: &[Work]) -> Result<()> {
+    let waits = |queue: &Queue| matches!(queue, Queue::Signals(_, Direction::Receive));
+    let mut later = works.iter().map(Work::queue).skip_while(|queue| !waits(queue));
+    ensure!(
+        !later.any(|queue| matches!(queue, Queue::Accesses | Queue::Signals(_, Direction::Send))),
+        Usage,
+        "rank {rank} puts, gets or signals after a wait for signals in one group: end the group after the wait"
+    );
+    Ok(())
+}
+
 /// Turns each send of a rank to itself, and the receive that matches it, into one copy.
 fn join_local_transfers(rank: usize, works: &mut Vec<Work>) -> Result<()> {
-    let (sending, receiving) = (Some((rank, Direction::Send)), Some((rank, Direction::Receive)));
+    let (sending, receiving) =
+        (Queue::Transfers(rank, Direction::Send), Queue::Transfers(rank, Direction::Receive));
     let receives: Vec<_> = works.extract_if(.., |work| work.queue() == receiving).collect();
     let sends = works.iter().filter(|work| work.queue() == sending).count();
     ensure!(

@@ -1,14 +1,16 @@
-//! Deals a crew's sends and receives to launches and teams.
+//! Deals a crew's sends, receives and signals to launches and teams.
 //!
 //! Each queue gets teams of its own, so all queues progress together. What does not fit in one launch
 //! is cut in an order that every rank shares: by place in the queue, then by the distance from sender
-//! to receiver. A send and its receive have the same key, and a cut never divides a key.
+//! to receiver. A send and its receive have the same key, and a cut never divides a key. Signals never
+//! wait, so they come first, and the waits for them last.
 
 use allfold_exec::Task;
 use allfold_exec::gpu::{Launch, TEAMS_PER_BLOCK};
 use allfold_transports::{Direction, Traffic};
 
 use super::Member;
+use crate::work::Queue;
 
 #[derive(Clone, Copy)]
 pub(super) struct Transfer<'a> {
@@ -17,7 +19,7 @@ pub(super) struct Transfer<'a> {
     pub first_team: usize,
     /// Numbers the queues of the whole crew.
     queue: usize,
-    key: (usize, usize),
+    key: (u8, usize, usize),
 }
 
 pub(super) fn batches<'a>(members: &[Member<'a>]) -> Vec<Vec<Transfer<'a>>> {
@@ -26,18 +28,21 @@ pub(super) fn batches<'a>(members: &[Member<'a>]) -> Vec<Vec<Transfer<'a>>> {
         members.iter().enumerate().flat_map(|(index, member)| member.queues().map(move |it| (index, it)));
     for (queue, (member, works)) in queues.enumerate() {
         let rank = members[member].rank;
-        let distance = match works[0].queue() {
-            None => continue,
-            Some((peer, Direction::Send)) => (peer + rank.ranks - rank.rank) % rank.ranks,
-            Some((peer, Direction::Receive)) => (rank.rank + rank.ranks - peer) % rank.ranks,
+        let (stage, peer, direction) = match works[0].queue() {
+            Queue::Collectives | Queue::Accesses => continue,
+            Queue::Signals(peer, direction @ Direction::Send) => (0, peer, direction),
+            Queue::Transfers(peer, direction) => (1, peer, direction),
+            Queue::Signals(peer, direction @ Direction::Receive) => (2, peer, direction),
         };
+        let (from, to) = if direction == Direction::Send { (rank.rank, peer) } else { (peer, rank.rank) };
+        let distance = (to + rank.ranks - from) % rank.ranks;
         for (place, work) in works.iter().enumerate() {
             transfers.push(Transfer {
                 member,
                 task: rank.tuning.bind(work),
                 first_team: 0,
                 queue,
-                key: (place, distance),
+                key: (stage, place, distance),
             });
         }
     }

@@ -24,12 +24,12 @@ use self::model::Tables;
 pub use self::table::Table;
 pub use self::way::{Way, Wish};
 use crate::agreement::{Agreement, Profile};
-use crate::call::{Operation, Work};
 use crate::error::Result;
 use crate::programs::Programs;
 use crate::routing::Fabric;
 use crate::settings::Settings;
 use crate::survey::Survey;
+use crate::work::{Operation, Work};
 
 /// Picks for each call. It gives the same answer on every rank.
 pub struct Tuning {
@@ -66,9 +66,9 @@ impl Tuning {
         let Findings { job, profiles, agreement, layout, fabric, .. } = findings;
         let mut tuning =
             Self::new(job.rank, agreement, layout, fabric.whole_lines, profiles[0].settings.clone(), cluster);
+        let Agreement { ranks, hosts, host_ranks, .. } = agreement;
         let are_linked = |a: usize| (0..a).all(|b| fabric.p2p[a][b]);
-        tuning.maps_windows =
-            tuning.layout.lanes(Traffic::Direct) > 0 && (0..agreement.ranks).all(are_linked);
+        tuning.maps_windows = hosts == 1 && (host_ranks == ranks || (0..ranks).all(are_linked));
         tuning.take_advice(job, profiles, meeting).map(|()| tuning)
     }
 
@@ -115,6 +115,14 @@ impl Tuning {
             Operation::Transfer(peer, direction) => {
                 (self.programs.transfer(peer, direction), self.transfer_channel(bytes), 1, 0)
             }
+            Operation::Signals(peer, direction) => {
+                let channel = self.layout.channel(Traffic::Signal, Protocol::Simple);
+                // A rank's own calls are in order anyway.
+                let partition = Partition::signals(if peer == self.programs.rank { 1 } else { bytes });
+                let program = self.programs.transfer(peer, direction);
+                return Task { program, channel, partition, input, output, arithmetic, label, gates: 0 };
+            }
+            Operation::Access(..) => unreachable!("a put or a get is a plain copy"),
             Operation::Collective(collective) => {
                 let (algorithm, channel) = match way {
                     None => self.choose(collective, bytes, arithmetic),
@@ -159,11 +167,11 @@ impl Tuning {
             if collective == Collective::AllReduce { Algorithm::TwoShot } else { Algorithm::OneShot };
         let (program, channel) =
             (self.program(collective, algorithm), self.layout.channel(Traffic::Direct, Protocol::Simple));
-        (!is_forced && parts * bytes >= self.least_direct_bytes() && program.runs_as_exchange(arithmetic))
-            .then(|| {
-                let partition = Partition::new(bytes, parts, program.chunks(), channel);
-                Task { program, channel, partition, input, output, arithmetic, label, gates: 0 }
-            })
+        let is_possible = channel.queues.lanes > 0 && program.runs_as_exchange(arithmetic);
+        (!is_forced && is_possible && parts * bytes >= self.least_direct_bytes()).then(|| {
+            let partition = Partition::new(bytes, parts, program.chunks(), channel);
+            Task { program, channel, partition, input, output, arithmetic, label, gates: 0 }
+        })
     }
 
     fn program(&self, collective: Collective, algorithm: Algorithm) -> &Program {

@@ -11,7 +11,7 @@ use allfold_plan::{Algorithm, Collective, Cost, Pace, Tiling, Wiring};
 use allfold_transports::{Channel, Direction, Traffic};
 
 use super::{Tuning, Way};
-use crate::call::{Operation, Work};
+use crate::work::{Operation, Work};
 
 /// The time of an empty kernel.
 const LAUNCH: f64 = 2.0;
@@ -180,8 +180,12 @@ impl Tuning {
                             self.times(collective, bytes, arithmetic, self.way_of(collective, work))[0];
                         continue;
                     }
-                    Operation::Transfer(peer, Direction::Send) => (self.programs.rank, peer),
-                    Operation::Transfer(peer, Direction::Receive) => (peer, self.programs.rank),
+                    Operation::Transfer(peer, direction)
+                    | Operation::Access(peer, direction)
+                    | Operation::Signals(peer, direction) => match direction {
+                        Direction::Send => (self.programs.rank, peer),
+                        Direction::Receive => (peer, self.programs.rank),
+                    },
                 };
                 time += self.transfer_time([from, to], bytes);
                 longest = longest.max(time);

@@ -6,8 +6,8 @@ use allfold_plan::{Algorithm, Collective};
 use allfold_plugins::tuner::{ALGORITHMS, IGNORED, Tuner};
 
 use super::Tuning;
-use crate::call::Work;
 use crate::error::{Result, ensure};
+use crate::work::Work;
 
 /// An algorithm, a protocol, and a cap on blocks.
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]

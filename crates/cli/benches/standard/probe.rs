@@ -8,13 +8,12 @@ use std::time::{Duration, Instant};
 use allfold::{Collective, DataType, Location, Memory, UniqueId};
 use allfold_cuda::{Context, Module, PinnedRange, Shape, Stream};
 use allfold_harness::ranks::{self, Ending, Worker};
-use allfold_harness::{Buffer, Case, Endpoint, Library, Operation, Operator, Site};
+use allfold_harness::{Buffer, Case, Endpoint, Library, Operation, Operator, Site, median};
 use anyhow::{Context as _, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 const MIB: usize = 1 << 20;
 const LARGEST: usize = 2560 * MIB;
-const ALL_REDUCE: Operation = Operation::Collective(Collective::AllReduce);
 const EMPTY_KERNEL: &[u8] =
     b".version 7.0\n.target sm_70\n.address_size 64\n.entry empty(.param .u64 a) { ret; }\n\0";
 
@@ -113,11 +112,6 @@ fn microseconds(work: impl FnOnce() -> Result<()>) -> Result<f64> {
     work().map(|()| start.elapsed().as_secs_f64() * 1e6)
 }
 
-fn median(mut times: Vec<f64>) -> f64 {
-    times.sort_by(f64::total_cmp);
-    times[times.len() / 2]
-}
-
 impl Probe<'_> {
     fn case(&self, operation: Operation, bytes: usize) -> Case {
         let (ranks, data_type, operator) = (self.worker.workers, DataType::F32, Operator::Sum);
@@ -129,15 +123,19 @@ impl Probe<'_> {
         unsafe { library.call(case, 0, endpoint, self.buffers[0].at(0), self.buffers[1].at(0)) }
     }
 
-    /// Once all ranks are idle.
+    fn await_idle_ranks(&mut self) -> Result<()> {
+        self.site.synchronize().and_then(|()| self.worker.barrier())
+    }
+
     fn free_memory(&mut self) -> Result<usize> {
-        self.site.synchronize().and_then(|()| self.worker.barrier())?;
+        self.await_idle_ranks()?;
         let free = self.context.free_memory()?;
         self.worker.barrier().map(|()| free)
     }
 
     fn start(&mut self, library: &Library) -> Result<(Footprint, Endpoint)> {
-        let (first, rank, ranks) = (self.case(ALL_REDUCE, 1024), self.worker.index, self.worker.workers);
+        let (first, rank, ranks) =
+            (self.case(Operation::ALL_REDUCE, 1024), self.worker.index, self.worker.workers);
         self.site.write(&self.buffers[0], 0, &first.input(rank))?;
         self.site.write(&self.buffers[1], 0, &[0xa5; 1024])?;
         let (before, start) = (self.free_memory()?, Instant::now());
@@ -158,7 +156,7 @@ impl Probe<'_> {
                 .iter()
                 .try_for_each(|&bytes| self.call(library, endpoint, &self.case(operation, bytes)))?;
         }
-        self.call(library, endpoint, &self.case(ALL_REDUCE, LARGEST))?;
+        self.call(library, endpoint, &self.case(Operation::ALL_REDUCE, LARGEST))?;
         let sharers = ranks.div_ceil(allfold_cuda::Device::all()?.len());
         let mebibytes = before.saturating_sub(self.free_memory()?) as f64 / (MIB * sharers) as f64;
         Ok((Footprint { init: init.as_secs_f64() * 1e6, mebibytes }, endpoint))
@@ -169,24 +167,26 @@ impl Probe<'_> {
         const BATCH: u32 = 100;
         // SAFETY: it is PTX for sm_70.
         let empty = unsafe { Module::load(self.context, EMPTY_KERNEL) }?.function("empty")?;
-        let (case, shape) =
-            (self.case(ALL_REDUCE, 1024), Shape { blocks: 1, rows: 1, threads: 32, shared_bytes: 0 });
+        let (case, shape) = (
+            self.case(Operation::ALL_REDUCE, 1024),
+            Shape { blocks: 1, rows: 1, threads: 32, shared_bytes: 0 },
+        );
         let (mut calls, mut launches) = (Vec::new(), Vec::new());
         for _ in 0..31 {
-            self.site.synchronize().and_then(|()| self.worker.barrier())?;
+            self.await_idle_ranks()?;
             let before = ALLOCATIONS.get();
             let time =
                 microseconds(|| (0..BATCH).try_for_each(|_| self.call(&Library::ALLFOLD, endpoint, &case)))?;
             findings.allocations += ALLOCATIONS.get() - before;
             calls.push(time);
-            self.site.synchronize().and_then(|()| self.worker.barrier())?;
+            self.await_idle_ranks()?;
             // SAFETY: the kernel does nothing.
             let launch = || unsafe { empty.launch(shape, self.stream, &0u64) };
             launches.push(microseconds(|| Ok((0..BATCH).try_for_each(|_| launch())?))?);
         }
         [findings.call, findings.empty_launch] =
             [calls, launches].map(|times| median(times) / f64::from(BATCH));
-        self.site.synchronize().and_then(|()| self.worker.barrier())
+        self.await_idle_ranks()
     }
 
     fn time_copies(&self, findings: &mut Findings) -> Result<()> {

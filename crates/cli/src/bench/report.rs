@@ -60,7 +60,7 @@ impl Figures {
         // What a rank's link carries, for each byte of the buffer.
         let others = (case.ranks - 1) as f64 / case.ranks as f64;
         let factor = match case.operation {
-            Operation::Collective(Collective::AllReduce) => 2.0 * others,
+            Operation::ALL_REDUCE => 2.0 * others,
             Operation::Collective(Collective::Reduce(_) | Collective::Broadcast(_)) | Operation::Shift(_) => {
                 1.0
             }

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use allfold_cuda::Graph;
 use allfold_harness::ranks::Worker;
-use allfold_harness::{Buffer, Case, Site};
+use allfold_harness::{Buffer, Case, Site, median};
 use anyhow::Result;
 
 use super::Sweep;
@@ -111,10 +111,6 @@ impl<'a> Bench<'a> {
                 rounds.push(slowest.as_secs_f64() * 1e6 / (f64::from(calls) * f64::from(launches)));
             }
         }
-        let median = |mut rounds: Vec<f64>| {
-            rounds.sort_by(f64::total_cmp);
-            rounds[rounds.len() / 2]
-        };
         Ok(rounds
             .into_iter()
             .zip(wrong)

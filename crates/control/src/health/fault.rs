@@ -4,8 +4,6 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::journal::Queue;
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Kind {
@@ -59,9 +57,8 @@ impl fmt::Display for Process {
 }
 
 impl Fault {
-    /// Each side is a rank and its call. The queue is that of the first.
-    pub(super) fn difference(queue: Queue, number: u64, mut sides: [(usize, String); 2]) -> Self {
-        let name = queue.name(sides[0].0, number);
+    /// Each side is a rank and its call.
+    pub(super) fn difference(name: &str, mut sides: [(usize, String); 2]) -> Self {
         sides.sort();
         let [(a, first), (b, second)] = sides;
         let text = format!("ranks differ in {name}: rank {a} calls {first}, but rank {b} calls {second}");

@@ -4,13 +4,15 @@
 //! is the running digest of these. Equal digests mean equal calls so far, and two digests in a row give the
 //! signature between them back.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
 /// The calls that a flight record shows.
 const RECENT: usize = 64;
+/// The different collectives in graphs that a message can name.
+const CAPTURED: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -18,13 +20,19 @@ pub enum Queue {
     Collectives,
     SendsTo(usize),
     ReceivesFrom(usize),
+    /// Here a signature is a number of signals, and each signal counts as a call. Any number fits any other.
+    SignalsTo(usize),
+    SignalsFrom(usize),
 }
 
 impl Queue {
     pub fn peer(self) -> Option<usize> {
         match self {
             Self::Collectives => None,
-            Self::SendsTo(peer) | Self::ReceivesFrom(peer) => Some(peer),
+            Self::SendsTo(peer)
+            | Self::ReceivesFrom(peer)
+            | Self::SignalsTo(peer)
+            | Self::SignalsFrom(peer) => Some(peer),
         }
     }
 
@@ -34,7 +42,14 @@ impl Queue {
             Self::Collectives => self,
             Self::SendsTo(_) => Self::ReceivesFrom(owner),
             Self::ReceivesFrom(_) => Self::SendsTo(owner),
+            Self::SignalsTo(_) => Self::SignalsFrom(owner),
+            Self::SignalsFrom(_) => Self::SignalsTo(owner),
         }
+    }
+
+    /// Whether a call may have to wait for the other end.
+    pub(super) fn waits(self) -> bool {
+        !matches!(self, Self::SignalsTo(_))
     }
 
     /// Names a call of `owner` as both ends would.
@@ -42,7 +57,8 @@ impl Queue {
         match self {
             Self::Collectives => format!("collective call {number}"),
             Self::SendsTo(peer) => format!("message {number} from rank {owner} to rank {peer}"),
-            Self::ReceivesFrom(peer) => self.facing(owner).name(peer, number),
+            Self::SignalsTo(peer) => format!("signal {number} from rank {owner} to rank {peer}"),
+            Self::ReceivesFrom(peer) | Self::SignalsFrom(peer) => self.facing(owner).name(peer, number),
         }
     }
 
@@ -52,6 +68,8 @@ impl Queue {
             Self::Collectives => collective(signature),
             Self::SendsTo(peer) => format!("Send of {signature} bytes to rank {peer}"),
             Self::ReceivesFrom(peer) => format!("Recv of {signature} bytes from rank {peer}"),
+            Self::SignalsTo(peer) => format!("Signal to rank {peer}"),
+            Self::SignalsFrom(peer) => format!("WaitSignal for {signature} from rank {peer}"),
         }
     }
 }
@@ -133,17 +151,18 @@ pub(super) struct Entry {
     pub time: SystemTime,
 }
 
-/// It allocates only for the first call of a queue.
+/// It allocates only for the first call of a queue, and during a capture.
 pub struct Journal {
     pub(super) trails: BTreeMap<Queue, Trail>,
     pub(super) recent: VecDeque<Entry>,
+    captured: BTreeSet<u64>,
 }
 
 impl Default for Journal {
     fn default() -> Self {
         // Enough for the calls that the fastest rank makes between two comparisons.
         let trails = [(Queue::Collectives, Trail::with_room(32 << 10))].into();
-        Self { trails, recent: VecDeque::with_capacity(RECENT) }
+        Self { trails, recent: VecDeque::with_capacity(RECENT), captured: BTreeSet::new() }
     }
 }
 
@@ -151,16 +170,29 @@ impl Journal {
     /// Returns the queue's digest, which the other end of the call has too if all is well. A queue that is in a
     /// graph has none.
     pub fn add(&mut self, queue: Queue, signature: u64, captured: bool) -> Option<u64> {
-        let trail = self.trails.entry(queue).or_insert_with(|| Trail::with_room(2 << 10));
+        let is_of_signals = matches!(queue, Queue::SignalsTo(_) | Queue::SignalsFrom(_));
+        let room = if is_of_signals { 1 } else { 2 << 10 };
+        let trail = self.trails.entry(queue).or_insert_with(|| Trail::with_room(room));
         let digest = mix(trail.digests[trail.digests.len() - 1]) ^ signature;
         trail.in_graph |= captured;
-        if !trail.in_graph {
+        if !trail.in_graph && is_of_signals {
+            trail.calls = trail.calls.saturating_add(signature);
+        } else if !trail.in_graph {
             push_round(&mut trail.digests, digest);
             trail.calls += 1;
         }
         let number = (!trail.in_graph).then_some(trail.calls);
         push_round(&mut self.recent, Entry { queue, number, signature, time: SystemTime::now() });
+        if captured && queue == Queue::Collectives && self.captured.len() < CAPTURED {
+            self.captured.insert(signature);
+        }
         number.and(Some(digest))
+    }
+
+    /// The signatures of those that may be running.
+    pub(super) fn known_collectives(&self) -> impl Iterator<Item = u64> {
+        let recent = self.recent.iter().filter(|entry| entry.queue == Queue::Collectives);
+        recent.map(|entry| entry.signature).chain(self.captured.iter().copied())
     }
 }
 

@@ -49,8 +49,8 @@ pub trait Engine: Send + Sync {
     /// If a call has been given up halfway, why.
     fn interruption(&self) -> Option<String>;
 
-    /// Whether a call has refused data with the label of another.
-    fn has_met_another_call(&self) -> bool;
+    /// If a call has refused data with the label of another, the digests of the two.
+    fn clash(&self) -> Option<[u32; 2]>;
 
     /// Ends the rank's waits. `record` tells where its flight record is, if it was to be saved.
     fn fail(&self, fault: &Fault, record: Option<io::Result<PathBuf>>);
@@ -59,6 +59,8 @@ pub trait Engine: Send + Sync {
 #[derive(Clone)]
 pub struct Options {
     pub describe: Describe,
+    /// What a label holds of a signature.
+    pub digest: fn(u64) -> u32,
     /// A wait of this length is a fault.
     pub timeout: Option<Duration>,
     /// A host that is silent for this long is lost.

@@ -41,6 +41,8 @@ pub enum Fact {
     Vanished {
         with_its_host: bool,
     },
+    /// It has been sent data of another call than this collective of its own.
+    Refused(String),
 }
 
 /// A connection to a rank. Two ranks that follow each other have two.
@@ -98,12 +100,14 @@ impl Fact {
     const LEFT: u8 = 0;
     const GONE: u8 = 1;
     const VANISHED: u8 = 2;
+    const REFUSED: u8 = 3;
 
     fn kind(&self) -> u8 {
         match self {
             Self::Left(_) => Self::LEFT,
             Self::Gone => Self::GONE,
             Self::Vanished { .. } => Self::VANISHED,
+            Self::Refused(_) => Self::REFUSED,
         }
     }
 }
@@ -253,10 +257,34 @@ impl Sentry {
         }
     }
 
+    /// The rank has been sent data of another call than its own. Either may be known to it. Unless a graph hides the
+    /// call, the trails soon tell more.
+    pub fn refuse(&mut self, now: Duration, own: Option<String>, other: Option<String>, journal: &Journal) {
+        let what = match (&own, other) {
+            (Some(own), Some(other)) => format!("it calls {own}, but the sender calls {other}"),
+            (Some(own), None) => format!("it calls {own}"),
+            (None, _) => "the ranks' CUDA graphs, or the calls after them, differ".into(),
+        };
+        let what = format!("was sent data of another call than its own: {what}");
+        self.suspect(now + GRACE, self.processes[self.rank].blame(Kind::Different, what));
+        own.into_iter().for_each(|own| self.learn(now, self.rank, Fact::Refused(own), journal));
+    }
+
     fn act_on_suspicion(&mut self, now: Duration) {
         if let Some((_, fault)) = self.suspicion.take_if(|(due, _)| *due <= now) {
-            self.fail(fault);
+            self.fail(self.clash().unwrap_or(fault));
         }
+    }
+
+    /// Two ranks that have refused data in different calls.
+    fn clash(&self) -> Option<Fault> {
+        let mut refusals = self.facts.iter().filter_map(|(&(rank, _), fact)| match fact {
+            Fact::Refused(call) => Some((rank, call.clone())),
+            _ => None,
+        });
+        let first = refusals.next()?;
+        let second = refusals.find(|other| other.1 != first.1)?;
+        Some(Fault::difference("a collective call whose number is not known", [first, second]))
     }
 
     /// Fails every rank, unless there has been a fault before.
@@ -276,6 +304,8 @@ impl Sentry {
         self.tell_all(Message::Fact(rank, fact));
         if kind == Fact::LEFT {
             return self.check_leaver(now, rank, journal);
+        } else if kind == Fact::REFUSED {
+            return;
         }
         self.missed.remove(&rank);
         self.absent.entry(rank).or_insert(if kind == Fact::GONE { now } else { now + GRACE });
@@ -297,7 +327,9 @@ impl Sentry {
         if rank == self.rank || self.fault.is_some() {
             return;
         }
-        for queue in [Queue::Collectives, Queue::SendsTo(rank), Queue::ReceivesFrom(rank)] {
+        for queue in
+            [Queue::Collectives, Queue::SendsTo(rank), Queue::ReceivesFrom(rank), Queue::SignalsFrom(rank)]
+        {
             let (Some(own), Fact::Left(trails)) =
                 (journal.trails.get(&queue), &self.facts[&(rank, Fact::LEFT)])
             else {
@@ -328,7 +360,7 @@ impl Sentry {
             Some(Difference::At(number, signatures)) => {
                 let side = |rank, queue: Queue, signature| (rank, queue.describe(signature, self.describe));
                 let sides = [side(self.rank, queue, signatures[0]), side(other, their_queue, signatures[1])];
-                self.fail(Fault::difference(queue, number, sides));
+                self.fail(Fault::difference(&queue.name(self.rank, number), sides));
             }
             Some(Difference::UpTo(number)) => {
                 // With the whole trail, the other can find the call.

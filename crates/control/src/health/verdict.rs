@@ -44,7 +44,7 @@ pub fn judge(processes: &[Process], accounts: &[Account], patience: Duration) ->
     let (mut culprits, mut absent) = (BTreeMap::new(), BTreeMap::new());
     let waiters: Vec<_> = records.iter().filter(|record| record.has_waited(patience)).collect();
     for waiter in &waiters {
-        for count in waiter.queues.iter().filter(|count| count.calls > 0 || count.in_graph) {
+        for count in waiter.queues.iter().filter(|it| it.queue.waits() && (it.calls > 0 || it.in_graph)) {
             let shares = |rank| rank != waiter.rank && count.queue.peer().is_none_or(|peer| peer == rank);
             for (process, account) in processes.iter().zip(accounts).filter(|(it, _)| shares(it.rank)) {
                 let fault = match account {

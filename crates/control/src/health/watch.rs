@@ -14,7 +14,7 @@ use super::fault::{Fault, Kind};
 use super::record::{Call, Count, Hearsay, Record, Traffic};
 use super::sentry::{Action, Event, GRACE, Message, Sentry, Tie};
 use super::vigil::Vigil;
-use super::{Health, Queue};
+use super::{Health, Options, Queue};
 use crate::node::{is_silence, lock, time_out_when_silent};
 use crate::wire::Edge;
 use crate::{Contact, Mail, Mailbox, Way, explain, is_refusal};
@@ -97,9 +97,12 @@ impl Watcher {
             let fault = process.blame(Kind::Left, format!("has stopped in the middle of a call: {why}"));
             self.sentry.suspect(now + GRACE, fault);
         }
-        if self.health.engine.has_met_another_call() {
-            let what = "was sent data of another call than its own: the ranks' CUDA graphs, or the calls after them, differ";
-            self.sentry.suspect(now + GRACE, process.blame(Kind::Different, what));
+        if let Some([own, other]) = self.health.engine.clash() {
+            let (journal, Options { describe, digest, .. }) =
+                (lock(&self.health.journal), &self.health.options);
+            let name = |wanted| journal.known_collectives().find(|&it| digest(it) == wanted).map(describe);
+            // With equal digests it is the calls before that differ.
+            self.sentry.refuse(now, name(own).filter(|_| own != other), name(other), &journal);
         }
         if let Some(trouble) = self.health.trouble.get() {
             self.sentry.suspect(now + GRACE + GRACE / 2, process.blame(Kind::Broken, trouble));

@@ -24,11 +24,13 @@ pub struct Run<'a> {
     task: Task<'a>,
     /// The tile and the stage of each lane that is not done.
     lanes: SmallVec<[(usize, usize); 4]>,
+    /// As from [`Label::clash`], once data of another call has come.
+    pub clash: Option<u64>,
 }
 
 impl<'a> Run<'a> {
     pub fn new(task: Task<'a>) -> Self {
-        Self { task, lanes: (0..task.partition.lanes).map(|lane| (lane, 0)).collect() }
+        Self { task, lanes: (0..task.partition.lanes).map(|lane| (lane, 0)).collect(), clash: None }
     }
 
     pub fn is_done(&self) -> bool {
@@ -64,7 +66,11 @@ impl Executor {
                 return true;
             }
             ports().for_each(|port| prefetch(&lane[port], channel, bytes));
-            if *tile == 0 && !ports().all(|port| take_label(&lane[port], channel, label)) {
+            if *tile == 0
+                && channel.label_bytes > 0
+                && let Some(clash) = ports().find_map(|port| take_label(&lane[port], channel, label))
+            {
+                run.clash = Some(clash);
                 return true;
             }
             // SAFETY: the caller vouches for the buffers, and the slots are ours until they are released.
@@ -125,15 +131,16 @@ fn prefetch(port: &Port, channel: &Channel, bytes: usize) {
     }
 }
 
-/// Labels a slot that is to be sent. Of one that has come, says whether it has the label.
-fn take_label(port: &Port, channel: &Channel, label: Label) -> bool {
+/// Labels a slot that is to be sent. Of one that has come, gives the clash if it has another label.
+fn take_label(port: &Port, channel: &Channel, label: Label) -> Option<u64> {
     let note = [0, 8].map(|offset| counter(slot(port, channel) + offset));
     if port.sends != 0 {
         note.iter()
             .zip(label.note(port.count))
             .for_each(|(word, value)| word.store(value, Ordering::Relaxed));
+        return None;
     }
-    port.sends != 0 || label.matches(note.map(|word| word.load(Ordering::Relaxed)))
+    label.clash(note.map(|word| word.load(Ordering::Relaxed)))
 }
 
 fn has_slot(port: &mut Port, slots: usize) -> bool {

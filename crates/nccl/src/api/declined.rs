@@ -19,7 +19,7 @@ macro_rules! declined {
 }
 
 declined! {
-    ncclPutSignal ncclSignal ncclWaitSignal ncclSetEncryption
+    ncclSetEncryption
     ncclDevCommCreate ncclDevCommDestroy
     ncclLsaBarrierCreateRequirement ncclLLA2ACreateRequirement ncclGinBarrierCreateRequirement
     ncclGinInboxA2ACreateRequirement ncclGinOutboxCreateRequirement

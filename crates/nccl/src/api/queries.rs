@@ -25,7 +25,7 @@ fn device(communicator: &Communicator) -> usize {
     }
 }
 
-/// A `ncclCommProperties_t`. What follows `device` tells of features that allfold lacks, and is zero.
+/// A `ncclCommProperties_t`. The fields of features that allfold lacks are zero.
 #[repr(C)]
 struct Properties {
     header: Header,
@@ -33,7 +33,9 @@ struct Properties {
     ranks: c_int,
     device: c_int,
     nvml_device: c_int,
-    features: [u8; 120],
+    device_api: [u8; 12],
+    has_one_sided_calls: bool,
+    later_features: [u8; 107],
 }
 
 exports! {
@@ -72,7 +74,8 @@ exports! {
         let header = unsafe { place("props", props.cast::<Header>())?.assume_init() };
         require!(header.magic == Header::MAGIC, USAGE, "props was not set up with NCCL_COMM_PROPERTIES_INITIALIZER");
         let [rank, ranks, device] = [communicator.rank(), communicator.ranks(), device(communicator)].map(|it| it as c_int);
-        let properties = Properties { header, rank, ranks, device, nvml_device: -1, features: [0; 120] };
+        let (has_one_sided_calls, device_api, later_features) = (communicator.maps_windows(), [0; 12], [0; 107]);
+        let properties = Properties { header, rank, ranks, device, nvml_device: -1, device_api, has_one_sided_calls, later_features };
         // SAFETY: no more is written than the caller's struct holds.
         unsafe { props.copy_from((&raw const properties).cast(), header.size.min(size_of::<Properties>())) };
         Ok(())

@@ -5,7 +5,9 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
-use crate::boundary::{Failure, Result, code, place};
+use allfold::Window;
+
+use crate::boundary::{Result, place};
 use crate::group;
 use crate::handle::{Handle, lock};
 use crate::jobs::Job;
@@ -21,15 +23,11 @@ unsafe fn register(comm: Comm, buff: *mut c_void, size: usize, win: *mut *mut c_
     let registration = unsafe { handle.open()?.register(buff as u64, size) }?;
     group::jobs(vec![Job::new(vec![handle.clone()], move || {
         if let Some(window) = registration.join()? {
-            *result = window.description() as usize;
+            *result = window.handle();
             lock(&handle.windows).insert(*result, window);
         }
         Ok(())
     })])
-}
-
-fn unknown() -> Failure {
-    Failure::new(code::ARGUMENT, "win is deregistered, or is no window of this comm")
 }
 
 exports! {
@@ -41,14 +39,14 @@ exports! {
     fn ncclCommWindowDeregister(comm: Comm, win: *mut c_void) {
         let handle = Handle::find(comm)?;
         let window = lock(&handle.windows).remove(&(win as usize));
-        if window.is_some() || win.is_null() { Ok(()) } else { Err(unknown()) }
+        if window.is_some() || win.is_null() { Ok(()) } else { handle.window(win, |_| ()) }
     }
 
     fn ncclWinGetUserPtr(comm: Comm, win: *mut c_void, outUserPtr: *mut *mut c_void) {
         // SAFETY: the caller gives a place.
         let (handle, result) = (Handle::find(comm)?, unsafe { place("outUserPtr", outUserPtr) }?.write(null_mut()));
         if !win.is_null() {
-            *result = lock(&handle.windows).get(&(win as usize)).ok_or_else(unknown)?.buffer() as *mut c_void;
+            *result = handle.window(win, Window::as_ptr)?.cast();
         }
         Ok(())
     }

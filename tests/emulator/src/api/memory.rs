@@ -206,9 +206,11 @@ calls! {
             let region = call.region(Origin::Reserved, PITCH.min(bytes - start), None);
             *address = call.memory.add(Region { open_to: 0, ..region }) - start as u64;
         }
+        call.reservations.insert(*address, bytes);
     }
 
     fn cuMemAddressFree(call, address: u64, bytes: usize) {
+        demand!(call.reservations.remove(&address) == Some(bytes), "cuMemAddressFree: it is no whole reservation");
         for address in (address..address + bytes as u64).step_by(PITCH) {
             demand!(call.memory.region(address, Origin::Reserved).storage.is_none(), "cuMemAddressFree: it is still mapped");
             call.memory.remove(address, Origin::Reserved);

@@ -1,0 +1,91 @@
+//! A call that has passed its checks, as the scheduler sees it.
+
+use allfold_control::health;
+use allfold_cuda::Stream;
+use allfold_exec::{Arithmetic, DataType};
+use allfold_kernels::Label;
+use allfold_plan::Collective;
+use allfold_transports::Direction;
+
+use crate::Way;
+use crate::communicator::Rank;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Operation {
+    Collective(Collective),
+    Transfer(usize, Direction),
+    /// A put or a get: a copy, of which one end lies in the peer's part of a window.
+    Access(usize, Direction),
+    /// Signals, or a wait for them. Each counts as a byte.
+    Signals(usize, Direction),
+}
+
+/// Calls with the same queue run one after another. A rank's share of a group is in the order of its queues.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Queue {
+    Collectives,
+    /// They end before a signal of their group is sent.
+    Accesses,
+    Transfers(usize, Direction),
+    Signals(usize, Direction),
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Work {
+    pub operation: Operation,
+    pub input: u64,
+    pub output: u64,
+    /// The bytes of `count` elements.
+    pub bytes: usize,
+    pub data_type: DataType,
+    pub arithmetic: Option<Arithmetic>,
+    /// Unless it is the default.
+    pub way: Option<Way>,
+    /// As in [`Wish`](crate::Wish).
+    pub event: usize,
+    pub tag: u64,
+    pub stream: Stream,
+    /// The id of the capture that the stream is part of.
+    pub capture: Option<u64>,
+    pub signature: u64,
+    /// It comes with the work's entry in the journal.
+    pub label: Label,
+}
+
+impl Work {
+    /// Writes the work of a rank into its journal, in the order in which it will run.
+    pub fn record(works: &mut [Self], rank: &Rank) {
+        let mut journal = rank.health.journal();
+        for work in works {
+            use health::Queue::*;
+            let (queue, captured) = (work.queue(), work.capture.is_some());
+            let entry = match queue {
+                Queue::Collectives => Collectives,
+                Queue::Accesses => continue,
+                Queue::Transfers(peer, _) | Queue::Signals(peer, _) if peer == rank.rank => continue,
+                Queue::Transfers(peer, Direction::Send) => SendsTo(peer),
+                Queue::Transfers(peer, Direction::Receive) => ReceivesFrom(peer),
+                Queue::Signals(peer, Direction::Send) => SignalsTo(peer),
+                Queue::Signals(peer, Direction::Receive) => SignalsFrom(peer),
+            };
+            let history = journal.add(entry, work.signature, captured);
+            if !matches!(queue, Queue::Signals(..)) {
+                work.label = Label::new(work.signature, history);
+            }
+        }
+    }
+
+    /// The most blocks that it may run in.
+    pub fn ctas(&self, rank: &Rank) -> usize {
+        self.way.and_then(Way::ctas).unwrap_or(rank.ctas)
+    }
+
+    pub fn queue(&self) -> Queue {
+        match self.operation {
+            Operation::Collective(_) => Queue::Collectives,
+            Operation::Access(..) => Queue::Accesses,
+            Operation::Transfer(peer, direction) => Queue::Transfers(peer, direction),
+            Operation::Signals(peer, direction) => Queue::Signals(peer, direction),
+        }
+    }
+}

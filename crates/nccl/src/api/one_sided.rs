@@ -1,0 +1,118 @@
+//! Puts, gets and signals: NCCL's calls, and those that allfold.h adds.
+
+use std::ffi::{c_int, c_uint, c_void};
+
+use allfold::Call;
+
+use crate::boundary::{Result, enter};
+use crate::group;
+use crate::handle::Handle;
+use crate::types::{Comm, Stream, data_type};
+
+/// A `ncclWaitSignalDesc_t`.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Awaited {
+    pub count: c_int,
+    pub peer: c_int,
+    pub signal: c_int,
+    pub context: c_int,
+}
+
+/// # Safety
+/// As for [`allfold::Group::add_raw`].
+unsafe fn make<Calls: AsMut<[Call]>>(
+    comm: Comm,
+    stream: Stream,
+    calls: impl FnOnce(&Handle) -> Result<Calls>,
+) -> Result {
+    group::member(|| {
+        let handle = Handle::find(comm)?;
+        let (communicator, mut calls) = (handle.open()?, calls(&handle)?);
+        calls.as_mut().iter_mut().for_each(|call| *call = call.stream(stream));
+        // SAFETY: the caller vouches for the calls.
+        unsafe { group::calls(communicator, calls.as_mut()) }
+    })
+}
+
+/// A pair of ranks has one signal.
+fn signal(peer: c_int, sigIdx: c_int, ctx: c_int, flags: c_uint) -> Result<Call> {
+    for (name, value) in [("sigIdx", i64::from(sigIdx)), ("ctx", ctx.into()), ("flags", flags.into())] {
+        require!(value == 0, ARGUMENT, "{name} is {value}, but must be 0");
+    }
+    Ok(Call::signal(peer as usize))
+}
+
+fn put(
+    handle: &Handle,
+    (from, count, datatype): (*const c_void, usize, c_int),
+    (peer, win, offset): (c_int, *mut c_void, usize),
+) -> Result<Call> {
+    let data_type = data_type(datatype)?;
+    handle.window(win, |window| Call::put(from, count, data_type, window, peer as usize, offset))
+}
+
+exports! {
+    fn ncclPutSignal(
+        localbuff: *const c_void, count: usize, datatype: c_int, peer: c_int, peerWin: *mut c_void, peerWinOffset: usize,
+        sigIdx: c_int, ctx: c_int, flags: c_uint, comm: Comm, stream: Stream
+    ) {
+        let (from, to) = ((localbuff, count, datatype), (peer, peerWin, peerWinOffset));
+        // SAFETY: NCCL asks the same of its callers.
+        unsafe { make(comm, stream, |handle| Ok([put(handle, from, to)?, signal(peer, sigIdx, ctx, flags)?])) }
+    }
+
+    fn ncclSignal(peer: c_int, sigIdx: c_int, ctx: c_int, flags: c_uint, comm: Comm, stream: Stream) {
+        // SAFETY: NCCL asks the same of its callers.
+        unsafe { make(comm, stream, |_| Ok([signal(peer, sigIdx, ctx, flags)?])) }
+    }
+
+    fn ncclWaitSignal(nDesc: c_int, signalDescs: *const Awaited, comm: Comm, stream: Stream) {
+        let wait = |&Awaited { count, peer, signal: index, context }: &Awaited| {
+            require!(count > 0, ARGUMENT, "opCnt is {count}, but must be at least 1");
+            signal(peer, index, context, 0).map(|_| Call::wait_for_signals(peer as usize, count as usize))
+        };
+        let waits = |_: &Handle| {
+            require!(nDesc > 0 && !signalDescs.is_null(), ARGUMENT, "signalDescs is null, or nDesc is less than 1");
+            // SAFETY: the caller gives that many.
+            unsafe { std::slice::from_raw_parts(signalDescs, nDesc as usize) }.iter().map(wait).collect::<Result<Vec<_>>>()
+        };
+        // SAFETY: NCCL asks the same of its callers.
+        unsafe { make(comm, stream, waits) }
+    }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn allfoldPut(
+    from: *const c_void,
+    count: usize,
+    datatype: c_int,
+    peer: c_int,
+    win: *mut c_void,
+    offset: usize,
+    comm: Comm,
+    stream: Stream,
+) -> c_int {
+    let call = |handle: &Handle| Ok([put(handle, (from, count, datatype), (peer, win, offset))?]);
+    // SAFETY: allfold.h asks for a valid buffer.
+    enter("allfoldPut", || unsafe { make(comm, stream, call) })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn allfoldGet(
+    to: *mut c_void,
+    count: usize,
+    datatype: c_int,
+    peer: c_int,
+    win: *mut c_void,
+    offset: usize,
+    comm: Comm,
+    stream: Stream,
+) -> c_int {
+    let call = |handle: &Handle| {
+        let data_type = data_type(datatype)?;
+        handle.window(win, |window| [Call::get(window, peer as usize, offset, to, count, data_type)])
+    };
+    // SAFETY: allfold.h asks for a valid buffer.
+    enter("allfoldGet", || unsafe { make(comm, stream, call) })
+}

@@ -1,0 +1,225 @@
+//! Puts, gets and signals, through the C interface.
+
+use std::ffi::{c_int, c_void};
+use std::ptr::{null, null_mut};
+
+use allfold_harness::{Buffer, Operation};
+use anyhow::{Context, Result, ensure};
+use nccl::{Awaited, Comm, code};
+
+use crate::catalogue::{A_HOST_EACH, Catalogue, ONE_GPU, SHARED_MEMORY};
+use crate::scenario::{Network, one_thread, processes};
+use crate::windows::in_a_window;
+use crate::world::{LIBRARY, Member, Team, World, assert_fails, capture, launch};
+use crate::{ok, raw};
+
+const UINT8: c_int = 1;
+const UINT64: c_int = 5;
+
+impl Catalogue {
+    pub fn for_one_sided_calls(&mut self) {
+        for start in [one_thread(1), processes(3), one_thread(4)] {
+            self.add("one_sided", start, puts_and_gets);
+        }
+        self.add("one_sided_signals", processes(2), signals_pile_up);
+        self.add("one_sided_bad_calls", processes(2), bad_calls);
+        self.add("one_sided_between_hosts", processes(2), hosts_are_refused)
+            .across(Network::Loopback, A_HOST_EACH);
+    }
+
+    pub fn for_one_sided_calls_of_gpus(&mut self) {
+        self.add("one_sided", one_thread(3), puts_and_gets).with(&[ONE_GPU]);
+        self.add("one_sided_signals", processes(2), signals_pile_up).with(&[SHARED_MEMORY]);
+        self.add("one_sided_graph", processes(2), a_graph_plays_ping_pong);
+    }
+}
+
+impl Member {
+    pub fn signal(&self, peer: usize) -> Result<()> {
+        Ok(ok!(ncclSignal(peer as c_int, 0, 0, 0, self.comm, self.site.stream())))
+    }
+
+    pub fn await_signals(&self, peers: impl IntoIterator<Item = usize>, count: c_int) -> Result<()> {
+        let awaited = |peer| Awaited { count, peer: peer as c_int, ..Awaited::default() };
+        let all: Vec<_> = peers.into_iter().map(awaited).collect();
+        Ok(ok!(ncclWaitSignal(all.len() as c_int, all.as_ptr(), self.comm, self.site.stream())))
+    }
+
+    fn put_and_signal(
+        &self,
+        from: *const u8,
+        bytes: usize,
+        peer: usize,
+        window: *mut c_void,
+        offset: usize,
+    ) -> Result<()> {
+        let (peer, stream) = (peer as c_int, self.site.stream());
+        Ok(ok!(ncclPutSignal(from.cast(), bytes, UINT8, peer, window, offset, 0, 0, 0, self.comm, stream)))
+    }
+
+    fn own_part(&self) -> &Buffer {
+        &self.pool.as_ref().expect("it is in a window").memory
+    }
+}
+
+fn each_in_a_group(team: &Team, call: impl Fn(usize, &Member) -> Result<()>) -> Result<()> {
+    LIBRARY.group(|| team.members.iter().enumerate().try_for_each(|(at, member)| call(at, member)))
+}
+
+fn has_one_sided_calls(comm: Comm) -> Result<bool> {
+    let mut properties = [0u32; 38];
+    properties[..4].copy_from_slice(&[152, 0, 0xcafe_beef, nccl::VERSION as u32]);
+    ok!(ncclCommQueryProperties(comm, properties.as_mut_ptr().cast()));
+    Ok(properties[11] == 1)
+}
+
+/// In each round every rank puts a part to every rank, and then gets the whole of its neighbour's window.
+pub fn puts_and_gets(world: &mut World) -> Result<()> {
+    let (plain, ranks, pitch) = (world.connect()?, world.ranks, world.scaled(1 << 20) + 3);
+    let (team, windows) = in_a_window(&plain, ranks * pitch)?;
+    ensure!(has_one_sided_calls(team.members[0].comm)?);
+    let allocate =
+        |member: &Member| Ok([member.site.allocate(ranks * pitch)?, member.site.allocate(ranks * pitch)?]);
+    let buffers = team.members.iter().map(allocate).collect::<Result<Vec<_>>>()?;
+    for (round, bytes) in [pitch, 0, 1, 1001].into_iter().enumerate() {
+        // What `from` has for `to`. The bytes after those that it puts stay as in the first round.
+        let part = move |round, from, to| {
+            (0..pitch).map(move |at| (at % 251 + 7 * from + 31 * to + 3 * round) as u8)
+        };
+        for (member, [sent, _]) in team.members.iter().zip(&buffers) {
+            member.site.write(
+                sent,
+                0,
+                &Vec::from_iter((0..ranks).flat_map(|to| part(round, member.rank, to))),
+            )?;
+        }
+        world.worker.barrier()?;
+        each_in_a_group(&team, |at, member| {
+            for to in 0..ranks {
+                member.put_and_signal(
+                    buffers[at][0].at(to * pitch),
+                    bytes,
+                    to,
+                    windows[at],
+                    member.rank * pitch,
+                )?;
+            }
+            member.await_signals(0..ranks, 1)
+        })?;
+        each_in_a_group(&team, |_, member| {
+            member.signal((member.rank + ranks - 1) % ranks)?;
+            member.await_signals([(member.rank + 1) % ranks], 1)
+        })?;
+        for (at, Member { comm, rank, site, .. }) in team.members.iter().enumerate() {
+            let (to, next) = (buffers[at][1].at(0).cast(), ((rank + 1) % ranks) as c_int);
+            ok!(allfoldGet(to, ranks * pitch, UINT8, next, windows[at], 0, *comm, site.stream()));
+        }
+        let expected = |to| {
+            let mixed = |from| part(round, from, to).take(bytes).chain(part(0, from, to).skip(bytes));
+            Vec::from_iter((0..ranks).flat_map(mixed))
+        };
+        for (member, [_, got]) in team.members.iter().zip(&buffers) {
+            let read = |buffer| member.site.read(buffer, 0, ranks * pitch);
+            ensure!(read(member.own_part())? == expected(member.rank), "round {round}: the puts are wrong");
+            ensure!(read(got)? == expected((member.rank + 1) % ranks), "round {round}: the get is wrong");
+        }
+        world.worker.barrier()?;
+    }
+    world.check(&team, &[team.case(Operation::ALL_REDUCE, pitch / 16)])?;
+    plain.destroy()
+}
+
+/// Rank 1 takes the signals long after they were sent, and in other portions. No window is needed.
+fn signals_pile_up(world: &mut World) -> Result<()> {
+    let team = world.connect()?;
+    let member = &team.members[0];
+    if member.rank == 0 {
+        (0..20).try_for_each(|_| member.signal(1))?;
+        LIBRARY.group(|| (0..400).try_for_each(|_| member.signal(1)))?;
+        member.site.synchronize()?;
+    }
+    world.check_all_reduce(&team)?;
+    if member.rank == 1 {
+        [1, 300, 119].into_iter().try_for_each(|count| member.await_signals([0], count))?;
+    }
+    world.check_all_reduce(&team)?;
+    team.destroy()
+}
+
+/// Each rank passes on what it was given last. The graph keeps the window.
+fn a_graph_plays_ping_pong(world: &mut World) -> Result<()> {
+    let plain = world.connect()?;
+    let (team, windows) = in_a_window(&plain, 64)?;
+    let (member, peer) = (&team.members[0], 1 - team.members[0].rank);
+    member.site.write(member.own_part(), 0, &[0; 64])?;
+    let graph = capture(&member.site, || {
+        (member.rank == 1).then(|| member.await_signals([0], 1)).transpose()?;
+        member.put_and_signal(member.own_part().at(0), 8, peer, windows[0], 0)?;
+        (member.rank == 0).then(|| member.await_signals([1], 1)).transpose()?;
+        let (own, stream) = (member.own_part().at(0).cast(), member.site.stream());
+        Ok(ok!(allfoldPut(own, 1, UINT64, member.rank as c_int, windows[0], 8, member.comm, stream)))
+    })?;
+    ok!(ncclCommWindowDeregister(member.comm, windows[0]));
+    for turn in 1..=20 {
+        (member.rank == 0).then(|| member.site.write(member.own_part(), 0, &[turn; 8])).transpose()?;
+        world.worker.barrier()?;
+        launch(&graph, &member.site)?;
+        assert_eq!(member.site.read(member.own_part(), 0, 17)?, [&[turn; 16][..], &[0]].concat());
+    }
+    world.worker.barrier()?;
+    plain.destroy()
+}
+
+fn bad_calls(world: &mut World) -> Result<()> {
+    let (plain, other) = (world.connect()?, world.connect()?);
+    let ((team, windows), (_foreign, elsewhere)) = (in_a_window(&plain, 100)?, in_a_window(&other, 100)?);
+    let (member, window) = (&team.members[0], windows[0]);
+    let (comm, stream, data) = (member.comm, member.site.stream(), member.own_part().at(0).cast::<c_void>());
+    member.site.write(member.own_part(), 0, &[7; 100])?;
+    world.worker.barrier()?;
+    let put = |from: *mut c_void, count, peer, window, offset, signal| {
+        raw!(ncclPutSignal(from, count, UINT64, peer, window, offset, signal, 0, 0, comm, stream))
+    };
+    let wait =
+        |count, peer| raw!(ncclWaitSignal(1, &Awaited { count, peer, ..Awaited::default() }, comm, stream));
+    let refused = |result, words| assert_fails(result, code::ARGUMENT, words);
+    refused(
+        put(data, 1, 0, window, 93, 0),
+        "8 bytes at byte 93 do not lie within rank 0's part of the window, which has 100",
+    );
+    refused(put(data, 1, 1, window, 4189, 0), "rank 1's part of the window, which has 4196");
+    refused(put(data, 1, 0, window, usize::MAX, 0), "do not lie within");
+    refused(put(data, usize::MAX, 0, window, 0, 0), "more than any memory holds");
+    refused(put(data, 1, 2, window, 0, 0), "peer is 2");
+    refused(put(null_mut(), 1, 0, window, 0, 0), "sendbuff is null");
+    refused(put(data, 1, 0, null_mut(), 0, 0), "no window of this comm");
+    refused(put(data, 1, 0, elsewhere[0], 0, 0), "no window of this comm");
+    refused(put(data, 1, 0, window, 1, 1), "sigIdx is 1");
+    refused(raw!(allfoldGet(data, 13, UINT64, 0, window, 0, comm, stream)), "104 bytes at byte 0");
+    refused(raw!(ncclSignal(-1, 0, 0, 0, comm, stream)), "peer is -1");
+    refused(raw!(ncclSignal(0, 0, 1, 0, comm, stream)), "ctx is 1");
+    refused(raw!(ncclSignal(0, 0, 0, 2, comm, stream)), "flags is 2");
+    refused(raw!(ncclWaitSignal(1, null(), comm, stream)), "signalDescs is null");
+    refused(wait(0, 0), "opCnt is 0");
+    refused(wait(1, 2), "peer is 2");
+    let late = LIBRARY.group(|| member.await_signals([0], 1).and_then(|()| member.signal(1)));
+    ensure!(late.err().context("a failure")?.to_string().contains("end the group after the wait"));
+
+    world.check_all_reduce(&plain)?;
+    assert_eq!(member.site.read(member.own_part(), 0, 100)?, [7; 100]);
+    plain.destroy().and(other.destroy())
+}
+
+fn hosts_are_refused(world: &mut World) -> Result<()> {
+    let team = world.connect()?;
+    let (Member { comm, ref site, .. }, mut window) = (team.members[0].clone(), std::ptr::dangling_mut());
+    let memory = LIBRARY.allocate(100)?;
+    ok!(ncclCommWindowRegister(comm, memory.at(0).cast(), 100, &raw mut window, 1));
+    ensure!(window.is_null() && !has_one_sided_calls(comm)?);
+    assert_fails(
+        raw!(ncclSignal(0, 0, 0, 0, comm, site.stream())),
+        code::ARGUMENT,
+        "need all ranks on one host",
+    );
+    team.destroy()
+}
