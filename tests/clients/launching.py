@@ -1,4 +1,4 @@
-"""Starts an unmodified client through `allfold run`, and makes sure that allfold did the work."""
+"""Starts an unmodified client, and makes sure that allfold did the work."""
 
 import os
 import socket
@@ -18,19 +18,25 @@ def torchrun(ranks):
     return ["-m", "torch.distributed.run", "--nproc-per-node", str(ranks), *place]
 
 
+def run_all(commands, variables):
+    """Runs the commands side by side."""
+    children = [subprocess.Popen(command, env=os.environ | variables) for command in commands]
+    assert [child.wait() for child in children] == [0] * len(children), "a process failed"
+
+
 def run_on_allfold(allfold, commands, ranks, variables=()):
-    """Runs the commands side by side. Together they must start every rank."""
+    run_logged([[allfold, "run", "--", *command] for command in commands], ranks, dict(variables))
+
+
+def run_logged(commands, ranks, variables):
+    """Together the commands must start every rank."""
     with tempfile.TemporaryDirectory() as folder:
         settings = {
             "NCCL_DEBUG": "INFO",
             "NCCL_DEBUG_FILE": f"{folder}/%p.log",
             "NCCL_MULTI_RANK_GPU_ENABLE": "1",
         }
-        environment = os.environ | settings | dict(variables)
-        children = [
-            subprocess.Popen([allfold, "run", "--", *command], env=environment) for command in commands
-        ]
-        assert [child.wait() for child in children] == [0] * len(children), "a process failed"
+        run_all(commands, settings | variables)
         log = "".join(path.read_text() for path in Path(folder).glob("*.log"))
         for rank in range(ranks):
             assert f"allfold INFO rank {rank} of {ranks}" in log, f"rank {rank} did not use allfold: {log}"

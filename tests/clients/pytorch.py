@@ -3,14 +3,13 @@
 python3 tests/clients/pytorch.py LIBRARY PROCESSES...
 """
 
-import os
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from launching import run_logged
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -70,18 +69,10 @@ def run_rank(rank, ranks, folder):
 
 def launch(library, ranks):
     with tempfile.TemporaryDirectory() as folder:
-        environment = os.environ | {
-            "LD_PRELOAD": str(Path(library).resolve()),
-            "NCCL_DEBUG": "INFO",
-            "NCCL_DEBUG_FILE": f"{folder}/%p.log",
-            "NCCL_MULTI_RANK_GPU_ENABLE": "1",
-        }
-        command = [sys.executable, __file__, "--rank", str(ranks), folder]
-        children = [subprocess.Popen([*command, str(rank)], env=environment) for rank in range(ranks)]
-        assert [child.wait() for child in children] == [0] * ranks, "a rank failed"
-        for rank, child in enumerate(children):
-            log = Path(f"{folder}/{child.pid}.log").read_text()
-            assert f"allfold INFO rank {rank} of {ranks}" in log, f"PyTorch did not use allfold: {log}"
+        commands = [
+            [sys.executable, __file__, "--rank", str(ranks), folder, str(rank)] for rank in range(ranks)
+        ]
+        run_logged(commands, ranks, {"LD_PRELOAD": str(Path(library).resolve())})
 
 
 if __name__ == "__main__":

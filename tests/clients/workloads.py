@@ -6,9 +6,7 @@ ci/with-mps python3 tests/clients/workloads.py ALLFOLD_LIBRARY NCCL_LIBRARY PROC
 import faulthandler
 import json
 import math
-import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -16,6 +14,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from launching import run_all
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -127,10 +126,7 @@ def launch(library, ranks):
         variables |= {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_MAX_CTAS": str(128 // ranks)}
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, __file__, "--rank", str(ranks), folder]
-        children = [
-            subprocess.Popen([*command, str(rank)], env=os.environ | variables) for rank in range(ranks)
-        ]
-        assert [child.wait() for child in children] == [0] * ranks, "a rank failed"
+        run_all([[*command, str(rank)] for rank in range(ranks)], variables)
         return json.loads(Path(folder, "results").read_text())
 
 

@@ -42,12 +42,14 @@ pub fn all() -> Vec<Scenario> {
     all.for_networks();
     all.for_plugins_of_hosts();
     all.for_soft_roce();
+    all.for_differences();
 
     all.on = On::Gpu;
     all.for_any_rank();
     all.for_gpus();
     all.for_faults();
     all.for_faults_of_gpus();
+    all.for_differences();
     all.add("counts_beyond_32_bits", processes(2), properties::counts_beyond_32_bits);
 
     let mut nvswitch = Machine::new(8, |_, _| Link::NvLink);

@@ -20,7 +20,7 @@ pub fn trials() -> Vec<Trial> {
 }
 
 /// Cargo leaves it beside the test.
-fn library() -> Result<PathBuf> {
+pub fn library() -> Result<PathBuf> {
     Ok(std::env::current_exe()?.with_file_name("libnccl.so"))
 }
 

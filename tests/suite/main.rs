@@ -4,6 +4,7 @@
 mod bad_input;
 mod catalogue;
 mod cluster;
+mod differential;
 mod exports;
 mod faults;
 mod groups;

@@ -22,6 +22,7 @@ impl Catalogue {
             self.add("one_sided", start, puts_and_gets);
         }
         self.add("one_sided_signals", processes(2), signals_pile_up);
+        self.add("one_sided_contexts", processes(2), signals_are_counted_apart);
         self.add("one_sided_bad_calls", processes(2), bad_calls);
         self.add("one_sided_between_hosts", processes(2), hosts_are_refused)
             .across(Network::Loopback, A_HOST_EACH);
@@ -141,6 +142,41 @@ fn signals_pile_up(world: &mut World) -> Result<()> {
     world.check_all_reduce(&team)?;
     if member.rank == 1 {
         [1, 300, 119].into_iter().try_for_each(|count| member.await_signals([0], count))?;
+    }
+    world.check_all_reduce(&team)?;
+    team.destroy()
+}
+
+/// Rank 0 sends every signal but one. Rank 1's wait for that one must outlast them.
+fn signals_are_counted_apart(world: &mut World) -> Result<()> {
+    let (id, rank, mut comm, mut config) = (world.new_id()?, world.own.start, Comm(0), [c_int::MIN; 30]);
+    config[..4].copy_from_slice(&[120, 0, 0xcafe_beef_u32 as c_int, nccl::VERSION]);
+    // Two pointers, and then numRmaCtx and numRmaSig.
+    config[8..10].fill(0);
+    config[12..14].fill(0);
+    (config[21], config[25]) = (9, 4);
+    ok!(ncclCommInitRankConfig(&raw mut comm, 2, id, rank as c_int, config.as_ptr().cast()));
+    let team = world.team(&[comm])?;
+    let (site, buffer) = (&team.members[0].site, LIBRARY.allocate(8)?);
+    let mut window = null_mut();
+    site.write(&buffer, 0, &[rank as u8 + 1; 8])?;
+    ok!(ncclCommWindowRegister(comm, buffer.at(0).cast(), 8, &raw mut window, 1));
+    let (stream, others) = (site.stream(), (0..32).filter(|&lane| lane != 6));
+    assert_fails(raw!(ncclSignal(0, 0, 8, 0, comm, stream)), code::ARGUMENT, "only 32 signals");
+    assert_fails(raw!(ncclSignal(0, 4, 0, 0, comm, stream)), code::ARGUMENT, "config.numRmaSig is 4");
+    if rank == 0 {
+        for lane in others {
+            ok!(ncclSignal(1, lane % 4, lane / 4, 0, comm, stream));
+        }
+        site.synchronize()?;
+        std::thread::sleep(std::time::Duration::from_millis(200));
+        ok!(ncclPutSignal(buffer.at(0).cast(), 8, UINT8, 1, window, 0, 2, 1, 0, comm, stream));
+    } else {
+        let awaited = |lane| Awaited { count: 1, peer: 0, signal: lane % 4, context: lane / 4 };
+        ok!(ncclWaitSignal(1, &awaited(6), comm, stream));
+        assert_eq!(site.read(&buffer, 0, 8)?, [1; 8]);
+        let rest = Vec::from_iter(others.map(awaited));
+        ok!(ncclWaitSignal(31, rest.as_ptr(), comm, stream));
     }
     world.check_all_reduce(&team)?;
     team.destroy()

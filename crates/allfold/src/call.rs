@@ -10,6 +10,7 @@ use allfold_transports::Direction;
 
 use crate::communicator::Rank;
 use crate::error::{ErrorKind, Result, ensure};
+use crate::links::SIGNAL_LANES;
 use crate::window::Spot;
 use crate::work::{Operation, Work};
 use crate::{Window, Wish, signature};
@@ -79,12 +80,18 @@ impl Call {
 
     /// A signal. See [`Op::signal`](crate::Op::signal).
     pub fn signal(peer: usize) -> Self {
-        Self::new::<u8>(Operation::Signals(peer, Direction::Send), null(), null_mut(), 1, DataType::U8)
+        Self::new::<u8>(Operation::Signals(peer, Direction::Send, 0), null(), null_mut(), 1, DataType::U8)
     }
 
     /// A wait for `count` more signals of the peer.
     pub fn wait_for_signals(peer: usize, count: usize) -> Self {
-        Self::new::<u8>(Operation::Signals(peer, Direction::Receive), null(), null_mut(), count, DataType::U8)
+        Self::new::<u8>(
+            Operation::Signals(peer, Direction::Receive, 0),
+            null(),
+            null_mut(),
+            count,
+            DataType::U8,
+        )
     }
 
     pub(crate) fn access<T>(
@@ -129,6 +136,15 @@ impl Call {
         Self { stream, ..self }
     }
 
+    /// Signals of different lanes are counted apart.
+    #[doc(hidden)]
+    pub fn lane(mut self, number: usize) -> Self {
+        if let Operation::Signals(.., lane) = &mut self.operation {
+            *lane = number.try_into().unwrap_or(u8::MAX);
+        }
+        self
+    }
+
     #[doc(hidden)]
     pub fn wish(self, wish: Wish) -> Self {
         Self { wish, ..self }
@@ -149,7 +165,12 @@ impl Call {
             Operation::Transfer(peer, direction) | Operation::Access(peer, direction) => {
                 (Some(("peer", peer)), if direction == Direction::Send { (1, 0) } else { (0, 1) }, None)
             }
-            Operation::Signals(peer, _) => {
+            Operation::Signals(peer, _, lane) => {
+                ensure!(
+                    usize::from(lane) < SIGNAL_LANES,
+                    Argument,
+                    "a pair of ranks has only {SIGNAL_LANES} signals in all contexts"
+                );
                 ensure!(rank.tuning.hosts() == 1, Argument, "signals need all ranks on one host");
                 (Some(("peer", peer)), (0, 0), None)
             }

@@ -13,6 +13,9 @@ const CACHED_BYTES: usize = 32 * MIB;
 /// Likewise for slots that are polled, which leave it sooner.
 const POLLED_BYTES: usize = 21 * MIB;
 
+/// The counts of signals that a rank keeps apart for each peer.
+pub const SIGNAL_LANES: usize = 32;
+
 /// The links of a communicator.
 pub fn layout(agreement: &Agreement) -> Layout {
     let Agreement { ranks, hosts, host_ranks, sharers, take_turns, ctas, link_bytes } = *agreement;
@@ -26,7 +29,7 @@ pub fn layout(agreement: &Agreement) -> Layout {
         {
             return Queues::default();
         } else if traffic == Traffic::Signal {
-            return Queues { lanes: 1, slots: 1, slot_bytes: 0 };
+            return Queues { lanes: SIGNAL_LANES, slots: 1, slot_bytes: 0 };
         }
         let queues = |lanes: usize, slots: usize, bytes: usize| {
             let units = (bytes.min(link_bytes) / (lanes * slots * UNIT_BYTES)).clamp(1, 256);

@@ -100,8 +100,8 @@ fn function(operation: Operation) -> &'static str {
         Operation::Transfer(_, Direction::Receive) => "Recv",
         Operation::Access(_, Direction::Send) => "Put",
         Operation::Access(_, Direction::Receive) => "Get",
-        Operation::Signals(_, Direction::Send) => "Signal",
-        Operation::Signals(_, Direction::Receive) => "WaitSignal",
+        Operation::Signals(_, Direction::Send, _) => "Signal",
+        Operation::Signals(_, Direction::Receive, _) => "WaitSignal",
     }
 }
 

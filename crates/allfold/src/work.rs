@@ -16,8 +16,8 @@ pub(crate) enum Operation {
     Transfer(usize, Direction),
     /// A put or a get: a copy, of which one end lies in the peer's part of a window.
     Access(usize, Direction),
-    /// Signals, or a wait for them. Each counts as a byte.
-    Signals(usize, Direction),
+    /// Signals, or a wait for them. Each counts as a byte. The last field is their lane.
+    Signals(usize, Direction, u8),
 }
 
 /// Calls with the same queue run one after another. A rank's share of a group is in the order of its queues.
@@ -85,7 +85,7 @@ impl Work {
             Operation::Collective(_) => Queue::Collectives,
             Operation::Access(..) => Queue::Accesses,
             Operation::Transfer(peer, direction) => Queue::Transfers(peer, direction),
-            Operation::Signals(peer, direction) => Queue::Signals(peer, direction),
+            Operation::Signals(peer, direction, _) => Queue::Signals(peer, direction),
         }
     }
 }

@@ -15,6 +15,8 @@ pub struct Partition {
     /// Bytes of each chunk in one tile. Tile `t` travels on lane `t % lanes`.
     pub(crate) tile: usize,
     pub(crate) lanes: usize,
+    /// The lane of the channel that is its lane 0.
+    pub(crate) first_lane: usize,
 }
 
 impl Partition {
@@ -26,7 +28,7 @@ impl Partition {
         if channel.traffic == Traffic::Direct {
             let tile = exchange_units(channel.protocol, chunks) * UNIT_BYTES;
             let lanes = stride.div_ceil(2 * tile).clamp(1, channel.queues.lanes);
-            return Self { stride, limit: parts * part_bytes, tile, lanes };
+            return Self { stride, limit: parts * part_bytes, tile, lanes, first_lane: 0 };
         }
         let unit = channel.protocol.unit_payload();
         let (units, slot_units) = (stride.div_ceil(unit).max(1), channel.slot_payload() / unit);
@@ -46,12 +48,13 @@ impl Partition {
             limit: parts * part_bytes,
             tile: tile_units * unit,
             lanes: units.div_ceil(tile_units * rounds),
+            first_lane: 0,
         }
     }
 
-    /// For so many messages with no data.
-    pub fn signals(count: usize) -> Self {
-        Self { stride: count, limit: 0, tile: 1, lanes: 1 }
+    /// For so many messages with no data, on one lane.
+    pub fn signals(count: usize, lane: usize) -> Self {
+        Self { stride: count, limit: 0, tile: 1, lanes: 1, first_lane: lane }
     }
 
     pub fn lanes(&self) -> usize {
@@ -86,6 +89,11 @@ pub struct Task<'a> {
 }
 
 impl Task<'_> {
+    /// The place of one of its lanes in the table of ports.
+    pub(crate) fn first_port(&self, lane: usize) -> usize {
+        self.channel.first_port + (self.partition.first_lane + lane) * self.channel.port_pitch
+    }
+
     /// Whether its buffers start at whole vectors, and all chunks do.
     pub fn is_aligned(&self) -> bool {
         let Partition { stride, limit, .. } = self.partition;

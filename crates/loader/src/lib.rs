@@ -1,7 +1,7 @@
 //! An auditor of glibc's loader, as in rtld-audit(7), which `allfold run` names in `LD_AUDIT`.
 //!
 //! `LD_PRELOAD` does not reach a program that opens NCCL by its path, or as `libnccl.so`. An auditor sees every
-//! request for a library, and this one turns those for NCCL to the libnccl.so beside it.
+//! request for a library, and this one turns those for NCCL to the one beside it.
 
 use std::ffi::{CStr, CString, c_char, c_uint, c_void};
 use std::sync::LazyLock;
@@ -13,7 +13,11 @@ static LIBRARY: LazyLock<CString> = LazyLock::new(|| {
         libc::dladdr(la_version as *const c_void, &mut found);
         CStr::from_ptr(found.dli_fname).to_bytes()
     };
-    CString::new([&own[..own.len() - file_name(own).len()], b"libnccl.so"].concat()).expect("a path")
+    let folder = &own[..own.len() - file_name(own).len()];
+    let [packaged, built] = [&b"libnccl.so.2"[..], b"libnccl.so"]
+        .map(|name| CString::new([folder, name].concat()).expect("a path"));
+    // SAFETY: it is a string.
+    if unsafe { libc::access(packaged.as_ptr(), libc::F_OK) } == 0 { packaged } else { built }
 });
 
 fn file_name(path: &[u8]) -> &[u8] {

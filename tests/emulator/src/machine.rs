@@ -67,9 +67,9 @@ impl Machine {
         (Self::VARIABLE, serde_json::to_string(self).expect("plain data"))
     }
 
-    /// Puts the emulator into a folder of libraries under NVIDIA's names. Cargo leaves it beside the running test.
+    /// Puts the emulator into a folder of libraries under NVIDIA's names. The caller is a test or an example.
     pub fn install(folder: &std::path::Path) -> std::io::Result<()> {
-        let emulator = std::env::current_exe()?.with_file_name("libemulator.so");
+        let emulator = std::env::current_exe()?.with_file_name("../deps/libemulator.so");
         let names = ["libcuda.so", "libcuda.so.1", "libnvidia-ml.so.1"];
         names.iter().try_for_each(|name| std::os::unix::fs::symlink(&emulator, folder.join(name)))
     }

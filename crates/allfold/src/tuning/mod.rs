@@ -115,10 +115,11 @@ impl Tuning {
             Operation::Transfer(peer, direction) => {
                 (self.programs.transfer(peer, direction), self.transfer_channel(bytes), 1, 0)
             }
-            Operation::Signals(peer, direction) => {
+            Operation::Signals(peer, direction, lane) => {
                 let channel = self.layout.channel(Traffic::Signal, Protocol::Simple);
                 // A rank's own calls are in order anyway.
-                let partition = Partition::signals(if peer == self.programs.rank { 1 } else { bytes });
+                let partition =
+                    Partition::signals(if peer == self.programs.rank { 1 } else { bytes }, lane.into());
                 let program = self.programs.transfer(peer, direction);
                 return Task { program, channel, partition, input, output, arithmetic, label, gates: 0 };
             }

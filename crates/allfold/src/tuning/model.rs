@@ -182,7 +182,7 @@ impl Tuning {
                     }
                     Operation::Transfer(peer, direction)
                     | Operation::Access(peer, direction)
-                    | Operation::Signals(peer, direction) => match direction {
+                    | Operation::Signals(peer, direction, _) => match direction {
                         Direction::Send => (self.programs.rank, peer),
                         Direction::Receive => (peer, self.programs.rank),
                     },

@@ -60,7 +60,7 @@ impl Executor {
         run.lanes.retain_mut(|(tile, number)| {
             let (stage, ports) =
                 (&program.plan.stages[*number], || program.stage_ports[*number].iter().copied());
-            let lane = &mut self.ports[channel.first_port + *tile % partition.lanes * channel.port_pitch..];
+            let lane = &mut self.ports[run.task.first_port(*tile % partition.lanes)..];
             let (bytes, slots) = (channel.label_bytes + partition.bytes(0, *tile), channel.queues.slots);
             if !ports().all(|port| has_slot(&mut lane[port], slots)) {
                 return true;

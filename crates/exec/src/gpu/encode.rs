@@ -41,7 +41,7 @@ impl Executor {
             span: partition.stride as u64,
             limit: partition.limit as u64,
             plain: plain_bytes(task),
-            ports: self.port_address(channel.first_port + program.ports.start),
+            ports: self.port_address(task.first_port(0) + program.ports.start),
             scalar: arithmetic.map_or(0, |arithmetic| arithmetic.scalar),
             abort: self.abort.address(),
             label: label.0,
@@ -64,7 +64,7 @@ impl Executor {
         let exchange = task.program.exchange().expect("only an exchange gets these links");
         device::Exchange {
             task: device::Task {
-                ports: self.port_address(task.channel.first_port),
+                ports: self.port_address(task.first_port(0)),
                 ..self.encode(task, has_verdict)
             },
             rank: self.rank as u8,

@@ -5,6 +5,7 @@ use std::ffi::{c_int, c_uint, c_void};
 use allfold::Call;
 
 use crate::boundary::{Result, enter};
+use crate::config::Config;
 use crate::group;
 use crate::handle::Handle;
 use crate::types::{Comm, Stream, data_type};
@@ -35,12 +36,17 @@ unsafe fn make<Calls: AsMut<[Call]>>(
     })
 }
 
-/// A pair of ranks has one signal.
-fn signal(peer: c_int, sigIdx: c_int, ctx: c_int, flags: c_uint) -> Result<Call> {
-    for (name, value) in [("sigIdx", i64::from(sigIdx)), ("ctx", ctx.into()), ("flags", flags.into())] {
-        require!(value == 0, ARGUMENT, "{name} is {value}, but must be 0");
-    }
-    Ok(Call::signal(peer as usize))
+/// Gives a signal, or a wait, its lane.
+fn of_signal(call: Call, handle: &Handle, sigIdx: c_int, ctx: c_int, flags: c_uint) -> Result<Call> {
+    let Config { signals, contexts, .. } = handle.config;
+    require!(
+        (0..signals).contains(&sigIdx),
+        ARGUMENT,
+        "sigIdx is {sigIdx}, but config.numRmaSig is {signals}"
+    );
+    require!((0..contexts).contains(&ctx), ARGUMENT, "ctx is {ctx}, but config.numRmaCtx is {contexts}");
+    require!(flags == 0, ARGUMENT, "flags is {flags}, but must be 0");
+    Ok(call.lane(ctx as usize * signals as usize + sigIdx as usize))
 }
 
 fn put(
@@ -58,22 +64,23 @@ exports! {
         sigIdx: c_int, ctx: c_int, flags: c_uint, comm: Comm, stream: Stream
     ) {
         let (from, to) = ((localbuff, count, datatype), (peer, peerWin, peerWinOffset));
+        let signal = |handle: &Handle| of_signal(Call::signal(peer as usize), handle, sigIdx, ctx, flags);
         // SAFETY: NCCL asks the same of its callers.
-        unsafe { make(comm, stream, |handle| Ok([put(handle, from, to)?, signal(peer, sigIdx, ctx, flags)?])) }
+        unsafe { make(comm, stream, |handle| Ok([put(handle, from, to)?, signal(handle)?])) }
     }
 
     fn ncclSignal(peer: c_int, sigIdx: c_int, ctx: c_int, flags: c_uint, comm: Comm, stream: Stream) {
         // SAFETY: NCCL asks the same of its callers.
-        unsafe { make(comm, stream, |_| Ok([signal(peer, sigIdx, ctx, flags)?])) }
+        unsafe { make(comm, stream, |handle| Ok([of_signal(Call::signal(peer as usize), handle, sigIdx, ctx, flags)?])) }
     }
 
     fn ncclWaitSignal(nDesc: c_int, signalDescs: *const Awaited, comm: Comm, stream: Stream) {
-        let wait = |&Awaited { count, peer, signal: index, context }: &Awaited| {
-            require!(count > 0, ARGUMENT, "opCnt is {count}, but must be at least 1");
-            signal(peer, index, context, 0).map(|_| Call::wait_for_signals(peer as usize, count as usize))
-        };
-        let waits = |_: &Handle| {
+        let waits = |handle: &Handle| {
             require!(nDesc > 0 && !signalDescs.is_null(), ARGUMENT, "signalDescs is null, or nDesc is less than 1");
+            let wait = |&Awaited { count, peer, signal, context }: &Awaited| {
+                require!(count > 0, ARGUMENT, "opCnt is {count}, but must be at least 1");
+                of_signal(Call::wait_for_signals(peer as usize, count as usize), handle, signal, context, 0)
+            };
             // SAFETY: the caller gives that many.
             unsafe { std::slice::from_raw_parts(signalDescs, nDesc as usize) }.iter().map(wait).collect::<Result<Vec<_>>>()
         };
