@@ -157,6 +157,13 @@ mod tests {
     }
 
     #[test]
+    fn another_version_is_refused_with_both() {
+        let other = Profile { version: "9.9.9".into(), ..on_gpu(1, &[]) };
+        let text = Agreement::reach(&[on_gpu(0, &[]), other]).unwrap_err().to_string();
+        assert_eq!(text, concat!("rank 1 runs allfold 9.9.9, but rank 0 runs ", env!("CARGO_PKG_VERSION")));
+    }
+
+    #[test]
     fn sharing_can_be_forbidden() {
         let strict = |gpu| on_gpu(gpu, &[("NCCL_MULTI_RANK_GPU_ENABLE", "0")]);
         let text = Agreement::reach(&[strict(0), strict(1), strict(0)]).unwrap_err().to_string();

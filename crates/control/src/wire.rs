@@ -116,3 +116,22 @@ pub fn receive_descriptor(socket: &OwnedFd) -> io::Result<OwnedFd> {
     // The kernel drops a descriptor for which the process has no room.
     Ok(descriptor.ok_or(Errno::MFILE)?)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_frame_beyond_the_limit_is_refused_by_its_length() {
+        for (length, is_refused) in [(LONGEST, false), (LONGEST + 1, true)] {
+            let (own, other) = std::os::unix::net::UnixStream::pair().unwrap();
+            own.set_nonblocking(true).unwrap();
+            rustix::io::write(&other, &(length as u32).to_le_bytes()).unwrap();
+            let outcome = Edge::new(own.into()).receive::<Vec<u8>>().map_err(|error| error.to_string());
+            assert_eq!(
+                outcome,
+                if is_refused { Err("a control message is too long".into()) } else { Ok(None) }
+            );
+        }
+    }
+}

@@ -46,6 +46,12 @@ fn check(function: &str, result: c_int) -> io::Result<()> {
     }
 }
 
+/// The type of a function in a plugin's table.
+macro_rules! function {
+    ($($argument:ty),*) => { Option<unsafe extern "C" fn($($argument),*) -> c_int> };
+}
+pub(crate) use function;
+
 /// Calls a function of a plugin's table, which may be null.
 macro_rules! call {
     ($table:expr => $name:ident($($argument:expr),*)) => {

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicI32, Ordering};
 
 use crate::library::{Kind, Library};
 use crate::logger::{Logger, logger};
-use crate::{Job, Wanted, call, text};
+use crate::{Job, Wanted, call, function, text};
 
 const KIND: Kind = Kind {
     variable: "NCCL_PROFILER_PLUGIN",
@@ -30,25 +30,14 @@ static MASK: AtomicI32 = AtomicI32::new(0);
 type Handle = *mut c_void;
 
 #[repr(C)]
-#[allow(non_snake_case, clippy::type_complexity)]
+#[allow(non_snake_case)]
 struct Table {
     name: *const c_char,
-    init: Option<
-        unsafe extern "C" fn(
-            &mut Handle,
-            u64,
-            *mut c_int,
-            *const c_char,
-            c_int,
-            c_int,
-            c_int,
-            Logger,
-        ) -> c_int,
-    >,
-    startEvent: Option<unsafe extern "C" fn(Handle, &mut Handle, &mut Event) -> c_int>,
-    stopEvent: Option<unsafe extern "C" fn(Handle) -> c_int>,
+    init: function!(&mut Handle, u64, *mut c_int, *const c_char, c_int, c_int, c_int, Logger),
+    startEvent: function!(Handle, &mut Handle, &mut Event),
+    stopEvent: function!(Handle),
     recordEventState: usize,
-    finalize: Option<unsafe extern "C" fn(Handle) -> c_int>,
+    finalize: function!(Handle),
 }
 
 #[repr(C)]

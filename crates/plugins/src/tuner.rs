@@ -5,7 +5,7 @@ use std::sync::{Mutex, MutexGuard};
 
 use crate::library::{Kind, Library};
 use crate::logger::{Logger, logger};
-use crate::{Job, Wanted, call, text};
+use crate::{Job, Wanted, call, function, text};
 
 const KIND: Kind = Kind {
     variable: "NCCL_TUNER_PLUGIN",
@@ -26,34 +26,12 @@ pub type Costs = [[f32; 3]; 7];
 type Constants = [f64; 144];
 
 #[repr(C)]
-#[allow(non_snake_case, clippy::type_complexity)]
+#[allow(non_snake_case)]
 struct Table {
     name: *const c_char,
-    init: Option<
-        unsafe extern "C" fn(
-            &mut *mut c_void,
-            u64,
-            usize,
-            usize,
-            Logger,
-            *mut [c_int; 3],
-            *mut Constants,
-        ) -> c_int,
-    >,
-    getCollInfo: Option<
-        unsafe extern "C" fn(
-            *mut c_void,
-            c_int,
-            usize,
-            c_int,
-            &mut Costs,
-            c_int,
-            c_int,
-            c_int,
-            &mut c_int,
-        ) -> c_int,
-    >,
-    finalize: Option<unsafe extern "C" fn(*mut c_void) -> c_int>,
+    init: function!(&mut *mut c_void, u64, usize, usize, Logger, *mut [c_int; 3], *mut Constants),
+    getCollInfo: function!(*mut c_void, c_int, usize, c_int, &mut Costs, c_int, c_int, c_int, &mut c_int),
+    finalize: function!(*mut c_void),
 }
 
 pub struct Tuner {

@@ -5,13 +5,14 @@ use std::fs::File;
 use std::ptr::{null, null_mut};
 use std::time::{Duration, Instant};
 
+use allfold::{Builder, ErrorKind, Location, UniqueId};
 use allfold_control::health::{Kind, Record};
 use allfold_harness::Operation;
 use anyhow::{Context, Result, ensure};
 use nccl::{Comm, code};
 use rustix::process::Signal;
 
-use super::{PROMISE, messages, names, signal};
+use super::{PROMISE, eventually, messages, names, signal};
 use crate::world::{LIBRARY, World, assert_fails};
 use crate::{ok, raw};
 
@@ -77,6 +78,22 @@ pub fn is_named_and_survived(world: &mut World) -> Result<()> {
     smaller.sum(5000)?;
     (rank == 1).then(|| signal(child, Signal::KILL)).transpose()?;
     smaller.destroy()
+}
+
+pub fn is_listed_by_the_rust_api(world: &mut World) -> Result<()> {
+    let (id, rank) = (UniqueId::from_bytes(world.new_id()?.0), world.own.start);
+    let communicator = Builder::new(id, rank, 3, Location::current()?)?.join()?;
+    assert!(communicator.lost_ranks().is_empty());
+    world.worker.barrier()?;
+    if rank == 1 {
+        return signal(std::process::id(), Signal::KILL);
+    }
+    let error = eventually("a failure", || Ok(communicator.check().err()))?;
+    assert_eq!((error.kind(), error.ranks()), (ErrorKind::Peer, &[1][..]));
+    assert_eq!(communicator.lost_ranks(), [1]);
+    let smaller = communicator.shrink(&communicator.lost_ranks())?.join()?;
+    assert_eq!((smaller.rank(), smaller.ranks()), (rank / 2, 2));
+    Ok(smaller.close()?)
 }
 
 /// Rank 0 has made the id. Rank 2 has come, but has no neighbour yet, and rank 1 comes too late.

@@ -44,6 +44,7 @@ impl Catalogue {
         self.add("fault_kill", processes(4), death::is_named_and_survived)
             .across(Network::Loopback, TWO_BY_TWO)
             .with_kills = true;
+        self.add("fault_kill_in_rust", processes(3), death::is_listed_by_the_rust_api).with_kills = true;
         self.add("fault_late", processes(3), late::a_late_rank_gets_a_notice)
             .with(&[("ALLFOLD_TIMEOUT", "5")]);
         self.add("fault_signal_is_late", processes(2), late::a_signal_that_is_not_sent_times_out);
@@ -73,6 +74,8 @@ impl Catalogue {
             .across(Network::Loopback, A_HOST_EACH);
         self.add("fault_silence", processes(3), wires::silence_is_outlasted_or_named)
             .across(NAMESPACES, &[0, 1, 2]);
+        self.add("fault_other_user", processes(2), wires::another_user_gets_no_answer)
+            .across(NAMESPACES, &[0, 0]);
     }
 
     pub fn for_faults_of_hosts(&mut self) {

@@ -1,9 +1,11 @@
 //! Connections that break or fall silent, and callers that are not of the job.
 
 use std::collections::BTreeSet;
-use std::io::Write;
+use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net as unix;
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -152,4 +154,28 @@ pub fn strangers_do_no_harm(world: &mut World) -> Result<()> {
     second.sum(5000).and(first.sum(5000))?;
     ensure!(start.elapsed() < Duration::from_secs(10), "the strangers have held the job up");
     first.destroy().and(second.destroy())
+}
+
+/// The ranks' namespace holds no other socket. Each rank asks at both, as `allfold status` starts to.
+pub fn another_user_gets_no_answer(world: &mut World) -> Result<()> {
+    let (team, table) = (world.connect()?, std::fs::read_to_string("/proc/net/unix")?);
+    let names: BTreeSet<_> =
+        table.lines().filter_map(|line| Some(line.split_once(" @allfold-")?.1)).collect();
+    let is_answered = |name: &&str| {
+        let address = unix::SocketAddr::from_abstract_name(format!("allfold-{name}")).expect("a short name");
+        let mut socket = unix::UnixStream::connect_addr(&address).expect("a listener");
+        _ = socket.write_all(&[&allfold_control::wire::MAGIC[..], b"?status?", &[0; 16]].concat());
+        socket.read(&mut [0]).is_ok_and(|bytes| bytes > 0)
+    };
+    let as_nobody = || {
+        rustix::thread::set_thread_uid(rustix::process::Uid::from_raw(65534)).expect("root may");
+        names.iter().any(is_answered)
+    };
+    ensure!(names.len() >= 2 && names.iter().all(is_answered), "the own user got no answer from {names:?}");
+    ensure!(
+        !std::thread::scope(|scope| scope.spawn(as_nobody).join().expect("no panic")),
+        "another user got one"
+    );
+    team.sum(5000)?;
+    team.destroy()
 }

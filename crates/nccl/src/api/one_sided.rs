@@ -58,6 +58,15 @@ fn put(
     handle.window(win, |window| Call::put(from, count, data_type, window, peer as usize, offset))
 }
 
+fn get(
+    handle: &Handle,
+    (to, count, datatype): (*mut c_void, usize, c_int),
+    (peer, win, offset): (c_int, *mut c_void, usize),
+) -> Result<Call> {
+    let data_type = data_type(datatype)?;
+    handle.window(win, |window| Call::get(window, peer as usize, offset, to, count, data_type))
+}
+
 exports! {
     fn ncclPutSignal(
         localbuff: *const c_void, count: usize, datatype: c_int, peer: c_int, peerWin: *mut c_void, peerWinOffset: usize,
@@ -89,37 +98,21 @@ exports! {
     }
 }
 
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn allfoldPut(
-    from: *const c_void,
-    count: usize,
-    datatype: c_int,
-    peer: c_int,
-    win: *mut c_void,
-    offset: usize,
-    comm: Comm,
-    stream: Stream,
-) -> c_int {
-    let call = |handle: &Handle| Ok([put(handle, (from, count, datatype), (peer, win, offset))?]);
-    // SAFETY: allfold.h asks for a valid buffer.
-    enter("allfoldPut", || unsafe { make(comm, stream, call) })
+macro_rules! accesses {
+    ($($name:ident($buffer:ty) => $call:ident;)*) => {$(
+        #[unsafe(no_mangle)]
+        pub unsafe extern "C" fn $name(
+            buffer: $buffer, count: usize, datatype: c_int, peer: c_int, win: *mut c_void, offset: usize,
+            comm: Comm, stream: Stream
+        ) -> c_int {
+            let call = |handle: &Handle| Ok([$call(handle, (buffer, count, datatype), (peer, win, offset))?]);
+            // SAFETY: allfold.h asks for a valid buffer.
+            enter(stringify!($name), || unsafe { make(comm, stream, call) })
+        }
+    )*};
 }
 
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn allfoldGet(
-    to: *mut c_void,
-    count: usize,
-    datatype: c_int,
-    peer: c_int,
-    win: *mut c_void,
-    offset: usize,
-    comm: Comm,
-    stream: Stream,
-) -> c_int {
-    let call = |handle: &Handle| {
-        let data_type = data_type(datatype)?;
-        handle.window(win, |window| [Call::get(window, peer as usize, offset, to, count, data_type)])
-    };
-    // SAFETY: allfold.h asks for a valid buffer.
-    enter("allfoldGet", || unsafe { make(comm, stream, call) })
+accesses! {
+    allfoldPut(*const c_void) => put;
+    allfoldGet(*mut c_void) => get;
 }

@@ -4,6 +4,7 @@
 
 use std::ffi::{c_char, c_int, c_void};
 
+use crate::function;
 use crate::logger::Logger;
 
 pub type Handle = *mut c_void;
@@ -12,10 +13,6 @@ pub type Address = [u8; 128];
 /// It holds a traffic class.
 pub type Config = c_int;
 pub type OnEvent = extern "C" fn(*mut Handle, c_int, Handle, i64, Handle) -> c_int;
-
-macro_rules! function {
-    ($($argument:ty),*) => { Option<unsafe extern "C" fn($($argument),*) -> c_int> };
-}
 
 /// A form holds from the version in its name until the next form's.
 macro_rules! forms {

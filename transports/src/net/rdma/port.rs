@@ -19,8 +19,7 @@ use sideway::ibverbs::protection_domain::ProtectionDomain;
 use super::Settings;
 use super::connection::Rail;
 use super::gpu_direct::Loopback;
-use crate::net::Port;
-use crate::net::{Buffers, Slots, Wire};
+use crate::net::{Buffers, Port, Slots, Wire};
 
 #[derive(Clone)]
 pub struct VerbsPort {
@@ -78,8 +77,8 @@ pub fn open_all(settings: &Settings) -> io::Result<Vec<Box<dyn Port>>> {
         }));
     }
     // The two kinds of network cannot talk to each other.
-    let has_infiniband = ports.iter().any(|port| port.gid.is_none());
-    ports.retain(|port| port.gid.is_none() == has_infiniband);
+    let has_infiniband = ports.iter().any(VerbsPort::is_infiniband);
+    ports.retain(|port| port.is_infiniband() == has_infiniband);
     ports.sort_by_key(|port| (port.device.clone(), port.number));
     Ok(ports.into_iter().map(|port| Box::new(port) as _).collect())
 }
@@ -104,6 +103,10 @@ impl VerbsPort {
             mtu: facts.active_mtu(),
             settings: settings.clone(),
         })
+    }
+
+    fn is_infiniband(&self) -> bool {
+        self.gid.is_none()
     }
 
     /// # Safety
@@ -146,7 +149,7 @@ impl Port for VerbsPort {
     }
 
     fn fabric(&self) -> &str {
-        if self.gid.is_none() { "InfiniBand" } else { "RoCE" }
+        if self.is_infiniband() { "InfiniBand" } else { "RoCE" }
     }
 
     fn speed(&self) -> Option<f64> {
