@@ -4,7 +4,6 @@
 use std::ffi::c_int;
 use std::path::PathBuf;
 
-use allfold::Collective;
 use allfold_harness::{Case, Endpoint, Library, Operation, Operator, Site};
 use anyhow::{Context, Result, ensure};
 
@@ -196,11 +195,7 @@ fn calls_on_a_communicator(world: &mut World) -> Result<()> {
 fn random_case(world: &mut World) -> Case {
     use Operator::*;
     let (ranks, most, random) = (world.ranks, world.scaled(1 << 20), &mut world.random);
-    let shared = Collective::all(random.usize(..ranks))
-        .into_iter()
-        .filter(|it| !matches!(it, Collective::Scan | Collective::ExclusiveScan));
-    let operations: Vec<_> =
-        shared.map(Operation::Collective).chain([Operation::Shift(random.usize(..ranks))]).collect();
+    let operations = Operation::shared(random.usize(..ranks), random.usize(..ranks));
     let data_type = nccl::DATA_TYPES[random.usize(..nccl::DATA_TYPES.len())];
     let longest = most >> random.u32(..15);
     Case {

@@ -9,7 +9,7 @@ use anyhow::{Result, anyhow, ensure};
 use clap::Args;
 use serde::Serialize;
 
-const MOST_BYTES: u64 = 1 << 40;
+const MOST_BYTES: usize = 1 << 40;
 
 #[derive(Args)]
 pub struct Options {
@@ -39,9 +39,9 @@ fn collective(text: &str) -> Result<Collective> {
 }
 
 fn size(text: &str) -> Result<usize> {
-    let bytes = parse_size::Config::new().with_binary().parse_size(text.trim())?;
+    let bytes = crate::sweep::parse_size(text)?;
     ensure!((1..=MOST_BYTES).contains(&bytes), "a size is from 1 to 1T");
-    Ok(bytes.try_into()?)
+    Ok(bytes)
 }
 
 #[derive(Serialize)]

@@ -18,8 +18,7 @@ use allfold_settings::get as environment;
 pub use contact::Contact;
 pub use id::UniqueId;
 pub use launcher::Launcher;
-pub use node::process::at_exit;
-pub use node::{Interface, Letter, Mail, Mailbox, Way, best_interfaces, names_device};
+pub use node::{Finisher, Finishers, Interface, Letter, Mail, Mailbox, Way, best_interfaces, names_device};
 pub use rendezvous::Rendezvous;
 
 use crate::protocol::Failure;

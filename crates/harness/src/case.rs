@@ -44,6 +44,13 @@ pub struct Case {
 
 impl Operation {
     pub const ALL_REDUCE: Self = Self::Collective(Collective::AllReduce);
+
+    /// Those that NCCL has too.
+    pub fn shared(root: usize, distance: usize) -> Vec<Self> {
+        let is_shared = |it: &Collective| !matches!(it, Collective::Scan | Collective::ExclusiveScan);
+        let collectives = Collective::all(root).into_iter().filter(is_shared);
+        collectives.map(Self::Collective).chain([Self::Shift(distance)]).collect()
+    }
 }
 
 impl Case {

@@ -4,11 +4,10 @@
 //! end, also when the process exits with its communicators alive.
 
 use std::io;
-use std::sync::{Arc, Mutex, Once};
-use std::thread::JoinHandle;
+use std::sync::Arc;
 
 use allfold_control::health::Health;
-use allfold_control::{Contact, Mailbox, at_exit};
+use allfold_control::{Contact, Finisher, Finishers, Mailbox};
 
 use super::mirror::Mirror;
 use super::pump::{Peer, Pump, Signals};
@@ -23,35 +22,19 @@ pub struct Stripe {
     pub contacts: Vec<Contact>,
 }
 
-struct Running {
-    /// The child of a fork has the list, but not the threads.
-    process: u32,
-    signals: Arc<Signals>,
-    /// Locked while it is being joined.
-    thread: Mutex<Option<JoinHandle<()>>>,
-}
+/// A rank's watch has started before its pumps, so at exit it says farewell after them.
+static THREADS: Finishers = Finishers::new("allfold-pump", finish_all);
 
-static RUNNING: Mutex<Vec<Arc<Running>>> = Mutex::new(Vec::new());
-
-fn close(pumps: &[Arc<Running>]) {
-    let own = || pumps.iter().filter(|pump| pump.process == std::process::id());
-    own().for_each(|pump| pump.signals.close());
-    for pump in own() {
-        let mut thread = pump.thread.lock().expect("nothing panics under this lock");
-        _ = thread.take().map(JoinHandle::join);
-    }
-}
-
-extern "C" fn close_all() {
-    let all = RUNNING.lock().expect("nothing panics under this lock").clone();
-    close(&all);
+extern "C" fn finish_all() {
+    THREADS.finish_all();
 }
 
 pub struct Pumps {
     rank: usize,
     abort: AbortWord,
     health: Arc<Health>,
-    running: Vec<Arc<Running>>,
+    running: Vec<Arc<Finisher>>,
+    waker: Waker,
     buffers: Buffers,
 }
 
@@ -67,10 +50,14 @@ impl Waker {
 
 impl Pumps {
     pub fn new(rank: usize, buffers: Buffers, abort: &AbortWord, health: &Arc<Health>) -> Self {
-        static AT_EXIT: Once = Once::new();
-        // The watch has started before, so it says farewell after this.
-        AT_EXIT.call_once(|| at_exit(close_all));
-        Self { rank, abort: abort.clone(), health: health.clone(), running: Vec::new(), buffers }
+        Self {
+            rank,
+            abort: abort.clone(),
+            health: health.clone(),
+            running: Vec::new(),
+            waker: Waker::default(),
+            buffers,
+        }
     }
 
     /// Starts the next of `stripes` pumps. Every rank must have as many.
@@ -93,11 +80,8 @@ impl Pumps {
             signals: signals.clone(),
             abort: self.abort.clone(),
         };
-        let thread = std::thread::Builder::new().name("allfold-pump".into()).spawn(|| pump.run())?;
-        let running =
-            Arc::new(Running { process: std::process::id(), signals, thread: Mutex::new(Some(thread)) });
-        RUNNING.lock().expect("nothing panics under this lock").push(running.clone());
-        self.running.push(running);
+        self.waker.0.push(signals.clone());
+        self.running.push(THREADS.start(|| pump.run(), move || signals.close())?);
         Ok(())
     }
 
@@ -106,14 +90,12 @@ impl Pumps {
     }
 
     pub fn waker(&self) -> Waker {
-        Waker(self.running.iter().map(|pump| pump.signals.clone()).collect())
+        self.waker.clone()
     }
 }
 
 impl Drop for Pumps {
     fn drop(&mut self) {
-        close(&self.running);
-        let is_own = |pump: &Arc<Running>| self.running.iter().any(|own| Arc::ptr_eq(own, pump));
-        RUNNING.lock().expect("nothing panics under this lock").retain(|pump| !is_own(pump));
+        THREADS.finish(&self.running);
     }
 }

@@ -5,7 +5,7 @@ use std::cell::Cell;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use allfold::{Collective, DataType, Location, Memory, UniqueId};
+use allfold::{DataType, Location, Memory, UniqueId};
 use allfold_cuda::{Context, Module, PinnedRange, Shape, Stream};
 use allfold_harness::ranks::{self, Ending, Worker};
 use allfold_harness::{Buffer, Case, Endpoint, Library, Operation, Operator, Site, median};
@@ -148,10 +148,7 @@ impl Probe<'_> {
             "the first sum is wrong"
         );
 
-        let shared = Collective::all(0)
-            .into_iter()
-            .filter(|it| !matches!(it, Collective::Scan | Collective::ExclusiveScan));
-        for operation in shared.map(Operation::Collective).chain([Operation::Shift(1)]) {
+        for operation in Operation::shared(0, 1) {
             [1024, MIB, 32 * MIB]
                 .iter()
                 .try_for_each(|&bytes| self.call(library, endpoint, &self.case(operation, bytes)))?;

@@ -61,7 +61,7 @@ pub struct Sweep {
     pub check: bool,
 }
 
-fn parse_size(text: &str) -> Result<usize> {
+pub fn parse_size(text: &str) -> Result<usize> {
     Ok(parse_size::Config::new().with_binary().parse_size(text.trim())?.try_into()?)
 }
 

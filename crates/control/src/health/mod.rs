@@ -18,7 +18,6 @@ use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock};
-use std::thread::JoinHandle;
 use std::time::Duration;
 
 use rustix::event::{EventfdFlags, eventfd};
@@ -30,7 +29,7 @@ pub use self::record::{Call, Record};
 pub use self::verdict::{Account, judge};
 use self::watch::Watcher;
 use crate::Mailbox;
-use crate::node::{Errand, Node, lock, process};
+use crate::node::{Errand, Finisher, Finishers, Node, lock};
 
 /// What runs a rank's calls. Only [`Engine::probe`] may block.
 pub trait Engine: Send + Sync {
@@ -85,8 +84,6 @@ pub struct Health {
     posted: (Mutex<bool>, Condvar),
     closing: AtomicBool,
     bell: OwnedFd,
-    /// Locked while it is being joined.
-    thread: Mutex<Option<JoinHandle<()>>>,
 }
 
 impl Health {
@@ -133,6 +130,11 @@ impl Health {
         *wait.expect("nothing panics under this lock").0
     }
 
+    fn close(&self) {
+        self.closing.store(true, Ordering::Release);
+        _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+    }
+
     fn announce_posted(&self) {
         if !std::mem::replace(&mut lock(&self.posted.0), true) {
             self.posted.1.notify_all();
@@ -154,20 +156,10 @@ impl Health {
 }
 
 static WATCHES: Mutex<Vec<Arc<Health>>> = Mutex::new(Vec::new());
+static THREADS: Finishers = Finishers::new("allfold-watch", finish_all);
 
-fn close(watches: &[Arc<Health>]) {
-    // The child of a fork has the list, but not the threads.
-    let own = || watches.iter().filter(|health| health.node.is_of_this_process());
-    for health in own() {
-        health.closing.store(true, Ordering::Release);
-        _ = rustix::io::write(&health.bell, &1u64.to_ne_bytes());
-    }
-    own().for_each(|health| _ = lock(&health.thread).take().map(JoinHandle::join));
-}
-
-extern "C" fn close_all() {
-    let all = lock(&WATCHES).clone();
-    close(&all);
+extern "C" fn finish_all() {
+    THREADS.finish_all();
 }
 
 /// The communicators of this process.
@@ -178,7 +170,7 @@ pub(crate) fn rosters() -> Vec<Roster> {
 }
 
 /// A rank's watch. It says farewell when it is dropped or the process exits.
-pub struct Watch(Arc<Health>);
+pub struct Watch(Arc<Health>, Arc<Finisher>);
 
 impl Watch {
     /// The roster has the mailbox's contact for this rank.
@@ -189,8 +181,6 @@ impl Watch {
         options: Options,
         engine: Arc<dyn Engine>,
     ) -> io::Result<Self> {
-        static AT_EXIT: std::sync::Once = std::sync::Once::new();
-        AT_EXIT.call_once(|| process::at_exit(close_all));
         let health = Arc::new(Health {
             node: Node::get()?,
             rank,
@@ -205,13 +195,11 @@ impl Watch {
             posted: Default::default(),
             closing: false.into(),
             bell: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
-            thread: Mutex::default(),
         });
-        let watcher = Watcher::new(health.clone(), mailbox);
-        let thread = std::thread::Builder::new().name("allfold-watch".into()).spawn(|| watcher.run())?;
-        *lock(&health.thread) = Some(thread);
+        let (watcher, asked) = (Watcher::new(health.clone(), mailbox), health.clone());
+        let thread = THREADS.start(|| watcher.run(), move || asked.close())?;
         lock(&WATCHES).push(health.clone());
-        Ok(Self(health))
+        Ok(Self(health, thread))
     }
 }
 
@@ -225,7 +213,7 @@ impl Deref for Watch {
 
 impl Drop for Watch {
     fn drop(&mut self) {
-        close(std::slice::from_ref(&self.0));
+        THREADS.finish(std::slice::from_ref(&self.1));
         lock(&WATCHES).retain(|health| !Arc::ptr_eq(health, &self.0));
     }
 }

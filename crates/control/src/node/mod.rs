@@ -3,6 +3,7 @@
 
 mod ask;
 mod dial;
+mod finishers;
 mod handshake;
 mod interfaces;
 mod listen;
@@ -21,6 +22,7 @@ use tokio::runtime;
 pub(crate) use self::ask::{ask, near_contacts};
 pub use self::dial::Way;
 pub(crate) use self::dial::{is_silence, time_out_when_silent};
+pub use self::finishers::{Finisher, Finishers};
 pub use self::interfaces::{Interface, names_device};
 use self::listen::Crowd;
 use self::mailbox::Tray;
@@ -86,7 +88,7 @@ impl Node {
         }
     }
 
-    pub fn is_of_this_process(&self) -> bool {
+    fn is_of_this_process(&self) -> bool {
         self.process == std::process::id()
     }
 
