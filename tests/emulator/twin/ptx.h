@@ -86,6 +86,9 @@ DEVICE float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 DEVICE double as_float(u64 bits) { return __builtin_bit_cast(double, bits); }
 DEVICE u32 as_bits(float value) { return __builtin_bit_cast(u32, value); }
 DEVICE u64 as_bits(double value) { return __builtin_bit_cast(u64, value); }
+#ifdef __aarch64__
+#define _Float16 __fp16  // There g++ knows the first name only from version 13 on.
+#endif
 DEVICE float from_half(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
 DEVICE u16 to_half(float value) { return __builtin_bit_cast(u16, _Float16(value)); }
 

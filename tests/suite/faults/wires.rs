@@ -7,7 +7,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net as unix;
 use std::process::Command;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use allfold::Collective;
@@ -26,7 +26,7 @@ fn sockets() -> Result<Vec<(u64, OwnedFd)>> {
         std::fs::read_dir("/proc/self/fd")?.flatten().flat_map(|it| it.file_name().to_string_lossy().parse());
     // SAFETY: the descriptor is only duplicated. If it has been closed meanwhile, that fails or gives another.
     let copies = numbers.flat_map(|number| unsafe { BorrowedFd::borrow_raw(number) }.try_clone_to_owned());
-    let tcp = copies.filter(|copy| sockopt::socket_domain(copy) == Ok(AddressFamily::INET));
+    let tcp = copies.filter(|copy| matches!(sockopt::socket_domain(copy), Ok(AddressFamily::INET | AddressFamily::INET6)));
     tcp.map(|socket| Ok((rustix::fs::fstat(&socket)?.st_ino, socket))).collect()
 }
 
@@ -77,29 +77,36 @@ impl Drop for Loss {
     }
 }
 
-/// Every rank resets all its connections again and again, during checked calls.
+/// Every rank resets all its connections again and again, during checked calls. Those go on until it has reset many.
 pub fn resets_lose_nothing(world: &mut World) -> Result<()> {
     let (resetter, team, is_done) = (Resetter::new()?, world.connect()?, AtomicBool::new(false));
     let (mut random, size) = (fastrand::Rng::with_seed(team.rank() as u64), world.scaled(600_000));
-    let resets = std::thread::scope(|scope| {
-        let saboteur = scope.spawn(|| {
-            let mut resets = 0;
-            while !is_done.load(Ordering::Relaxed) {
-                std::thread::sleep(Duration::from_millis(random.u64(5..80)));
-                resets += resetter.reset()?;
-            }
-            anyhow::Ok(resets)
-        });
-        let operations =
-            [Operation::ALL_REDUCE, Operation::Collective(Collective::AllToAll), Operation::Shift(1)];
-        let outcome = (0..30).try_for_each(|call| {
+    let (operations, resets) =
+        ([Operation::ALL_REDUCE, Operation::Collective(Collective::AllToAll), Operation::Shift(1)], AtomicUsize::new(0));
+    // It grows while no call ends, so that a slow machine gets to connect again.
+    let pause = AtomicU64::new(40);
+    let mut calls = || loop {
+        for call in 0..30 {
             let staged = team.stage(operations[call % 3], size + call)?;
-            staged.enqueue().and_then(|()| staged.verify())
+            staged.enqueue().and_then(|()| staged.verify())?;
+            pause.store(40, Ordering::Relaxed);
+        }
+        if world.worker.meeting.all_gather(resets.load(Ordering::Relaxed))?.iter().all(|&count| count > 10) {
+            return anyhow::Ok(());
+        }
+    };
+    std::thread::scope(|scope| {
+        let saboteur = scope.spawn(|| {
+            while !is_done.load(Ordering::Relaxed) {
+                std::thread::sleep(Duration::from_millis(random.u64(5..2 * pause.fetch_add(20, Ordering::Relaxed))));
+                resets.fetch_add(resetter.reset()?, Ordering::Relaxed);
+            }
+            anyhow::Ok(())
         });
+        let outcome = calls();
         is_done.store(true, Ordering::Relaxed);
         outcome.and(saboteur.join().expect("no panic"))
     })?;
-    ensure!(resets > 10, "there were only {resets} resets");
     world.worker.barrier()?;
     assert_eq!(state(team.members[0].comm)?, code::SUCCESS);
     team.destroy()
