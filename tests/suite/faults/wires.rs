@@ -26,7 +26,9 @@ fn sockets() -> Result<Vec<(u64, OwnedFd)>> {
         std::fs::read_dir("/proc/self/fd")?.flatten().flat_map(|it| it.file_name().to_string_lossy().parse());
     // SAFETY: the descriptor is only duplicated. If it has been closed meanwhile, that fails or gives another.
     let copies = numbers.flat_map(|number| unsafe { BorrowedFd::borrow_raw(number) }.try_clone_to_owned());
-    let tcp = copies.filter(|copy| matches!(sockopt::socket_domain(copy), Ok(AddressFamily::INET | AddressFamily::INET6)));
+    let tcp = copies.filter(|copy| {
+        matches!(sockopt::socket_domain(copy), Ok(AddressFamily::INET | AddressFamily::INET6))
+    });
     tcp.map(|socket| Ok((rustix::fs::fstat(&socket)?.st_ino, socket))).collect()
 }
 
@@ -81,8 +83,10 @@ impl Drop for Loss {
 pub fn resets_lose_nothing(world: &mut World) -> Result<()> {
     let (resetter, team, is_done) = (Resetter::new()?, world.connect()?, AtomicBool::new(false));
     let (mut random, size) = (fastrand::Rng::with_seed(team.rank() as u64), world.scaled(600_000));
-    let (operations, resets) =
-        ([Operation::ALL_REDUCE, Operation::Collective(Collective::AllToAll), Operation::Shift(1)], AtomicUsize::new(0));
+    let (operations, resets) = (
+        [Operation::ALL_REDUCE, Operation::Collective(Collective::AllToAll), Operation::Shift(1)],
+        AtomicUsize::new(0),
+    );
     // It grows while no call ends, so that a slow machine gets to connect again.
     let pause = AtomicU64::new(40);
     let mut calls = || loop {
@@ -98,7 +102,9 @@ pub fn resets_lose_nothing(world: &mut World) -> Result<()> {
     std::thread::scope(|scope| {
         let saboteur = scope.spawn(|| {
             while !is_done.load(Ordering::Relaxed) {
-                std::thread::sleep(Duration::from_millis(random.u64(5..2 * pause.fetch_add(20, Ordering::Relaxed))));
+                std::thread::sleep(Duration::from_millis(
+                    random.u64(5..2 * pause.fetch_add(20, Ordering::Relaxed)),
+                ));
                 resets.fetch_add(resetter.reset()?, Ordering::Relaxed);
             }
             anyhow::Ok(())
