@@ -22,15 +22,27 @@ use crate::Task;
 /// A task under way.
 pub struct Run<'a> {
     task: Task<'a>,
-    /// The tile and the stage of each lane that is not done.
-    lanes: SmallVec<[(usize, usize); 4]>,
+    /// Those that are not done.
+    lanes: SmallVec<[Lane; 4]>,
     /// As from [`Label::clash`], once data of another call has come.
     pub clash: Option<u64>,
 }
 
+/// Where a lane stands.
+struct Lane {
+    first_port: usize,
+    tile: usize,
+    stage: usize,
+}
+
 impl<'a> Run<'a> {
+    #[inline]
     pub fn new(task: Task<'a>) -> Self {
-        Self { task, lanes: (0..task.partition.lanes).map(|lane| (lane, 0)).collect(), clash: None }
+        let mut lanes = SmallVec::new();
+        for lane in 0..task.partition.lanes {
+            lanes.push(Lane { first_port: task.first_port(lane), tile: lane, stage: 0 });
+        }
+        Self { task, lanes, clash: None }
     }
 
     pub fn is_done(&self) -> bool {
@@ -57,10 +69,10 @@ impl Executor {
     pub unsafe fn advance(&mut self, run: &mut Run) -> bool {
         let Task { program, channel, partition, label, .. } = run.task;
         let mut advanced = false;
-        run.lanes.retain_mut(|(tile, number)| {
+        run.lanes.retain_mut(|Lane { first_port, tile, stage: number }| {
             let (stage, ports) =
                 (&program.plan.stages[*number], || program.stage_ports[*number].iter().copied());
-            let lane = &mut self.ports[run.task.first_port(*tile % partition.lanes)..];
+            let lane = &mut self.ports[*first_port..];
             let (bytes, slots) = (channel.label_bytes + partition.bytes(0, *tile), channel.queues.slots);
             if !ports().all(|port| has_slot(&mut lane[port], slots)) {
                 return true;
@@ -79,8 +91,10 @@ impl Executor {
             for port in ports().map(|port| &lane[port]).filter(|port| port.sends != 0) {
                 prefetch(port, channel, bytes);
             }
-            *number = (*number + 1) % program.plan.stages.len();
-            *tile += if *number == 0 { partition.lanes } else { 0 };
+            *number += 1;
+            if *number == program.plan.stages.len() {
+                (*number, *tile) = (0, *tile + partition.lanes);
+            }
             advanced = true;
             // An empty call has one tile too, so that an empty send is a message.
             *number > 0 || *tile * partition.tile < partition.stride
@@ -92,7 +106,7 @@ impl Executor {
 /// No chunk has more `bytes` in the tile.
 fn release(port: &mut Port, slots: usize, bytes: usize) {
     if port.sends == SENDS_TO_PUMP {
-        let length = port.post + size_of::<u64>() as u64 * (1 + port.count % slots as u64);
+        let length = port.post + size_of::<u64>() as u64 * (1 + (port.count & (slots as u64 - 1)));
         counter(length).store(bytes as u64, Ordering::Relaxed);
     }
     port.count = port.count.wrapping_add(1);
