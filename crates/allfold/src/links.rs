@@ -56,7 +56,9 @@ pub fn layout(agreement: &Agreement) -> Layout {
                 _ => queues(lanes.min(bytes / (128 * KIB)), 4, bytes),
             };
         } else if host_ranks == ranks {
-            return queues(1, 4, 256 * KIB);
+            // A slot is cheaper to write again once it has left the reader's own cache.
+            let slots = ((2 * MIB / peers).min(link_bytes) / (64 * KIB)).next_power_of_two().max(4);
+            return queues(1, slots, slots * 64 * KIB);
         }
         let in_cache = |rank_bytes: usize| rank_bytes.min(CACHED_BYTES / sharers);
         let (slots, rank_bytes) = match (traffic, protocol) {

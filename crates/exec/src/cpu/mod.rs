@@ -5,18 +5,19 @@
 //! The slots of a call's first tile have its label. One with another label is left alone, so the task never ends by
 //! itself, and the ranks' watches say what differs.
 
+mod courier;
 mod elements;
 mod fold;
+mod stage;
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use allfold_kernels::{Label, Port, SENDS_TO_PUMP};
-use allfold_plan::{Action, Operand, Stage};
-use allfold_transports::{Channel, Direction, port_index};
+use allfold_transports::Channel;
 use smallvec::SmallVec;
 
-use self::fold::Fold;
+use self::courier::Courier;
 use crate::Task;
 
 /// A task under way.
@@ -53,13 +54,15 @@ impl<'a> Run<'a> {
 /// A host rank's ends of its links.
 pub struct Executor {
     ports: Vec<Port>,
+    /// By port.
+    couriers: Vec<Courier>,
 }
 
 impl Executor {
     /// # Safety
     /// The ports must address host memory that outlives the executor.
     pub unsafe fn new(ports: Vec<Port>) -> Self {
-        Self { ports }
+        Self { couriers: vec![Courier::default(); ports.len()], ports }
     }
 
     /// Runs the next stage of each lane whose slots are there, and says whether there was any.
@@ -86,7 +89,7 @@ impl Executor {
                 return true;
             }
             // SAFETY: the caller vouches for the buffers, and the slots are ours until they are released.
-            unsafe { run_stage(&run.task, stage, *tile, lane) };
+            unsafe { stage::run(&run.task, stage, *tile, lane, &mut self.couriers[*first_port..]) };
             ports().for_each(|port| release(&mut lane[port], slots, bytes));
             for port in ports().map(|port| &lane[port]).filter(|port| port.sends != 0) {
                 prefetch(port, channel, bytes);
@@ -164,54 +167,6 @@ fn has_slot(port: &mut Port, slots: usize) -> bool {
         port.seen = counter(port.poll).load(Ordering::Acquire);
     }
     enough(port.seen)
-}
-
-unsafe fn run_stage(task: &Task, stage: &Stage, tile: usize, lane: &[Port]) {
-    let partition = task.partition;
-    let address = |operand, direction| {
-        let in_buffer = |chunk| (chunk * partition.stride + tile * partition.tile) as u64;
-        match operand {
-            Operand::Input(chunk) => task.input + in_buffer(chunk),
-            Operand::Output(chunk) => task.output + in_buffer(chunk),
-            Operand::Link(peer) | Operand::Partial(peer) => {
-                slot(&lane[port_index(peer, direction)], task.channel) + task.channel.label_bytes as u64
-            }
-        }
-    };
-    for step in &stage.steps {
-        let bytes = partition.bytes(step.chunk, tile);
-        let sources =
-            step.sources.iter().map(|&source| (source, address(source, Direction::Receive) as *const u8));
-        let destinations = step.destinations.iter().map(|&to| address(to, Direction::Send) as *mut u8);
-        let scaled = |arithmetic: &crate::Arithmetic| {
-            arithmetic.scales_input() && matches!(step.sources[0], Operand::Input(_))
-        };
-        match task.arithmetic.filter(|arithmetic| step.action != Action::Copy || scaled(arithmetic)) {
-            _ if bytes == 0 => {}
-            Some(arithmetic) => {
-                let (sources, destinations) =
-                    (SmallVec::<[_; 8]>::from_iter(sources), SmallVec::<[_; 8]>::from_iter(destinations));
-                // SAFETY: the caller vouches for every operand's `bytes`.
-                unsafe {
-                    Fold {
-                        arithmetic,
-                        action: step.action,
-                        sources: &sources,
-                        destinations: &destinations,
-                        bytes,
-                    }
-                    .run()
-                }
-            }
-            None => {
-                let from = address(step.sources[0], Direction::Receive) as *const u8;
-                // SAFETY: as above.
-                destinations
-                    .filter(|&to| to.cast_const() != from)
-                    .for_each(|to| unsafe { from.copy_to(to, bytes) });
-            }
-        }
-    }
 }
 
 /// Paces a wait: it spins briefly, then gives its core to other ranks, then sleeps.

@@ -1,0 +1,73 @@
+//! The steps of one stage, on one tile.
+
+use allfold_kernels::{Port, SENDS_TO_PUMP};
+use allfold_plan::{Action, Operand, Stage};
+use allfold_transports::{Direction, port_index};
+use smallvec::SmallVec;
+
+use super::courier::{self, Courier};
+use super::fold::Fold;
+use super::slot;
+use crate::{Arithmetic, Task};
+
+/// # Safety
+/// The task's buffers must be valid, and the next slot of each port that the stage uses must be this rank's.
+pub(super) unsafe fn run(task: &Task, stage: &Stage, tile: usize, lane: &[Port], couriers: &mut [Courier]) {
+    let partition = task.partition;
+    let address = |operand, direction| {
+        let in_buffer = |chunk| (chunk * partition.stride + tile * partition.tile) as u64;
+        (match operand {
+            Operand::Input(chunk) => task.input + in_buffer(chunk),
+            Operand::Output(chunk) => task.output + in_buffer(chunk),
+            Operand::Link(peer) | Operand::Partial(peer) => {
+                slot(&lane[port_index(peer, direction)], task.channel) + task.channel.label_bytes as u64
+            }
+        }) as *mut u8
+    };
+    for step in &stage.steps {
+        let bytes = partition.bytes(step.chunk, tile);
+        let scaled = |it: &Arithmetic| it.scales_input() && matches!(step.sources[0], Operand::Input(_));
+        let arithmetic = task.arithmetic.filter(|it| step.action != Action::Copy || scaled(it));
+        // A fold is quickest if it writes a slot itself. Only a result that the output has too can be streamed.
+        let is_kept = || step.destinations.iter().any(|to| matches!(to, Operand::Output(_)));
+        let by_courier = |&port: &usize| {
+            bytes >= courier::LEAST_BYTES
+                && lane[port].sends != SENDS_TO_PUMP
+                && (arithmetic.is_none() || (couriers[port].streams() && is_kept()))
+        };
+        let (mut written, mut carried) = (SmallVec::<[_; 8]>::new(), SmallVec::<[_; 8]>::new());
+        for &to in &step.destinations {
+            match to.peer().map(|peer| port_index(peer, Direction::Send)).filter(by_courier) {
+                Some(port) => carried.push((port, address(to, Direction::Send))),
+                None => written.push(address(to, Direction::Send)),
+            }
+        }
+        let result = match arithmetic {
+            _ if bytes == 0 => continue,
+            Some(arithmetic) => {
+                let mut sources = SmallVec::<[_; 8]>::new();
+                for &source in &step.sources {
+                    sources.push((source, address(source, Direction::Receive).cast_const()));
+                }
+                let fold = Fold {
+                    arithmetic,
+                    action: step.action,
+                    sources: &sources,
+                    destinations: &written,
+                    bytes,
+                };
+                // SAFETY: the caller vouches for every operand's `bytes`.
+                unsafe { fold.run() };
+                written[0]
+            }
+            None => {
+                let from = address(step.sources[0], Direction::Receive);
+                // SAFETY: as above.
+                written.iter().filter(|&&to| to != from).for_each(|&to| unsafe { from.copy_to(to, bytes) });
+                from
+            }
+        };
+        // SAFETY: as above, and a slot's data starts at a line.
+        carried.iter().for_each(|&(port, to)| unsafe { couriers[port].copy(result, to, bytes) });
+    }
+}
