@@ -31,14 +31,6 @@ impl Partition {
             return Self { stride, limit: parts * part_bytes, tile, lanes, first_lane: 0 };
         }
         let unit = channel.protocol.unit_payload();
-        // The divisions below would give the same, and add 3% to a small call between host ranks.
-        if channel.protocol == Protocol::Simple
-            && channel.queues.lanes == 1
-            && stride <= channel.slot_payload()
-        {
-            let tile = stride.max(1).next_multiple_of(UNIT_BYTES);
-            return Self { stride, limit: parts * part_bytes, tile, lanes: 1, first_lane: 0 };
-        }
         let (units, slot_units) = (stride.div_ceil(unit).max(1), channel.slot_payload() / unit);
         // Less than this is not worth a lane. With LL, it gives each of a block's warps one unit.
         let smallest_tile_units = match (channel.traffic, channel.protocol) {

@@ -109,7 +109,7 @@ impl Executor {
 /// No chunk has more `bytes` in the tile.
 fn release(port: &mut Port, slots: usize, bytes: usize) {
     if port.sends == SENDS_TO_PUMP {
-        let length = port.post + size_of::<u64>() as u64 * (1 + (port.count & (slots as u64 - 1)));
+        let length = port.post + size_of::<u64>() as u64 * (1 + port.count % slots as u64);
         counter(length).store(bytes as u64, Ordering::Relaxed);
     }
     port.count = port.count.wrapping_add(1);
