@@ -3,37 +3,23 @@
 
 #include "protocols.cuh"
 
-DEVICE bool is_whole(u64 address, int bytes) { return address % 16 == 0 && bytes >= 16; }
+// Whether a vector, with `bytes` from its start on, has any that an access by whole words leaves out.
+DEVICE bool splits_words(u64 address, int bytes) { return bytes > 0 && (address % 4 != 0 || (bytes < 16 && bytes % 4 != 0)); }
 
 // Up to 16 bytes at any address. Nothing outside them is touched.
-OUT_OF_LINE Vector load_ragged(u64 address, int bytes) {
-  u32 words[4] = {};
+OUT_OF_LINE Vector load_bytes(u64 address, int bytes) {
+  Vector vector{};
 #pragma unroll
-  for (int word = 0; word < 4; word++) {
-    if (address % 4 == 0 && 4 * word + 4 <= bytes) {
-      words[word] = load_own<u32>(address + 4 * word);
-      continue;
-    }
-#pragma unroll
-    for (int byte = 4 * word; byte < 4 * word + 4; byte++) {
-      if (byte < bytes) words[word] |= u32(load_own<u8>(address + byte)) << byte % 4 * 8;
-    }
+  for (int byte = 0; byte < 16; byte++) {
+    if (byte < bytes) (byte < 8 ? vector.low : vector.high) |= u64(load_own<u8>(address + byte)) << byte % 8 * 8;
   }
-  return {u64(words[1]) << 32 | words[0], u64(words[3]) << 32 | words[2]};
+  return vector;
 }
 
-OUT_OF_LINE void store_ragged(u64 address, int bytes, Vector vector) {
+OUT_OF_LINE void store_bytes(u64 address, int bytes, Vector vector) {
 #pragma unroll
-  for (int word = 0; word < 4; word++) {
-    const u32 value = u32((word < 2 ? vector.low : vector.high) >> word % 2 * 32);
-    if (address % 4 == 0 && 4 * word + 4 <= bytes) {
-      store_own(address + 4 * word, value);
-      continue;
-    }
-#pragma unroll
-    for (int byte = 4 * word; byte < 4 * word + 4; byte++) {
-      if (byte < bytes) store_own(address + byte, u8(value >> byte % 4 * 8));
-    }
+  for (int byte = 0; byte < 16; byte++) {
+    if (byte < bytes) store_own(address + byte, u8((byte < 8 ? vector.low : vector.high) >> byte % 8 * 8));
   }
 }
 
@@ -81,21 +67,26 @@ struct Batch {
     }
   }
 
+  // A ragged access goes by words, which are still in flight together. Only what splits words is slow.
   template <bool RAGGED>
   DEVICE void read_buffer(u64 buffer, Span span) {
     each_in_buffer(buffer, span, [&](Vector& vector, u64 address, int bytes) {
-      const bool whole = RAGGED ? is_whole(address, bytes) : bytes > 0;
-      load_buffer(whole, address, vector);
-      if (RAGGED && !whole && bytes > 0) vector = load_ragged(address, bytes);
+      RAGGED ? load_buffer_words(buffer % 4 == 0 ? bytes : 0, address, vector) : load_buffer(bytes > 0, address, vector);
+    });
+    if (!RAGGED || (buffer | span.bytes) % 4 == 0) return;
+    each_in_buffer(buffer, span, [&](Vector& vector, u64 address, int bytes) {
+      if (splits_words(buffer, bytes)) vector = load_bytes(address, bytes);
     });
   }
 
   template <bool RAGGED>
   DEVICE void write_buffer(u64 buffer, Span span) {
     each_in_buffer(buffer, span, [&](Vector& vector, u64 address, int bytes) {
-      const bool whole = RAGGED ? is_whole(address, bytes) : bytes > 0;
-      store_buffer(whole, address, vector);
-      if (RAGGED && !whole && bytes > 0) store_ragged(address, bytes, vector);
+      RAGGED ? store_buffer_words(buffer % 4 == 0 ? bytes : 0, address, vector) : store_buffer(bytes > 0, address, vector);
+    });
+    if (!RAGGED || (buffer | span.bytes) % 4 == 0) return;
+    each_in_buffer(buffer, span, [&](Vector& vector, u64 address, int bytes) {
+      if (splits_words(buffer, bytes)) store_bytes(address, bytes, vector);
     });
   }
 

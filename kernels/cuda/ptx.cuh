@@ -60,6 +60,18 @@ DEVICE void admit_successor() { asm volatile("// sm_90: griddepcontrol.launch_de
   asm volatile(WHEN_WANTED(instruction " {%0, %1}, [%2]") : "+l"(value.low), "+l"(value.high) : "l"(address), "r"(u32(wanted)))
 #define STORE_IF(instruction, wanted, address, value) \
   asm volatile(WHEN_WANTED(instruction " [%2], {%0, %1}")::"l"(value.low), "l"(value.high), "l"(address), "r"(u32(wanted)))
+// The same for those of a vector's 4-byte words that lie within its first `bytes`.
+#define EACH_WORD(first, second, third, fourth)                                                          \
+  ".reg .b32 a, b, c, d; .reg .pred wanted; mov.b64 {a, b}, %0; mov.b64 {c, d}, %1;"                     \
+  "setp.ge.s32 wanted, %3, 4; @wanted " first "; setp.ge.s32 wanted, %3, 8; @wanted " second ";"         \
+  "setp.ge.s32 wanted, %3, 12; @wanted " third "; setp.ge.s32 wanted, %3, 16; @wanted " fourth ";"
+#define LOAD_WORDS(instruction, bytes, address, value)                                                   \
+  asm volatile("{" EACH_WORD(instruction " a, [%2]", instruction " b, [%2+4]", instruction " c, [%2+8]", \
+                             instruction " d, [%2+12]") "mov.b64 %0, {a, b}; mov.b64 %1, {c, d}; }"      \
+               : "+l"(value.low), "+l"(value.high) : "l"(address), "r"(bytes))
+#define STORE_WORDS(instruction, bytes, address, value)                                                  \
+  asm volatile("{" EACH_WORD(instruction " [%2], a", instruction " [%2+4], b", instruction " [%2+8], c", \
+                             instruction " [%2+12], d") "}" ::"l"(value.low), "l"(value.high), "l"(address), "r"(bytes))
 
 // Memory that only this rank touches.
 

@@ -62,6 +62,15 @@ DEVICE void admit_successor() {}
   if (wanted) value = ACCESS(Load, instruction, 16, address, {})
 #define STORE_IF(instruction, wanted, address, value) \
   if (wanted) ACCESS(Store, instruction, 16, address, value)
+#define LOAD_WORDS(instruction, bytes, address, value) \
+  for (int at = 0; at < 16 && at + 4 <= bytes; at += 4) { \
+    const Vector word = ACCESS(Load, instruction, 4, address + at, {}); \
+    std::memcpy(reinterpret_cast<u8*>(&value) + at, &word, 4); \
+  }
+#define STORE_WORDS(instruction, bytes, address, value) \
+  for (int at = 0; at < 16 && at + 4 <= bytes; at += 4) { \
+    ACCESS(Store, instruction, 4, address + at, (Vector{u32((at < 8 ? value.low : value.high) >> at % 8 * 8), 0})); \
+  }
 
 template <class T>
 DEVICE T load_own(u64 address) {
