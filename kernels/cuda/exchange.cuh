@@ -23,6 +23,7 @@ struct Lane {
   static constexpr int TILE = UNITS * Wire::PAYLOAD, SLOT = UNITS * UNIT_BYTES;
 
   const Exchange& exchange;
+  bool ends_kernel;
   u32 lane, thread;
   u64 count;
   u64 slots;  // Threads `2 * i` and `2 * i + 1` hold the slots from and to the peer of tile `i + 1`.
@@ -132,7 +133,7 @@ struct Lane {
         each_peer(true, [&](u32, End slot, Span span) { tiles[0].write_slot(slot, span); });
       }
       if (!receive(tiles)) return false;
-      if (offset + u64(task.lanes) * TILE >= task.span) admit_successor();
+      if (ends_kernel && offset + u64(task.lanes) * TILE >= task.span) admit_successor();
       if (!FOLDS<Element> || !first_hop) break;
       if constexpr (FOLDS<Element>) fold<Element>(tiles);
       if (!exchange.collects) break;
@@ -158,12 +159,13 @@ struct Lane {
   }
 };
 
-template <class Element, u32 RANKS>
+// A series has LL only.
+template <class Element, bool LONE, u32 RANKS>
 DEVICE void run_exchange_lane(const Exchange& exchange, u32 lane) {
-  if (exchange.task.protocol == Protocol::Ll) {
-    Lane<Ll, 1, RANKS>{exchange, lane, warp_thread(), 0, 0}.template run<Element>();
+  if (!LONE || exchange.task.protocol == Protocol::Ll) {
+    Lane<Ll, 1, RANKS>{exchange, LONE, lane, warp_thread(), 0, 0}.template run<Element>();
   } else {
-    Lane<Ll128, EXCHANGE_RANKS / RANKS, RANKS>{exchange, lane, warp_thread(), 0, 0}.template run<Element>();
+    Lane<Ll128, EXCHANGE_RANKS / RANKS, RANKS>{exchange, LONE, lane, warp_thread(), 0, 0}.template run<Element>();
   }
 }
 
@@ -183,13 +185,23 @@ DEVICE void compare_labels(const Exchange& exchange) {
   warp_sync();
 }
 
-template <class Element>
+template <class Element, bool LONE = true>
 DEVICE void run_exchange(const Exchange& exchange) {
   const u32 lane = (block_index() * block_threads() + thread_index()) / WARP_THREADS;
   // The last warp has no lane, unless the call needs all that it may have.
   if (lane + 1 == grid_blocks() * block_threads() / WARP_THREADS) compare_labels(exchange);
   if (lane >= exchange.task.lanes) return;
-  if (exchange.ranks == 2) run_exchange_lane<Element, 2>(exchange, lane);
-  else if (exchange.ranks <= 4) run_exchange_lane<Element, 4>(exchange, lane);
-  else run_exchange_lane<Element, 8>(exchange, lane);
+  if (exchange.ranks == 2) run_exchange_lane<Element, LONE, 2>(exchange, lane);
+  else if (exchange.ranks <= 4) run_exchange_lane<Element, LONE, 4>(exchange, lane);
+  else run_exchange_lane<Element, LONE, 8>(exchange, lane);
+}
+
+template <class Element>
+DEVICE void run_series(const Series& series) {
+#pragma unroll 1
+  for (u32 index = block_row(); index < series.count; index += series.rows) {
+    run_exchange<Element, false>(series.exchanges[index]);
+    // One thread has stored the lane's count, and all load it.
+    warp_sync();
+  }
 }

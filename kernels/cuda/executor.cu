@@ -11,6 +11,7 @@
 #define EVERY_KIND(name, ...)                                                                                         \
   INTERPRETER(name, __VA_ARGS__)                                                                                      \
   KERNEL(allfold_exchange_##name, Exchanges, exchanges) { run_exchange<__VA_ARGS__>(exchanges.of_row[block_row()]); } \
+  KERNEL(allfold_series_##name, Series, series) { run_series<__VA_ARGS__>(series); }                                  \
   KERNEL(allfold_direct_##name, Directs, directs) { run_direct<__VA_ARGS__>(directs.of_row[block_row()]); }
 
 EVERY_KIND(bytes, Bytes)
@@ -43,6 +44,8 @@ KERNEL(allfold_probe, Vector, word_and_address) {
   await_predecessor();
   store_slot(thread_index() == 0, word_and_address.high, {word_and_address.low, 0});
 }
+
+KERNEL(allfold_claim, Claim, claim) { claim_leases(claim); }
 
 KERNEL(allfold_gate, Gate, gate) {
   await_predecessor();

@@ -20,7 +20,9 @@ constexpr u32 LINE_BYTES = 128;
 constexpr u32 INLINE_WORDS = 252;
 constexpr u32 UPLOAD_WORDS = 1020;
 constexpr u32 EXCHANGE_RANKS = 8;
+constexpr u32 SERIES_CALLS = 34;
 constexpr u32 OFFSET_BITS = 40;
+constexpr u64 LEASED = 1ull << 63, PENDING = 1;
 constexpr u64 BROKEN = ~0ull;
 constexpr u64 SENDS_TO_PUMP = 2;
 
@@ -73,6 +75,11 @@ struct Exchanges {
   Exchange of_row[EXCHANGE_RANKS];
 };
 
+struct Series {
+  u32 count, rows;
+  Exchange exchanges[SERIES_CALLS];
+};
+
 struct Offer {
   u64 word, base, pitch;
 };
@@ -84,6 +91,14 @@ struct Direct {
 
 struct Directs {
   Direct of_row[EXCHANGE_RANKS];
+};
+
+struct alignas(16) Verdict {
+  u64 is_done, calls;
+};
+
+struct Claim {
+  u64 lines[2], target, ranks;
 };
 
 struct Gate {
@@ -98,4 +113,4 @@ struct Upload {
 };
 
 static_assert(sizeof(Port) == 48 && sizeof(Task) == 112 && sizeof(Exchange) == 120 && sizeof(Direct) == 168);
-static_assert(sizeof(Launch) == 1024 && sizeof(Upload) == 4096);
+static_assert(sizeof(Launch) == 1024 && sizeof(Series) == 4088 && sizeof(Upload) == 4096);

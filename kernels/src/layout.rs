@@ -114,7 +114,7 @@ pub struct Task {
     pub abort: u64,
     /// A [`Label`](crate::Label), or 0 if the task goes on with a call that another has begun.
     pub label: u64,
-    /// 0, or the address of a word in which a [`Direct`] task says that it has done the call. Others are then skipped.
+    /// 0, or the address of a [`Verdict`].
     pub verdict: u64,
     /// Bytes of each chunk in one tile.
     pub tile: u32,
@@ -166,21 +166,39 @@ pub struct Exchange {
     pub unused: [u8; 3],
 }
 
+/// The most tasks of a [`Series`]: as many as a launch's arguments hold.
+pub const SERIES_CALLS: usize = 34;
+
+/// The argument of a series kernel. Each row of the grid runs every `rows`th exchange, in order.
+#[derive(Clone, Copy, Zeroable)]
+#[repr(C)]
+pub struct Series {
+    pub count: u32,
+    pub rows: u32,
+    pub exchanges: [Exchange; SERIES_CALLS],
+}
+
 /// A direct task announces its buffers, moves the data, and waits until its peers have too.
 pub const PHASES: [u8; 3] = [1, 2, 4];
 
-/// The low bits of an offer's word.
+/// The low bits of the word of an offer in a window.
 pub const OFFSET_BITS: u32 = 40;
+/// In the word of an offer that peers only read.
+pub const LEASED: u64 = 1 << 63;
+/// In a peer's word of a lease's line, until that holds the address at which the peer has mapped the allocation.
+pub const PENDING: u64 = 1;
 
 /// Where a buffer lies, for the other ranks.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Offer {
-    /// The number of the window above the offset in this rank's part of it, or 0 if the buffer cannot serve.
+    /// The number of the window above the offset in this rank's part of it, or [`LEASED`] and the offset in the allocation.
+    /// It is 0 if the buffer cannot serve.
     pub word: u64,
-    /// Where this rank has mapped the part of rank 0.
+    /// Where this rank has mapped the window's part of rank 0. For a lease it is the address of the allocation's start for
+    /// each rank, or 0 within one process, where the offset is the buffer's address.
     pub base: u64,
-    /// Bytes from one rank's part to the next.
+    /// Bytes from one rank's part of the window to the next.
     pub pitch: u64,
 }
 
@@ -196,6 +214,27 @@ pub struct Direct {
     pub exchange: Exchange,
     pub input: Offer,
     pub output: Offer,
+}
+
+/// What a [`Direct`] task leaves behind.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Verdict {
+    /// Whether it has done the call. Other tasks are then skipped.
+    pub is_done: u64,
+    /// How many calls such tasks have done.
+    pub calls: u64,
+}
+
+/// The argument of the claim kernel.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Claim {
+    /// The lines of the leases of a call's input and output, or 0.
+    pub lines: [u64; 2],
+    /// Where their copies go.
+    pub target: u64,
+    pub ranks: u64,
 }
 
 /// The argument of the gate kernel.
@@ -229,5 +268,6 @@ const _: () = assert!(
         && size_of::<Exchange>() == 120
         && size_of::<Direct>() == 168
         && size_of::<Launch>() == 1024
+        && size_of::<Series>() == 4088
         && size_of::<Upload>() == 4096
 );

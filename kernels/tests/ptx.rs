@@ -47,9 +47,12 @@ fn every_kernel_has_the_accesses_that_its_protocols_need() {
         let needed: &[_] = match name {
             "upload" => &[],
             "probe" => &[store],
+            "claim" => &[look],
             "gate" => &[acquire, look, word, release, "fence.sc.sys"],
             _ if name.starts_with("direct_") => &[acquire, look, word, store, release],
-            _ if name.starts_with("exchange_") => &[acquire, load, look, word, store],
+            _ if name.starts_with("exchange_") || name.starts_with("series_") => {
+                &[acquire, load, look, word, store]
+            }
             _ => &[acquire, load, look, word, store, release],
         };
         assert!(kernel.contains("griddepcontrol.wait"), "{name} could overtake the kernel before it");

@@ -13,6 +13,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 RANKS = 4
+# Enough elements for a call to try to make no copy.
+LARGE = 20_000_000
 
 
 def filled(value, count=1000):
@@ -61,13 +63,24 @@ def subgroups(rank):
 
 
 def cuda_graph(rank):
-    values, graph = filled(0), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        dist.all_reduce(values.mul_(2))
-    for step in range(3):
-        values.fill_(rank + step)
-        graph.replay()
-        assert values.equal(filled(2 * (6 + RANKS * step)))
+    for count in [1000, LARGE]:
+        values, graph = filled(0, count), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            dist.all_reduce(values.mul_(2))
+        for step in range(10):
+            values.fill_(rank + step)
+            graph.replay()
+            assert values.equal(filled(2 * (6 + RANKS * step), count))
+
+
+def memory_that_is_given_back(rank):
+    for step in range(12):
+        values = filled(rank + step, LARGE)
+        dist.all_reduce(values)
+        assert values.equal(filled(6 + RANKS * step, LARGE))
+        del values
+        if step % 4 == 3:
+            torch.cuda.empty_cache()
 
 
 def run_rank():
@@ -75,7 +88,7 @@ def run_rank():
     dist.init_process_group("nccl", device_id=torch.cuda.current_device())
     rank = dist.get_rank()
     compare_with_one_process(rank, RANKS)
-    for mode in [tensor_parallel, pipeline, uneven_all_to_all, subgroups, cuda_graph]:
+    for mode in [tensor_parallel, pipeline, uneven_all_to_all, subgroups, cuda_graph, memory_that_is_given_back]:
         mode(rank)
         if rank == 0:
             print(f"{mode.__name__}: right")
@@ -90,6 +103,7 @@ if __name__ == "__main__":
             unusual = {
                 "TORCH_NCCL_USE_COMM_NONBLOCKING": "1",
                 "PYTORCH_ALLOC_CONF": "expandable_segments:True",
+                "ALLFOLD_IPC_CACHE_MIB": "512",
             }
             for variables in [{}, unusual]:
                 print(f"PyTorch {torch.__version__} with {variables}")

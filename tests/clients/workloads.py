@@ -3,7 +3,7 @@
 ci/with-mps python3 tests/clients/workloads.py ALLFOLD_LIBRARY NCCL_LIBRARY PROCESSES...
 """
 
-import faulthandler
+import datetime
 import json
 import math
 import statistics
@@ -105,10 +105,9 @@ def decoding(rank, ranks):
 
 
 def run_rank(rank, ranks, folder):
-    faulthandler.dump_traceback_later(120, exit=True)
     torch.cuda.set_device(rank % torch.cuda.device_count())
     dist.init_process_group(
-        "cpu:gloo,cuda:nccl", init_method=f"file://{folder}/store", rank=rank, world_size=ranks
+        "cpu:gloo,cuda:nccl", init_method=f"file://{folder}/store", rank=rank, world_size=ranks, timeout=datetime.timedelta(seconds=60)
     )
     results = [*training(rank), decoding(rank, ranks)]
     if rank == 0:
@@ -123,7 +122,8 @@ def launch(library, ranks):
         "GLOO_SOCKET_IFNAME": "lo",
     }
     if ranks > torch.cuda.device_count():
-        variables |= {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_MAX_CTAS": str(128 // ranks)}
+        # The ranks that wait must leave room for the kernels of the one that they wait for.
+        variables |= {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_MAX_CTAS": str(64 // ranks)}
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, __file__, "--rank", str(ranks), folder]
         run_all([[*command, str(rank)] for rank in range(ranks)], variables)

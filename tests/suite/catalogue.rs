@@ -238,6 +238,11 @@ impl Catalogue {
 
     fn for_gpus(&mut self) {
         self.for_windows();
+        self.for_leases();
+        for start in [processes(2), processes(5), two_processes_of(2)] {
+            self.add("small_calls_in_groups", start, groups::small_calls_in_groups);
+        }
+        self.add("small_calls_in_groups", one_thread(3), groups::small_calls_in_groups).with(&[ONE_GPU]);
         self.for_one_sided_calls_of_gpus();
         for protocol in PROTOCOLS {
             for variables in [&[protocol][..], &[protocol, SHARED_MEMORY]] {
@@ -287,7 +292,7 @@ impl Catalogue {
             "1"
         };
         self.add("turns_mix", processes(2), mix::run).with(&[ONE_GPU, ("ALLFOLD_TEST_CALLS", calls)]);
-        self.on_windows("turns_windows", processes(3), windows::serve_every_exchange).with(&[ONE_GPU]);
+        self.without_copy("turns_windows", processes(3), windows::serve_every_exchange).with(&[ONE_GPU]);
         self.add("turns_one_sided", processes(2), one_sided::puts_and_gets).with(&[ONE_GPU]);
     }
 

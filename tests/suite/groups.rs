@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use allfold::Collective;
+use allfold::{Collective, DataType};
 use allfold_harness::{Case, Operation};
 use anyhow::Result;
 use nccl::code;
@@ -32,6 +32,31 @@ pub fn span_communicators_and_streams(world: &mut World) -> Result<()> {
         })
     })?;
     teams.into_iter().try_for_each(|team| team.destroy())
+}
+
+/// Runs of small calls that share launches, some longer than one holds, and calls that part them. Each process groups
+/// them in its own way.
+pub fn small_calls_in_groups(world: &mut World) -> Result<()> {
+    use Collective::*;
+    let (team, mut staged) = (world.connect()?, Vec::new());
+    for (calls, collective, data_type, most) in [
+        (40, AllReduce, DataType::F32, 600),
+        (3, ReduceScatter, DataType::F32, 300),
+        (3, AllReduce, DataType::Bf16, 3000),
+        (1, Broadcast(1), DataType::F32, 100),
+        (2, AllGather, DataType::U8, 900),
+        (1, AllReduce, DataType::F32, world.scaled(1_000_000)),
+        (2, AllToAll, DataType::U8, 900),
+    ] {
+        for _ in 0..calls {
+            let case = team.case(Operation::Collective(collective), world.random.usize(most / 4..most));
+            staged.push(Staged::new(&team, Case { data_type, ..case })?);
+        }
+    }
+    let each = [staged.len(), 1, 7][world.worker.index % 3];
+    let enqueue = |calls: &[Staged]| LIBRARY.group(|| calls.iter().try_for_each(Staged::enqueue));
+    world.run(&staged, || staged.chunks(each).try_for_each(enqueue))?;
+    team.destroy()
 }
 
 /// More transfers than one launch holds, to every rank, of every size from nothing to many slots.

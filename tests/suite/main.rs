@@ -9,6 +9,7 @@ mod exports;
 mod faults;
 mod groups;
 mod launchers;
+mod leases;
 mod life_cycle;
 mod links;
 mod mix;

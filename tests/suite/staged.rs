@@ -34,7 +34,17 @@ pub struct Staged {
 impl Staged {
     /// Each rank draws its own alignments, and whether it works in place.
     pub fn new(team: &Team, case: Case) -> Result<Self> {
-        let shares = team.members.iter().map(|member| Share::new(member, &case)).collect::<Result<_>>()?;
+        Self::lay_out(team, case, false)
+    }
+
+    /// Likewise, but every buffer starts at a whole vector.
+    pub fn aligned(team: &Team, case: Case) -> Result<Self> {
+        Self::lay_out(team, case, true)
+    }
+
+    fn lay_out(team: &Team, case: Case, aligned: bool) -> Result<Self> {
+        let shares =
+            team.members.iter().map(|member| Share::new(member, &case, aligned)).collect::<Result<_>>()?;
         let staged = Self { case, shares };
         staged.reset()?;
         Ok(staged)
@@ -95,14 +105,14 @@ impl Staged {
 }
 
 impl Share {
-    fn new(member: &Member, case: &Case) -> Result<Self> {
+    fn new(member: &Member, case: &Case, aligned: bool) -> Result<Self> {
         let Member { rank, ref site, .. } = *member;
         let mut random = fastrand::Rng::with_seed(case.seed ^ (rank as u64) << 40);
         let mut guard = || match random.u8(..4) {
             // The buffer touches the allocation's edge, where a memory checker sees stray reads too.
             0 => 0,
             // A single buffer that is not aligned would keep most calls from using their windows.
-            1 if member.pool.is_none() || random.u8(..16) == 0 => {
+            1 if !aligned && (member.pool.is_none() || random.u8(..16) == 0) => {
                 256 + case.data_type.size() * random.usize(1..16)
             }
             _ => 256,

@@ -1,4 +1,4 @@
-//! Collectives on windows. ci/plant-faults shows that these reach the kernels that make no copy.
+//! Collectives on windows.
 
 use std::cell::Cell;
 use std::ffi::c_void;
@@ -11,17 +11,18 @@ use anyhow::{Result, ensure};
 use nccl::code;
 
 use crate::catalogue::{Catalogue, ONE_GPU};
+use crate::leases::until_no_copy;
 use crate::scenario::{Scenario, Start, one_thread, processes};
 use crate::staged::Staged;
 use crate::world::{LIBRARY, Member, Team, World, assert_fails, capture, launch};
 use crate::{ok, raw};
 
-const EXCHANGES: [Collective; 4] =
+pub const EXCHANGES: [Collective; 4] =
     [Collective::AllReduce, Collective::ReduceScatter, Collective::AllGather, Collective::AllToAll];
 
 impl Catalogue {
-    /// Calls that outgrow their links try their windows.
-    pub fn on_windows(
+    /// Calls that outgrow their links try to make no copy.
+    pub fn without_copy(
         &mut self,
         title: &'static str,
         start: Start,
@@ -32,10 +33,10 @@ impl Catalogue {
 
     pub fn for_windows(&mut self) {
         for start in [processes(2), processes(3), one_thread(8)] {
-            self.on_windows("windows", start, serve_every_exchange);
+            self.without_copy("windows", start, serve_every_exchange);
         }
-        self.on_windows("windows", one_thread(4), serve_every_exchange).with(&[ONE_GPU]);
-        self.on_windows("windows_end", processes(2), end_when_nothing_uses_them);
+        self.without_copy("windows", one_thread(4), serve_every_exchange).with(&[ONE_GPU]);
+        self.without_copy("windows_end", processes(2), end_when_nothing_uses_them);
     }
 }
 
@@ -53,14 +54,20 @@ impl Pool {
     }
 }
 
-/// The same ranks, with their buffers in a new window. Its size and the offsets in it differ from rank to rank.
-pub fn in_a_window(team: &Team, bytes: usize) -> Result<(Team, Vec<*mut c_void>)> {
-    let (mut pooled, mut windows) = (team.clone(), vec![null_mut(); team.members.len()]);
+/// The same ranks, with their buffers in new memory, at offsets that differ from rank to rank.
+pub fn pooled(team: &Team, allocate: impl Fn(&Member) -> Result<Buffer>) -> Result<Team> {
+    let mut pooled = team.clone();
     for member in &mut pooled.members {
         let _entered = member.site.enter()?;
-        let memory = LIBRARY.allocate(bytes + 4096 * member.rank)?;
-        member.pool = Some(Rc::new(Pool { memory, next: (256 * member.rank).into() }));
+        member.pool = Some(Rc::new(Pool { memory: allocate(member)?, next: (256 * member.rank).into() }));
     }
+    Ok(pooled)
+}
+
+/// Likewise in a new window, whose size differs too.
+pub fn in_a_window(team: &Team, bytes: usize) -> Result<(Team, Vec<*mut c_void>)> {
+    let pooled = pooled(team, |member| LIBRARY.allocate(bytes + 4096 * member.rank))?;
+    let mut windows = vec![null_mut(); team.members.len()];
     LIBRARY.group(|| {
         for (member, window) in pooled.members.iter().zip(&mut windows) {
             let memory = &member.pool.as_ref().expect("it was just made").memory;
@@ -82,7 +89,7 @@ pub fn serve_every_exchange(world: &mut World) -> Result<()> {
         world.check(team, &[Case { data_type, operator, ..case }, Case { seed: 1, ..case }])
     };
     for collective in EXCHANGES {
-        check(&pooled, collective, Bf16, Sum, 0)?;
+        until_no_copy(&pooled, |_| check(&pooled, collective, Bf16, Sum, 0))?;
     }
     for (data_type, operator, ragged) in
         [(F16, Average, 3), (I32, Average, 1), (F64, Max, 0), (U64, Product, 1), (F32, ScaledSum, 0)]

@@ -15,7 +15,7 @@ pub enum Traffic {
     Collective,
     /// Plans that run as exchanges. Their links have no credits.
     Exchange,
-    /// Exchanges on windows. Their links have no slots, and carry only notes.
+    /// Exchanges with no copy. Their links have no slots, and carry only notes.
     Direct,
     /// Sends and receives, which need no order against collectives.
     PointToPoint,

@@ -9,6 +9,7 @@
 mod abort;
 mod gates;
 mod layout;
+pub mod leases;
 pub mod net;
 pub mod p2p;
 pub mod probe;

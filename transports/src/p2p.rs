@@ -41,7 +41,9 @@ impl Arena {
         let mut name = [0; 16];
         rustix::rand::getrandom(&mut name, rustix::rand::GetRandomFlags::empty())
             .map_err(std::io::Error::from)?;
-        let handle = memory.export().map(|handle| handle.0).map_err(|error| error.to_string());
+        let handle = IpcHandle::of(context, memory.address())
+            .map(|handle| handle.0)
+            .map_err(|error| error.to_string());
 
         let arena = Arc::new(Self { memory, context, offer: Offer { name, handle } });
         let mut arenas = ARENAS.lock().expect("the list is never left half changed");

@@ -13,6 +13,7 @@ use allfold_transports::net::Waker;
 
 use crate::brake::Brake;
 use crate::error::{ErrorKind, Result, ensure};
+use crate::lease::Leasing;
 use crate::observers::Observers;
 use crate::schedule::{self, Engine};
 use crate::settings::Options;
@@ -42,6 +43,7 @@ pub(crate) struct Rank {
     pub tuning: Tuning,
     pub observers: Observers,
     pub windows: Windows,
+    pub leasing: Option<Leasing>,
     pub brake: Arc<Brake>,
     pub health: Arc<Health>,
     pub waker: Waker,

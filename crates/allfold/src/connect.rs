@@ -17,6 +17,7 @@ use crate::agreement::{self, Agreement, Gpu, Profile};
 use crate::communicator::Rank;
 use crate::error::Result;
 use crate::estate::Estate;
+use crate::lease::Leasing;
 use crate::links;
 use crate::network::Networking;
 use crate::observers::Observers;
@@ -105,10 +106,15 @@ pub fn connect(builder: &Builder, meeting: &mut Rendezvous) -> Result<Rank> {
                 executor,
                 order,
                 launch: Launch::default(),
+                leases: Vec::new(),
                 estate: estate.clone(),
             }))
         }
     };
+    let leasing = context.filter(|_| tuning.may_lease());
+    let leasing =
+        leasing.map(|context| Leasing::agree((rank, context), settings.leases, &mut holdings, meeting));
+    let leasing = leasing.transpose()?.flatten();
     let unasked_sharing = agreement.sharers > 1 && settings.sharing.is_none();
     if rank == 0 {
         tuning.warn_of_unmet_choice();
@@ -132,6 +138,7 @@ pub fn connect(builder: &Builder, meeting: &mut Rendezvous) -> Result<Rank> {
         tuning,
         observers,
         windows: Default::default(),
+        leasing,
         brake: brake.clone(),
         health,
         doors: Doors::new(ids),

@@ -5,16 +5,20 @@
 //! after the last of them and the last graph that captured a call, on a thread of its own.
 
 use std::ops::{Deref, DerefMut};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak, mpsc};
 use std::time::Duration;
 
 use allfold_control::UniqueId;
 use allfold_control::health::Watch;
-use allfold_cuda::relax_capture_mode;
+use allfold_cuda::{Stream, relax_capture_mode};
 use allfold_exec::gpu::{Events, Executor};
+use allfold_transports::leases::Tenant;
 use allfold_transports::net::Pumps;
 use allfold_transports::p2p::{Arena, PeerArena};
 use allfold_transports::shm::HostView;
+
+use crate::error::Result;
 
 /// How long the last owner waits for the release. It goes on afterwards.
 const PATIENCE: Duration = Duration::from_millis(500);
@@ -26,6 +30,7 @@ pub struct Holdings {
     pub pumps: Option<Pumps>,
     /// Declared after the pumps, so that its farewell follows the rank's last data.
     pub watch: Option<Watch>,
+    pub tenant: Option<Tenant>,
     pub executor: Option<Arc<Executor>>,
     pub peers: Vec<PeerArena>,
     pub arena: Option<Arc<Arena>>,
@@ -78,6 +83,25 @@ pub fn release(events: Vec<Arc<Events>>, memory: impl Send + 'static, waits: boo
     };
     _ = std::thread::Builder::new().name("allfold-release".into()).spawn(|| relax_capture_mode(release));
     _ = wait.recv_timeout(if waits { PATIENCE } else { Duration::ZERO });
+}
+
+/// The latest capture that keeps some value.
+#[derive(Default)]
+pub struct Keeper(AtomicU64);
+
+impl Keeper {
+    /// Makes the graph that the stream is captured into, if there is one, keep the value.
+    pub fn keep<T: Send + Sync + 'static>(
+        &self,
+        value: &Arc<T>,
+        capture: Option<u64>,
+        stream: Stream,
+    ) -> Result<()> {
+        if capture.is_some_and(|id| self.0.swap(id, Ordering::Relaxed) != id) {
+            stream.capture()?.map(|capture| capture.keep(value.clone())).transpose()?;
+        }
+        Ok(())
+    }
 }
 
 pub struct Bequest<'a>(&'a Estate, Holdings);

@@ -37,10 +37,12 @@ mod communicator;
 mod connect;
 mod error;
 mod estate;
+mod lease;
 mod links;
 mod memory;
 mod network;
 mod observers;
+mod offers;
 mod programs;
 mod routing;
 mod safe;
@@ -71,6 +73,8 @@ pub use split::Split;
 pub use window::Window;
 
 // What follows serves libnccl.so.2 and the command, and may change in any release.
+#[doc(hidden)]
+pub use lease::Lease;
 #[doc(hidden)]
 pub use tuning::{Table, Way, Wish};
 #[doc(hidden)]

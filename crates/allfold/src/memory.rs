@@ -33,11 +33,15 @@ impl Memory {
         let Some(context) = context else {
             let file = shm::file(bytes)?;
             let mapping = MmapRaw::map_raw(&file)?;
-            files().insert(mapping.as_ptr() as u64, (bytes as u64, file));
+            allocations().insert(mapping.as_ptr() as u64, (bytes as u64, Some(file)));
             return Ok(Self(Kind::Host(mapping)));
         };
         relax_capture_mode(|| match context.device().shares_memory_by_descriptor()? {
-            true => Ok(Self(Kind::Shareable(AddressRange::allocate(context, bytes)?))),
+            true => {
+                let range = AddressRange::allocate(context, bytes)?;
+                allocations().insert(range.address(), (bytes as u64, None));
+                Ok(Self(Kind::Shareable(range)))
+            }
             false => Ok(Self(Kind::Plain(DeviceMemory::new(context, bytes)?))),
         })
     }
@@ -65,19 +69,32 @@ impl Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        files().remove(&(self.as_ptr() as u64));
+        allocations().remove(&(self.as_ptr() as u64));
     }
 }
 
-/// The size and the file of each allocation on the host, by its start.
-fn files() -> MutexGuard<'static, BTreeMap<u64, (u64, OwnedFd)>> {
-    static FILES: Mutex<BTreeMap<u64, (u64, OwnedFd)>> = Mutex::new(BTreeMap::new());
-    FILES.lock().expect("nothing panics under this lock")
+/// The size of each allocation that can be shared, by its start. One on the host has its file.
+type Allocations = BTreeMap<u64, (u64, Option<OwnedFd>)>;
+
+fn allocations() -> MutexGuard<'static, Allocations> {
+    static ALL: Mutex<Allocations> = Mutex::new(BTreeMap::new());
+    ALL.lock().expect("nothing panics under this lock")
+}
+
+fn around(allocations: &Allocations, address: u64) -> Option<(Range<u64>, Option<&OwnedFd>)> {
+    let (&start, (bytes, file)) = allocations.range(..=address).next_back()?;
+    (address - start < *bytes).then(|| (start..start + bytes, file.as_ref()))
+}
+
+/// Whether an address lies in GPU memory that was opened to every GPU that can reach it.
+pub(crate) fn is_open(address: u64) -> bool {
+    around(&allocations(), address).is_some_and(|(_, file)| file.is_none())
 }
 
 /// The allocation on the host that an address lies in, and a descriptor of it.
 pub(crate) fn export(address: u64) -> Result<Option<(Range<u64>, OwnedFd)>> {
-    let files = files();
-    let found = files.range(..=address).next_back().filter(|(start, (bytes, _))| address - *start < *bytes);
-    found.map(|(&start, (bytes, file))| Ok((start..start + bytes, file.try_clone()?))).transpose()
+    match around(&allocations(), address) {
+        Some((whole, Some(file))) => Ok(Some((whole, file.try_clone()?))),
+        _ => Ok(None),
+    }
 }

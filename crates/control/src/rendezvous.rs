@@ -161,7 +161,8 @@ impl<'a> Rendezvous<'a> {
             loop {
                 match self.mailbox.take() {
                     Some(Mail::Dialled { tag, outcome }) if tag == rank => {
-                        let sent = outcome.and_then(|(socket, _)| wire::send_descriptor(&socket, descriptor));
+                        let sent =
+                            outcome.and_then(|(socket, _)| wire::send_with(&socket, &[0], Some(descriptor)));
                         unsent = unsent.or(sent.err().map(|error| unpassed(rank, &error)));
                         break;
                     }
@@ -177,13 +178,19 @@ impl<'a> Rendezvous<'a> {
         while let Some(mail) = self.mailbox.take() {
             self.read_mail(mail)?;
         }
-        match self.gift.take() {
+        let shared = match self.gift.take() {
             Some(socket) => {
-                Ok(Some(wire::receive_descriptor(&socket).map_err(|error| unpassed(group[0], &error))?))
+                let gift =
+                    wire::receive_with(&socket, &mut [0]).and_then(|(_, it)| Ok(it.ok_or(Errno::MFILE)?));
+                Some(gift.map_err(|error| unpassed(group[0], &error))?)
             }
-            None if made.is_some() || group.is_empty() => Ok(made),
-            None => Err(io::Error::other(format!("rank {} could not pass a descriptor", group[0])).into()),
-        }
+            None if made.is_some() || group.is_empty() => made,
+            None => {
+                return Err(io::Error::other(format!("rank {} could not pass a descriptor", group[0])).into());
+            }
+        };
+        // Otherwise the gift of the next call could come before this one is taken.
+        self.all_gather(()).map(|_| shared)
     }
 
     /// Leaves, and tells the others why.

@@ -96,25 +96,25 @@ impl AsFd for Edge {
     }
 }
 
-pub fn send_descriptor(socket: &OwnedFd, descriptor: &OwnedFd) -> io::Result<()> {
+/// Sends at least one byte on a Unix socket, and perhaps a descriptor.
+pub fn send_with(socket: &OwnedFd, bytes: &[u8], descriptor: Option<&OwnedFd>) -> io::Result<()> {
     let (mut space, descriptors) =
-        ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], [descriptor.as_fd()]);
+        ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], descriptor.map(|it| [it.as_fd()]));
     let mut extra = SendAncillaryBuffer::new(&mut space);
-    extra.push(SendAncillaryMessage::ScmRights(&descriptors));
-    Ok(net::sendmsg(socket, &[IoSlice::new(&[0])], &mut extra, SendFlags::NOSIGNAL).map(drop)?)
+    descriptors.iter().for_each(|it| _ = extra.push(SendAncillaryMessage::ScmRights(it)));
+    Ok(net::sendmsg(socket, &[IoSlice::new(bytes)], &mut extra, SendFlags::NOSIGNAL).map(drop)?)
 }
 
-/// Takes a descriptor that has been sent.
-pub fn receive_descriptor(socket: &OwnedFd) -> io::Result<OwnedFd> {
+/// Takes what [`send_with`] has sent, and gives its length. The kernel drops a descriptor for which the process has no room.
+pub fn receive_with(socket: &OwnedFd, bytes: &mut [u8]) -> io::Result<(usize, Option<OwnedFd>)> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut extra = RecvAncillaryBuffer::new(&mut space);
-    net::recvmsg(socket, &mut [IoSliceMut::new(&mut [0])], &mut extra, RecvFlags::CMSG_CLOEXEC)?;
+    let received = net::recvmsg(socket, &mut [IoSliceMut::new(bytes)], &mut extra, RecvFlags::CMSG_CLOEXEC)?;
     let descriptor = extra.drain().find_map(|message| match message {
         RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
         _ => None,
     });
-    // The kernel drops a descriptor for which the process has no room.
-    Ok(descriptor.ok_or(Errno::MFILE)?)
+    Ok((received.bytes, descriptor))
 }
 
 #[cfg(test)]

@@ -15,7 +15,9 @@ mod stream;
 pub use context::{Context, Device, Entered};
 pub use driver::{Error, Result, driver_version, version_text};
 pub use graph::{Capture, Graph, Node, relax_capture_mode};
-pub use memory::{DeviceMemory, ImportedMemory, IpcHandle, PinnedRange, allocation_id, is_known_to_cuda};
+pub use memory::{
+    DeviceMemory, ImportedMemory, IpcHandle, PinnedRange, allocation_id, is_known_to_cuda, plain_allocation,
+};
 pub use module::{Function, Module, Shape};
 pub use nvml::{GpuFacts, gpu_facts, has_nvlink};
 pub use shareable::{AddressRange, export};

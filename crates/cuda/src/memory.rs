@@ -1,26 +1,40 @@
 //! Memory that kernels can reach. Dropping any of it may wait for running kernels.
 
+use std::ops::Range;
 use std::os::fd::{FromRawFd, OwnedFd};
 
 use crate::Context;
 use crate::driver::{Error, Result, call, fetch};
 
+/// Attributes of the memory at an address. They are zeros for one that CUDA does not know.
+fn attributes<const N: usize>(address: u64, attributes: [u32; N]) -> Result<[u64; N]> {
+    let mut values = [0u64; N];
+    let places = values.each_mut().map(|value| std::ptr::from_mut(value).cast());
+    // SAFETY: no attribute that is asked for has more than 64 bits, and the host is little-endian.
+    unsafe { call!(cuPointerGetAttributes(N as u32, attributes.as_ptr(), places.as_ptr(), address)) }
+        .map(|()| values)
+}
+
 /// Whether an address is device, pinned or managed memory, as opposed to pageable or unmapped.
 pub fn is_known_to_cuda(address: u64) -> Result<bool> {
     const MEMORY_TYPE: u32 = 2;
-    let mut kind = 0u32;
-    let results = [(&raw mut kind).cast()];
-    // SAFETY: this attribute is a 32-bit value, and zero for an unknown address.
-    unsafe { call!(cuPointerGetAttributes(1, &MEMORY_TYPE, results.as_ptr(), address)) }.map(|()| kind != 0)
+    attributes(address, [MEMORY_TYPE]).map(|[kind]| kind != 0)
 }
 
 /// Unlike its address, this is never used again for another allocation. It is 0 where there is none.
 pub fn allocation_id(address: u64) -> Result<u64> {
     const BUFFER_ID: u32 = 7;
-    let mut id = 0u64;
-    let results = [(&raw mut id).cast()];
-    // SAFETY: this attribute is a 64-bit value.
-    unsafe { call!(cuPointerGetAttributes(1, &BUFFER_ID, results.as_ptr(), address)) }.map(|()| id)
+    attributes(address, [BUFFER_ID]).map(|[id]| id)
+}
+
+/// The allocation around an address, if `cudaMalloc` has made it in this context.
+pub fn plain_allocation(context: Context, address: u64) -> Result<Option<Range<u64>>> {
+    const CONTEXT: u32 = 1;
+    const HAS_IPC_HANDLE: u32 = 10;
+    const START: u32 = 11;
+    const SIZE: u32 = 12;
+    let [owner, has_handle, start, bytes] = attributes(address, [CONTEXT, HAS_IPC_HANDLE, START, SIZE])?;
+    Ok((has_handle != 0 && owner == context.handle as u64).then(|| start..start + bytes))
 }
 
 impl Context {
@@ -64,13 +78,6 @@ impl DeviceMemory {
         self.address
     }
 
-    /// A handle with which another process can map this memory.
-    pub fn export(&self) -> Result<IpcHandle> {
-        let _entered = self.context.enter()?;
-        // SAFETY: the address starts an allocation.
-        unsafe { fetch!(cuIpcGetMemHandle(self.address)) }
-    }
-
     /// The first `bytes`, which must be whole pages, as a dmabuf that a NIC's driver can map. `None` if the
     /// GPU's driver has no dmabuf.
     pub fn dmabuf(&self, bytes: usize) -> Result<Option<OwnedFd>> {
@@ -98,6 +105,15 @@ impl Drop for DeviceMemory {
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub struct IpcHandle(pub [[u8; 32]; 2]);
+
+impl IpcHandle {
+    /// With it, another process can map the [plain allocation](plain_allocation) that starts there.
+    pub fn of(context: Context, start: u64) -> Result<Self> {
+        let _entered = context.enter()?;
+        // SAFETY: the driver checks the address.
+        unsafe { fetch!(cuIpcGetMemHandle(start)) }
+    }
+}
 
 /// Another process's device memory.
 pub struct ImportedMemory {

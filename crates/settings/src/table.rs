@@ -3,6 +3,7 @@
 /// Each with the value that is the same as none, if there is one.
 pub const SETTINGS: &[(&str, &str)] = &[
     ("ALLFOLD_HOST_TIMEOUT", "60"),
+    ("ALLFOLD_IPC_CACHE_MIB", "0"),
     ("ALLFOLD_PORT_RANGE", ""),
     ("ALLFOLD_RECORD_DIR", ""),
     ("ALLFOLD_REPRODUCIBLE", "0"),
@@ -18,6 +19,7 @@ pub const SETTINGS: &[(&str, &str)] = &[
     ("NCCL_DEBUG", ""),
     ("NCCL_DEBUG_FILE", ""),
     ("NCCL_GRAPH_MIXING_SUPPORT", "1"),
+    ("NCCL_GRAPH_REGISTER", "1"),
     ("NCCL_HOSTID", ""),
     ("NCCL_IB_DISABLE", "0"),
     ("NCCL_IB_GID_INDEX", "-1"),
@@ -28,6 +30,7 @@ pub const SETTINGS: &[(&str, &str)] = &[
     ("NCCL_IB_TC", "0"),
     ("NCCL_IB_TIMEOUT", "20"),
     ("NCCL_IGNORE_CPU_AFFINITY", "0"),
+    ("NCCL_LOCAL_REGISTER", "1"),
     ("NCCL_MAX_CTAS", ""),
     ("NCCL_MAX_NCHANNELS", ""),
     ("NCCL_MULTI_RANK_GPU_ENABLE", ""),
@@ -35,6 +38,7 @@ pub const SETTINGS: &[(&str, &str)] = &[
     ("NCCL_NET_GDR_LEVEL", "PXB"),
     ("NCCL_NET_PLUGIN", ""),
     ("NCCL_NSOCKS_PERTHREAD", ""),
+    ("NCCL_P2P_DIRECT_DISABLE", "0"),
     ("NCCL_P2P_DISABLE", "0"),
     ("NCCL_PROFILER_PLUGIN", ""),
     ("NCCL_PROTO", ""),

@@ -5,6 +5,7 @@
 
 use allfold_cuda::Stream;
 use allfold_exec::gpu::{Job, Launch};
+use smallvec::SmallVec;
 
 use super::transfers::{self, Transfer};
 use super::{Engine, GpuEngine, Member};
@@ -15,23 +16,19 @@ use crate::work::{Queue, Work};
 /// The members must be GPU ranks of one communicator, sorted by crew, with valid streams and buffers.
 pub(super) unsafe fn launch(members: &mut [Member]) -> Result<()> {
     let rounds = members.iter().map(|member| member.collectives().len()).max().unwrap_or(0);
+    let same_crew =
+        |a: &Member, b: &Member| (a.rank.context, a.works[0].capture) == (b.rank.context, b.works[0].capture);
+    let mut crews: SmallVec<[_; 1]> = members.chunk_by_mut(same_crew).map(Crew::new).collect();
     // A launch blocks once the driver's queue is full, so no crew may run far ahead of the others.
     for round in 0..=rounds {
-        for crew in members
-            .chunk_by_mut(|a, b| (a.rank.context, a.works[0].capture) == (b.rank.context, b.works[0].capture))
-        {
-            let mut crew = Crew {
-                stream: crew[0].works[0].stream,
-                captured: crew[0].works[0].capture.is_some(),
-                members: crew,
-            };
+        for crew in &mut crews {
             let _entered = crew.members[0].gpu().executor.context().enter()?;
             if round == 0 {
                 crew.begin()?;
             }
             if round < rounds {
                 // SAFETY: the crew has begun, and the caller vouches for the buffers.
-                unsafe { crew.launch_collective(round) }?;
+                unsafe { crew.launch_collective(round, rounds) }?;
             } else {
                 // SAFETY: as above.
                 unsafe { crew.launch_transfers() }?;
@@ -60,9 +57,17 @@ struct Crew<'a, 'b> {
     /// The stream that carries the kernels. It waits for the crew's other streams, and they for it.
     stream: Stream,
     captured: bool,
+    /// The first member's. It gets it back unless a failure leaves tasks in it.
+    launch: Launch,
 }
 
-impl Crew<'_, '_> {
+impl<'a, 'b> Crew<'a, 'b> {
+    fn new(members: &'b mut [Member<'a>]) -> Self {
+        let (Work { stream, capture, .. }, launch) =
+            (members[0].works[0], std::mem::take(&mut members[0].gpu().launch));
+        Self { members, stream, captured: capture.is_some(), launch }
+    }
+
     fn begin(&mut self) -> Result<()> {
         let stream = self.stream;
         self.relay(|other| (other, stream))?;
@@ -70,11 +75,13 @@ impl Crew<'_, '_> {
     }
 
     fn end(&mut self) -> Result<()> {
+        self.members[0].gpu().launch = std::mem::take(&mut self.launch);
         let stream = self.stream;
         for member in self.members.iter_mut() {
             member.rank.waker.wake();
             let gpu = member.gpu();
             gpu.order.after(stream, self.captured, &gpu.estate)?;
+            gpu.leases.clear();
         }
         self.relay(|other| (stream, other))
     }
@@ -94,58 +101,59 @@ impl Crew<'_, '_> {
         Ok(())
     }
 
-    unsafe fn launch_collective(&mut self, round: usize) -> Result<()> {
-        let mut launch = std::mem::take(&mut self.members[0].gpu().launch);
-        let (mut teams, mut ctas, stream) = (0, 1, self.stream);
-        for member in self.members.iter_mut() {
-            if let Some(work) = member.collectives().get(round) {
-                if work.event != 0 {
-                    // SAFETY: the caller vouches for the event.
-                    unsafe { stream.record_raw(work.event) }?;
-                }
-                let job = Job {
-                    task: member.rank.tuning.bind(work),
-                    direct: member.rank.try_windows(work, stream)?,
-                };
-                ctas = ctas.max(work.ctas(member.rank));
-                let gpu = member.gpu();
-                if job.task.gates > 0 {
-                    // SAFETY: as in `submit`. Such a rank is its process's only one.
-                    unsafe { launch.take_turns(&gpu.executor, &job, ctas, stream) }?;
-                    gpu.launch = launch;
-                    return Ok(());
-                }
-                launch.add(&gpu.executor, &job, teams);
-                teams += job.task.partition.lanes();
+    unsafe fn launch_collective(&mut self, round: usize, rounds: usize) -> Result<()> {
+        let works = self.members.iter().filter_map(|member| member.collectives().get(round));
+        for work in works.filter(|work| work.event != 0).collect::<Vec<_>>() {
+            // SAFETY: the caller vouches for the deferred calls and for the event.
+            unsafe {
+                self.submit(0)?;
+                self.stream.record_raw(work.event)?;
             }
         }
-        // SAFETY: the caller vouches for the buffers.
-        if teams == 0 { Ok(()) } else { unsafe { self.submit(launch, ctas) } }
+        let (mut teams, mut ctas) = (0, 1);
+        for member in self.members.iter_mut() {
+            let (rank, Some(work)) = (member.rank, member.collectives().get(round)) else { continue };
+            let gpu = member.gpu();
+            let job =
+                Job { task: rank.tuning.bind(work), direct: rank.try_without_copy(work, &mut gpu.leases)? };
+            ctas = ctas.max(work.ctas(rank));
+            if job.task.gates > 0 {
+                // SAFETY: as in `submit`. Such a rank is its process's only one.
+                return Ok(unsafe { self.launch.take_turns(&gpu.executor, &job, ctas, self.stream) }?);
+            }
+            self.launch.add(&gpu.executor, &job, teams);
+            teams += job.task.partition.lanes();
+        }
+        // SAFETY: the caller vouches for the buffers, and `launch_transfers` submits what is deferred.
+        unsafe { if rounds > 1 && teams > 0 { self.defer(ctas) } else { self.submit(ctas) } }
     }
 
     unsafe fn launch_transfers(&mut self) -> Result<()> {
+        // SAFETY: the caller vouches for the deferred calls.
+        unsafe { self.submit(0) }?;
         for work in self.members.iter().flat_map(Member::accesses) {
             // SAFETY: the caller vouches for one end, and a window outlives the work before `end`'s event.
             unsafe { self.stream.copy(work.output, work.input, work.bytes) }?;
         }
         for batch in transfers::batches(self.members) {
-            let mut launch = std::mem::take(&mut self.members[0].gpu().launch);
             for Transfer { member, task, first_team, .. } in batch {
-                launch.add(&self.members[member].gpu().executor, &task.into(), first_team);
+                self.launch.add(&self.members[member].gpu().executor, &task.into(), first_team);
             }
             // SAFETY: the caller vouches for the buffers.
-            unsafe { self.submit(launch, self.members[0].rank.ctas) }?;
+            unsafe { self.submit(self.members[0].rank.ctas) }?;
         }
         Ok(())
     }
 
-    /// Launches, and gives the launch's room back to the first member.
-    unsafe fn submit(&mut self, mut launch: Launch, ctas: usize) -> Result<()> {
+    unsafe fn submit(&mut self, ctas: usize) -> Result<()> {
         let blocks = self.members.len() * ctas;
-        let gpu = self.members[0].gpu();
         // SAFETY: `begin` has ordered the stream, and the estate keeps the executors until `end`'s event.
-        unsafe { launch.submit(&gpu.executor, blocks, self.stream) }?;
-        gpu.launch = launch;
-        Ok(())
+        Ok(unsafe { self.launch.submit(&self.members[0].gpu().executor, blocks, self.stream) }?)
+    }
+
+    unsafe fn defer(&mut self, ctas: usize) -> Result<()> {
+        let blocks = self.members.len() * ctas;
+        // SAFETY: as in `submit`.
+        Ok(unsafe { self.launch.defer(&self.members[0].gpu().executor, blocks, self.stream) }?)
     }
 }

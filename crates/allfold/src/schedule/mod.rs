@@ -18,7 +18,7 @@ use crate::error::{Result, ensure};
 use crate::estate::Estate;
 use crate::observers::Span;
 use crate::work::{Queue, Work};
-use crate::{Call, Communicator, Loan, Op};
+use crate::{Call, Communicator, Lease, Loan, Op};
 
 /// What changes as a rank makes calls.
 pub(crate) enum Engine {
@@ -30,6 +30,8 @@ pub(crate) struct GpuEngine {
     pub executor: Arc<Executor>,
     pub order: Order,
     pub launch: Launch,
+    /// Those of the calls that are being launched.
+    pub leases: Vec<Lease>,
     // Declared last, so that it is the estate that frees the executor.
     pub estate: Arc<Estate>,
 }

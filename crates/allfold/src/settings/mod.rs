@@ -1,6 +1,7 @@
 //! What the settings mean. They are read once for each communicator, and docs/settings.md lists them.
 
 mod failure;
+mod lease;
 mod network;
 
 use std::time::Duration;
@@ -11,6 +12,7 @@ use allfold_settings::get as environment;
 use serde::{Deserialize, Serialize};
 
 pub use self::failure::FailureSettings;
+pub use self::lease::LeaseSettings;
 pub use self::network::{NetworkKind, NetworkSettings};
 use crate::error::{ErrorKind, Result, ensure};
 
@@ -35,6 +37,7 @@ pub struct Settings {
     pub host: String,
     pub tuning_file: String,
     pub failure: FailureSettings,
+    pub leases: LeaseSettings,
 }
 
 /// What the program has set for one communicator. A variable that is set beats it.
@@ -79,6 +82,7 @@ impl Settings {
             relays: flag("NCCL_PXN_DISABLE")? != Some(true),
             crosses_rails: flag("NCCL_CROSS_NIC")? != Some(false),
             failure: FailureSettings::read(&variables)?,
+            leases: LeaseSettings::read(&variables)?,
             tuning_file: text("ALLFOLD_TUNING_FILE"),
             host: text("NCCL_HOSTID"),
             reproducible: flag("ALLFOLD_REPRODUCIBLE")? == Some(true),
@@ -212,6 +216,7 @@ pub(crate) mod tests {
             ("NCCL_MAX_CTAS", "-4"),
             ("NCCL_P2P_DISABLE", "yes"),
             ("NCCL_BUFFSIZE", "4M"),
+            ("ALLFOLD_IPC_CACHE_MIB", "1G"),
             ("ALLFOLD_TIMEOUT", "2,5"),
             ("ALLFOLD_TIMEOUT", "0"),
             ("ALLFOLD_HOST_TIMEOUT", "1e30"),

@@ -50,7 +50,7 @@ impl Tuning {
     }
 
     /// From this size of the largest buffer on, to save the copies is worth two barriers and a launch.
-    pub(super) fn least_direct_bytes(&self) -> usize {
+    pub fn least_window_bytes(&self) -> usize {
         let Agreement { ranks, sharers, take_turns, link_bytes, .. } = self.agreement;
         link_bytes.min(match sharers {
             _ if take_turns => 2 * self.round_bytes(),
@@ -58,6 +58,11 @@ impl Tuning {
             1 => 16 * MIB,
             _ => (32 * MIB / (ranks * ranks)).max(MIB),
         })
+    }
+
+    /// Likewise for leases. They have a third barrier, and calls that have none pay for the try.
+    pub fn least_lease_bytes(&self) -> usize {
+        self.agreement.link_bytes.min(if self.agreement.sharers == 1 { 64 * MIB } else { 32 * MIB })
     }
 
     pub(super) fn transfer_channel(&self, bytes: usize) -> &Channel {
@@ -68,9 +73,17 @@ impl Tuning {
     fn protocol(&self, collective: Option<Collective>, bytes: usize, exchanges: bool) -> Protocol {
         use Protocol::*;
         // LL128 spends a sixteenth of a link on flags, and saves Simple's fences and barriers.
+        let on_one_gpu = self.agreement.sharers == self.agreement.ranks;
         let (most_for_ll, most_for_ll128) = match exchanges {
-            true if self.agreement.sharers == self.agreement.ranks => (240 * KIB, usize::MAX),
+            true if on_one_gpu => (240 * KIB, usize::MAX),
             true => (240 * KIB, 32 * MIB),
+            false
+                if on_one_gpu
+                    && self.has_exchanges()
+                    && matches!(collective, Some(Collective::Broadcast(_))) =>
+            {
+                (128 * KIB, usize::MAX)
+            }
             false => (128 * KIB, 2 * MIB),
         };
         let order = match bytes {

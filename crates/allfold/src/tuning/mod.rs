@@ -146,21 +146,15 @@ impl Tuning {
         Task { program, channel, partition, input, output, arithmetic, label, gates }
     }
 
-    /// The work as an exchange with no copy, if that is worth a try and nothing else has been asked for.
-    pub fn bind_direct(&self, work: &Work) -> Option<Task<'_>> {
-        let Work {
-            operation: Operation::Collective(collective),
-            input,
-            output,
-            bytes,
-            arithmetic,
-            way: None,
-            label,
-            ..
-        } = *work
-        else {
-            return None;
-        };
+    /// Whether reading a peer's buffer is quick enough for leases. Over PCIe it is not, and ranks that take turns would
+    /// need more of them.
+    pub fn may_lease(&self) -> bool {
+        self.whole_lines && self.has_exchanges()
+    }
+
+    /// The work as an exchange with no copy, if it can run so and nothing else has been asked for.
+    pub fn bind_direct(&self, collective: Collective, work: &Work) -> Option<Task<'_>> {
+        let Work { input, output, bytes, arithmetic, way: None, label, .. } = *work else { return None };
         let parts = collective.parts(self.agreement.ranks);
         let is_forced =
             !(self.settings.algorithms.text.is_empty() && self.settings.protocols.text.is_empty());
@@ -169,7 +163,7 @@ impl Tuning {
         let (program, channel) =
             (self.program(collective, algorithm), self.layout.channel(Traffic::Direct, Protocol::Simple));
         let is_possible = channel.queues.lanes > 0 && program.runs_as_exchange(arithmetic);
-        (!is_forced && is_possible && parts * bytes >= self.least_direct_bytes()).then(|| {
+        (!is_forced && is_possible).then(|| {
             let partition = Partition::new(bytes, parts, program.chunks(), channel);
             Task { program, channel, partition, input, output, arithmetic, label, gates: 0 }
         })

@@ -1,7 +1,6 @@
 //! Windows: buffers that all ranks have mapped. Ranks put into them and get from them, and large collectives on them
 //! need no copy.
 
-mod offers;
 mod registration;
 
 use std::marker::PhantomData;
@@ -9,13 +8,15 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
-use allfold_cuda::{Stream, relax_capture_mode};
+use allfold_cuda::{Stream, allocation_id, relax_capture_mode};
 use allfold_exec::gpu::Events;
+use allfold_kernels::{OFFSET_BITS, Offer};
 
 pub use self::registration::Registration;
 use crate::communicator::Rank;
 use crate::error::{ErrorKind, Result, ensure};
-use crate::estate;
+use crate::estate::{self, Keeper};
+use crate::work::Work;
 
 /// Memory of each rank that every rank can [put](crate::Op::put) into and [get](crate::Op::get) from, with no call by
 /// its owner. [`Communicator::window`](crate::Communicator::window) makes one.
@@ -124,7 +125,27 @@ impl Windows {
             "{bytes} bytes at byte {offset} do not lie within rank {peer}'s part of the window, which has {}",
             end - start
         );
-        mapping.keep_in(capture, stream).map(|()| start + offset as u64)
+        mapping.keeper.keep(&mapping, capture, stream).map(|()| start + offset as u64)
+    }
+
+    pub fn has_had_one(&self) -> bool {
+        self.has_had_one.load(Ordering::Relaxed)
+    }
+
+    /// For a buffer of a collective with no copy.
+    pub fn offer(&self, buffer: Range<u64>, work: &Work) -> Result<Offer> {
+        // The user may have freed a window's memory, and got its address again.
+        let id = allocation_id(buffer.start)?;
+        let offer = |mapping: &Arc<Mapping>| {
+            let holds = mapping.buffer.start <= buffer.start && buffer.end <= mapping.buffer.end;
+            let flat = mapping.flat.as_ref().filter(|flat| holds && flat.allocation.1 == id)?;
+            let word = flat.number << OFFSET_BITS | (buffer.start - flat.allocation.0);
+            Some((mapping.clone(), Offer { word, base: flat.base, pitch: flat.pitch }))
+        };
+        let Some((mapping, offer)) = self.mappings().iter().rev().find_map(offer) else {
+            return Ok(Offer::default());
+        };
+        mapping.keeper.keep(&mapping, work.capture, work.stream).map(|()| offer)
     }
 }
 
@@ -134,8 +155,7 @@ struct Mapping {
     /// Each rank's buffer, where this rank has mapped it.
     parts: Vec<Range<u64>>,
     flat: Option<Flat>,
-    /// The latest capture that keeps it.
-    capture: AtomicU64,
+    keeper: Keeper,
     /// All that the addresses point to.
     memory: Vec<Box<dyn Send + Sync>>,
 }
@@ -155,14 +175,6 @@ struct Flat {
 impl Mapping {
     fn id(&self) -> usize {
         (&raw const *self).addr()
-    }
-
-    /// Makes the graph that the stream is captured into keep the mapping.
-    fn keep_in(self: &Arc<Self>, capture: Option<u64>, stream: Stream) -> Result<()> {
-        if capture.is_some_and(|id| self.capture.swap(id, Ordering::Relaxed) != id) {
-            stream.capture()?.map(|capture| capture.keep(self.clone())).transpose()?;
-        }
-        Ok(())
     }
 }
 

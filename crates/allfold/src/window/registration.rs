@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering;
 
 use allfold_control::Rendezvous;
 use allfold_cuda::{AddressRange, Context, DeviceMemory, OwnedStream, allocation_id, relax_capture_mode};
-use allfold_kernels::OFFSET_BITS;
+use allfold_kernels::{LEASED, OFFSET_BITS};
 use memmap2::MmapRaw;
 
 use super::{Flat, Mapping, Window};
@@ -17,7 +17,7 @@ use crate::{Builder, Communicator, Memory, memory};
 
 /// NCCL's device code takes the distance between the ranks' parts in this unit.
 const PITCH_UNIT: u64 = 1 << 32;
-const NUMBERS: u64 = u64::MAX >> OFFSET_BITS;
+const NUMBERS: u64 = (LEASED - 1) >> OFFSET_BITS;
 
 /// The inner error says why there is no window. All ranks get the same.
 type Outcome<T> = Result<std::result::Result<T, String>>;
@@ -124,7 +124,7 @@ impl Registration {
         let pitch = places.iter().fold(1, |most, place| place.0.max(most)).next_multiple_of(PITCH_UNIT);
         let mut range = context.map(|it| AddressRange::reserve(it, ranks * pitch as usize)).transpose()?;
         let mut mapping =
-            Mapping { buffer, parts: Vec::new(), flat: None, capture: 0.into(), memory: Vec::new() };
+            Mapping { buffer, parts: Vec::new(), flat: None, keeper: Default::default(), memory: Vec::new() };
         for (owner, (size, part)) in places.into_iter().enumerate() {
             let group: Vec<_> = (owner..ranks).chain(0..owner).collect();
             let passed = meeting.share(&group, || descriptor.try_clone())?.expect("the group has every rank");

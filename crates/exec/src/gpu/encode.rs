@@ -1,6 +1,6 @@
 //! Tasks as the kernels read them.
 
-use allfold_kernels::{self as device, Offer};
+use allfold_kernels::{self as device, Claim, LEASED, Offer, Rows};
 use bytemuck::Zeroable;
 
 use super::Executor;
@@ -14,12 +14,12 @@ pub struct Job<'a> {
     pub direct: Option<Direct<'a>>,
 }
 
-/// An exchange with no copy. It does the call if all ranks offer the same windows.
+/// An exchange with no copy. It does the call if all ranks offer the same windows, or all offer leases.
 #[derive(Clone, Copy)]
 pub struct Direct<'a> {
     pub task: Task<'a>,
-    /// Of the input and of the output.
-    pub offers: [Offer; 2],
+    /// Of the input and of the output. A lease between processes has the address of its line as its `base`.
+    pub offers: Option<[Offer; 2]>,
 }
 
 impl<'a> From<Task<'a>> for Job<'a> {
@@ -75,9 +75,21 @@ impl Executor {
         }
     }
 
-    pub(super) fn encode_direct(&self, direct: &Direct, phases: u8) -> device::Direct {
+    /// With the claim that must be launched before it, if it has leases between processes.
+    pub(super) fn encode_direct(&self, direct: &Direct, phases: u8) -> (device::Direct, Option<Claim>) {
         let exchange = device::Exchange { phases, ..self.encode_exchange(&direct.task, true) };
-        device::Direct { exchange, input: direct.offers[0], output: direct.offers[1] }
+        let mut claim = Claim { lines: [0; 2], target: self.claims_address(), ranks: exchange.ranks.into() };
+        let mut offers = direct.offers.unwrap_or_default();
+        for (index, offer) in
+            offers.iter_mut().enumerate().filter(|(_, it)| it.word & LEASED != 0 && it.base != 0)
+        {
+            let copy = claim.target + (index * size_of::<Rows<u64>>()) as u64;
+            claim.lines[index] = std::mem::replace(&mut offer.base, copy);
+        }
+        (
+            device::Direct { exchange, input: offers[0], output: offers[1] },
+            (claim.lines != [0; 2]).then_some(claim),
+        )
     }
 }
 

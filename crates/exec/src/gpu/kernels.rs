@@ -19,9 +19,11 @@ const WITHOUT_EXCHANGE: [&str; 4] = ["int8", "int16", "e4m3", "e5m2"];
 pub(super) struct Kernels {
     interpreters: Vec<Function>,
     exchanges: Vec<Option<Function>>,
+    series: Vec<Option<Function>>,
     directs: Vec<Option<Function>>,
     pub upload: Function,
     pub probe: Function,
+    pub claim: Function,
     pub gate: Function,
 }
 
@@ -49,9 +51,11 @@ impl Kernels {
                 .map(|name| module.function(&format!("allfold_{name}")))
                 .collect::<Result<_, _>>()?,
             exchanges: straight("exchange")?,
+            series: straight("series")?,
             directs: straight("direct")?,
             upload: module.function("allfold_upload")?,
             probe: module.function("allfold_probe")?,
+            claim: module.function("allfold_claim")?,
             gate: module.function("allfold_gate")?,
         };
         loaded.push((id, kernels.clone()));
@@ -68,7 +72,12 @@ impl Kernels {
         self.exchanges[element(data_type)].expect("the type folds in exchanges")
     }
 
-    /// Likewise, for one that does so with no copy.
+    /// Likewise, for several small ones.
+    pub fn series(&self, data_type: Option<DataType>) -> Function {
+        self.series[element(data_type)].expect("the type folds in exchanges")
+    }
+
+    /// Likewise, for one that makes no copy.
     pub fn direct(&self, data_type: Option<DataType>) -> Function {
         self.directs[element(data_type)].expect("the type folds in exchanges")
     }

@@ -10,7 +10,8 @@ use allfold_kernels::{
 use allfold_transports::Traffic;
 use bytemuck::Zeroable;
 
-use super::{Direct, Error, Executor, Job};
+use super::series::{Kind, Series};
+use super::{Direct, Error, Executor, Job, ONE_WARP};
 use crate::{DataType, Task};
 
 /// The most teams in a block: one warp each.
@@ -31,8 +32,10 @@ pub struct Launch {
     team_bytes: usize,
     exchanges: Vec<device::Exchange>,
     directs: Vec<device::Direct>,
+    claim: Option<device::Claim>,
     /// That of the exchanges, direct or not.
     exchange_type: Option<DataType>,
+    series: Series,
 }
 
 impl Launch {
@@ -56,7 +59,9 @@ impl Launch {
 
     pub(super) fn add_direct(&mut self, executor: &Executor, direct: &Direct, phases: u8) {
         self.exchange_type = direct.task.arithmetic.map(|it| it.data_type);
-        self.directs.push(executor.encode_direct(direct, phases));
+        let (encoded, claim) = executor.encode_direct(direct, phases);
+        self.directs.push(encoded);
+        self.claim = claim;
     }
 
     pub(super) fn add_encoded(&mut self, task: &Task, encoded: device::Task, first_team: usize) {
@@ -71,7 +76,23 @@ impl Launch {
         self.plans.extend_from_slice(&program.words);
     }
 
-    /// Launches the tasks in at most `blocks` blocks, and empties the launch.
+    /// Like [`Self::submit`], but small exchanges stay behind, and go out with those that follow.
+    ///
+    /// # Safety
+    /// As for [`Self::submit`], which must follow with the same executor and stream.
+    pub unsafe fn defer(&mut self, executor: &Executor, blocks: usize, stream: Stream) -> Result<(), Error> {
+        let kind = Kind { data_type: self.exchange_type, rows: self.exchanges.len(), blocks };
+        // SAFETY: the caller vouches for everything.
+        unsafe {
+            if self.directs.is_empty() && self.tasks.is_empty() && self.exchanges.iter().all(Series::takes) {
+                self.series.add(kind, &mut self.exchanges, executor, stream)
+            } else {
+                self.submit(executor, blocks, stream)
+            }
+        }
+    }
+
+    /// Launches what was deferred, and then the tasks in at most `blocks` blocks. It empties the launch.
     ///
     /// # Safety
     /// The executor's context must be current, and the stream must follow the earlier work of every
@@ -79,6 +100,7 @@ impl Launch {
     pub unsafe fn submit(&mut self, executor: &Executor, blocks: usize, stream: Stream) -> Result<(), Error> {
         // SAFETY: the caller vouches for everything. Only ranks whose calls differ have both kinds of task.
         unsafe {
+            self.series.submit(executor, stream)?;
             if !self.directs.is_empty() {
                 self.submit_directs(executor, stream)?;
             }
@@ -91,12 +113,17 @@ impl Launch {
 
     unsafe fn submit_directs(&mut self, executor: &Executor, stream: Stream) -> Result<(), Error> {
         let blocks = self.directs.iter().map(|it| usize::from(it.exchange.task.lanes)).fold(1, usize::max);
-        let shared_bytes = size_of::<[Rows<u64>; 2]>();
-        let shape = Shape { blocks, rows: self.directs.len(), threads: BLOCK_THREADS, shared_bytes };
-        // SAFETY: the caller vouches for everything that the tasks address.
-        Ok(unsafe {
-            executor.kernels.direct(self.exchange_type).launch(shape, stream, &take_rows(&mut self.directs))
-        }?)
+        // With nothing to offer, a block only tells its peers so.
+        let threads =
+            if self.directs.iter().any(|it| it.input.word != 0) { BLOCK_THREADS } else { WARP_THREADS };
+        let shape =
+            Shape { blocks, rows: self.directs.len(), threads, shared_bytes: size_of::<[Rows<u64>; 4]>() };
+        let (kernels, argument) = (&executor.kernels, take_rows(&mut self.directs));
+        // SAFETY: the caller vouches for everything that the tasks address. A rank with a claim is its process's only one.
+        unsafe {
+            self.claim.take().map(|claim| kernels.claim.launch(ONE_WARP, stream, &claim)).transpose()?;
+            Ok(kernels.direct(self.exchange_type).launch(shape, stream, &argument)?)
+        }
     }
 
     unsafe fn submit_exchanges(
@@ -105,15 +132,8 @@ impl Launch {
         blocks: usize,
         stream: Stream,
     ) -> Result<(), Error> {
-        /// A multiprocessor runs this many warps at once, so fewer are not worth a block.
-        const FEWEST_WARPS: usize = 4;
-        let rows = self.exchanges.len();
-        // One more warp compares the labels, if there is room for it.
-        let lanes = self.exchanges.iter().map(|it| usize::from(it.task.lanes)).fold(1, usize::max) + 1;
-        let (lanes, argument) = (lanes.min(blocks / rows * TEAMS_PER_BLOCK), take_rows(&mut self.exchanges));
-        let warps = lanes.div_ceil(blocks / rows).max(FEWEST_WARPS.min(lanes));
-        let shape =
-            Shape { blocks: lanes.div_ceil(warps), rows, threads: warps * WARP_THREADS, shared_bytes: 0 };
+        let shape = exchange_shape(&self.exchanges, self.exchanges.len(), blocks);
+        let argument = take_rows(&mut self.exchanges);
         // SAFETY: the caller vouches for everything that the tasks address.
         Ok(unsafe { executor.kernels.exchange(self.exchange_type).launch(shape, stream, &argument) }?)
     }
@@ -175,6 +195,17 @@ impl Launch {
         self.image.resize(self.image.len().next_multiple_of(4), 0);
         &self.image
     }
+}
+
+/// A warp for each lane of the widest exchange, in at most `blocks` blocks for all rows.
+pub(super) fn exchange_shape(exchanges: &[device::Exchange], rows: usize, blocks: usize) -> Shape {
+    /// A multiprocessor runs this many warps at once, so fewer are not worth a block.
+    const FEWEST_WARPS: usize = 4;
+    // One more warp compares the labels, if there is room for it.
+    let lanes = exchanges.iter().map(|it| usize::from(it.task.lanes)).fold(1, usize::max) + 1;
+    let lanes = lanes.min(blocks / rows * TEAMS_PER_BLOCK);
+    let warps = lanes.div_ceil(blocks / rows).max(FEWEST_WARPS.min(lanes));
+    Shape { blocks: lanes.div_ceil(warps), rows, threads: warps * WARP_THREADS, shared_bytes: 0 }
 }
 
 fn take_rows<T: Zeroable + Copy>(tasks: &mut Vec<T>) -> Rows<T> {

@@ -4,17 +4,21 @@ mod encode;
 mod kernels;
 mod launch;
 mod order;
+mod series;
 mod turns;
 
-use allfold_cuda::{Context, DeviceMemory, Shape, Stream};
-use allfold_kernels::{LINE_BYTES, Port, WARP_THREADS};
+use allfold_cuda::{Context, DeviceMemory, OwnedStream, Shape, Stream};
+use allfold_kernels::{LINE_BYTES, Port, Verdict, WARP_THREADS};
 use allfold_transports::shm::HostView;
 use allfold_transports::{AbortWord, Gate};
+use bytemuck::Zeroable;
 
 pub use self::encode::{Direct, Job};
 use self::kernels::Kernels;
 pub use self::launch::{Launch, TEAMS_PER_BLOCK};
 pub use self::order::{Events, Order};
+
+const ONE_WARP: Shape = Shape { blocks: 1, rows: 1, threads: WARP_THREADS, shared_bytes: 0 };
 
 /// Why work could not be put on a GPU.
 #[derive(Debug, thiserror::Error)]
@@ -44,9 +48,8 @@ pub unsafe fn store_word(
 ) -> Result<(), Error> {
     let kernel = Kernels::of(context)?.probe;
     for address in addresses {
-        let shape = Shape { blocks: 1, rows: 1, threads: WARP_THREADS, shared_bytes: 0 };
         // SAFETY: the caller vouches for the address.
-        unsafe { kernel.launch(shape, stream, &[word, address]) }?;
+        unsafe { kernel.launch(ONE_WARP, stream, &[word, address]) }?;
     }
     Ok(stream.synchronize()?)
 }
@@ -56,7 +59,7 @@ pub struct Executor {
     context: Context,
     rank: usize,
     kernels: Kernels,
-    /// Room for an uploaded image, a line for the verdict of a direct task, and then the ports.
+    /// Room for an uploaded image, a line each for the verdict and the claims of a direct task, and then the ports.
     memory: DeviceMemory,
     abort: HostView,
     gates: Option<HostView>,
@@ -73,11 +76,14 @@ impl Executor {
         stream: Stream,
     ) -> Result<Self, Error> {
         let kernels = Kernels::of(context)?;
-        let memory = DeviceMemory::new(context, launch::SHARED_BYTES + LINE_BYTES + size_of_val(ports))?;
+        let memory = DeviceMemory::new(context, launch::SHARED_BYTES + 2 * LINE_BYTES + size_of_val(ports))?;
         let gates = gate.map(|gate| gate.view(context)).transpose()?;
         let executor = Self { context, rank, kernels, memory, abort: abort.view(context)?, gates };
-        // SAFETY: both ranges hold the ports, and the copy is over before either can end.
-        unsafe { stream.copy(executor.port_address(0), ports.as_ptr() as u64, size_of_val(ports)) }?;
+        // SAFETY: the ranges hold a verdict and the ports, and the stream is idle before any can end.
+        unsafe {
+            stream.fill(executor.verdict_address(), 0, size_of::<Verdict>())?;
+            stream.copy(executor.port_address(0), ports.as_ptr() as u64, size_of_val(ports))?;
+        }
         stream.synchronize()?;
         Ok(executor)
     }
@@ -91,11 +97,25 @@ impl Executor {
         self.memory.bytes()
     }
 
+    /// How many calls direct tasks have done. Its kernels must have ended.
+    pub fn calls_without_copy(&self) -> Result<u64, Error> {
+        let (_entered, stream, mut verdict) =
+            (self.context.enter()?, OwnedStream::new(self.context)?, Verdict::zeroed());
+        // SAFETY: both ranges hold a verdict, and the copy is over before either can end.
+        unsafe { stream.copy(&raw mut verdict as u64, self.verdict_address(), size_of::<Verdict>()) }?;
+        stream.synchronize()?;
+        Ok(verdict.calls)
+    }
+
     fn verdict_address(&self) -> u64 {
         self.memory.address() + launch::SHARED_BYTES as u64
     }
 
+    fn claims_address(&self) -> u64 {
+        self.verdict_address() + LINE_BYTES as u64
+    }
+
     fn port_address(&self, index: usize) -> u64 {
-        self.verdict_address() + (LINE_BYTES + index * size_of::<Port>()) as u64
+        self.claims_address() + (LINE_BYTES + index * size_of::<Port>()) as u64
     }
 }

@@ -1,10 +1,10 @@
 //! Launches the work of a rank that takes turns with its peers on a GPU: a kernel for each hop of each round of tiles,
 //! with a [gate](allfold_transports::Gate) in between.
 
-use allfold_cuda::{Shape, Stream};
-use allfold_kernels::{self as device, LINE_BYTES, PHASES, WARP_THREADS};
+use allfold_cuda::Stream;
+use allfold_kernels::{self as device, LINE_BYTES, PHASES};
 
-use super::{Error, Executor, Job, Launch};
+use super::{Error, Executor, Job, Launch, ONE_WARP};
 use crate::Task;
 
 impl Launch {
@@ -25,9 +25,8 @@ impl Launch {
             let (rank, ranks) = (executor.rank as u32, (task.channel.port_pitch / 2) as u32);
             let gate =
                 device::Gate { lines, abort: executor.abort.address(), rank, ranks, steps: steps as u64 };
-            let shape = Shape { blocks: 1, rows: 1, threads: WARP_THREADS, shared_bytes: 0 };
             // SAFETY: the executor holds all that the kernel touches.
-            unsafe { executor.kernels.gate.launch(shape, stream, &gate) }
+            unsafe { executor.kernels.gate.launch(ONE_WARP, stream, &gate) }
         };
         // SAFETY: the executor holds the gate, and the caller vouches for the rest.
         let pass = |launch: &mut Self| unsafe {
@@ -38,7 +37,7 @@ impl Launch {
 
         if let Some(direct) = direct {
             // A rank that offers its buffers expects its peers to. If one does not, this one's part runs in one piece.
-            let offers = direct.offers.iter().all(|offer| offer.word != 0);
+            let offers = direct.offers.is_some();
             let skipped = if offers { stride.div_ceil(round_bytes) * task.gates } else { 0 };
             for (phase, steps) in PHASES.into_iter().zip([Some(1), Some(1 + skipped), None]) {
                 self.add_direct(executor, direct, phase);

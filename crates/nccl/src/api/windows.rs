@@ -51,16 +51,25 @@ exports! {
         Ok(())
     }
 
-    fn ncclCommRegister(comm: Comm, _buff: *mut c_void, _size: usize, handle: *mut *mut c_void) {
-        Handle::find(comm)?;
+    fn ncclCommRegister(comm: Comm, buff: *mut c_void, size: usize, handle: *mut *mut c_void) {
         // SAFETY: the caller gives a place.
-        unsafe { place("handle", handle) }?.write(null_mut());
+        let (owner, result) = (Handle::find(comm)?, unsafe { place("handle", handle.cast::<usize>()) }?.write(0));
+        if let Some(lease) = owner.ready()?.lease(buff as u64, size)?.map(Box::new) {
+            *result = (&raw const *lease).addr();
+            lock(&owner.leases).insert(*result, lease);
+        }
         Ok(())
     }
 
     fn ncclCommDeregister(comm: Comm, handle: *mut c_void) {
-        Handle::find(comm)?;
-        require!(handle.is_null(), ARGUMENT, "handle is not from this library");
+        let lease = lock(&Handle::find(comm)?.leases).remove(&handle.addr());
+        require!(lease.is_some() || handle.is_null(), ARGUMENT, "handle is deregistered, or is not of this comm");
         Ok(())
     }
+}
+
+/// For the tests: how many of a rank's calls have made no copy.
+#[doc(hidden)]
+pub fn calls_without_copy(comm: Comm) -> Option<u64> {
+    Handle::find(comm).ok()?.ready().ok()?.calls_without_copy().ok()
 }

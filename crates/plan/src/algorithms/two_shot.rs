@@ -8,8 +8,6 @@ use crate::{Collective, Plan, Step};
 
 pub(super) fn plan(collective: Collective, place: Place) -> Option<Plan> {
     let Place { ranks, rank } = place;
-    let all_but =
-        |skipped| place.peers().filter(move |&peer| peer != skipped).map(Link).chain([Output(rank)]);
 
     let stages = match collective {
         Collective::AllReduce => {
@@ -19,14 +17,26 @@ pub(super) fn plan(collective: Collective, place: Place) -> Option<Plan> {
             vec![place.deal(), place.finish(rank, [Output(rank)]), place.collect()]
         }
         Collective::Reduce(root) => vec![place.deal(), place.finish(rank, [Link(root)])],
-        Collective::Broadcast(root) if root == rank => {
-            let deal = place.peers().map(|peer| Step::copy(peer, Input(peer), [Link(peer), Output(peer)]));
-            vec![deal.collect(), vec![Step::copy(rank, Input(rank), all_but(root))]]
-        }
-        Collective::Broadcast(root) => {
-            vec![vec![Step::copy(rank, Link(root), all_but(root))], place.collect()]
-        }
+        Collective::Broadcast(root) => return Some(broadcast(root, place)),
         _ => return None,
     };
     Some(Plan::new(ranks, stages))
+}
+
+/// The root has the most to send as it is, so it owns no chunk.
+fn broadcast(root: usize, place: Place) -> Plan {
+    let (chunk, others) =
+        (|owner| owner - usize::from(owner > root), || place.peers().filter(|&peer| peer != root));
+    let stages = if place.rank == root {
+        let deal = |peer| Step::copy(chunk(peer), Input(chunk(peer)), [Link(peer), Output(chunk(peer))]);
+        vec![others().map(deal).collect()]
+    } else {
+        let (own, collect) =
+            (chunk(place.rank), |peer| Step::copy(chunk(peer), Link(peer), [Output(chunk(peer))]));
+        vec![
+            vec![Step::copy(own, Link(root), others().map(Link).chain([Output(own)]))],
+            others().map(collect).collect(),
+        ]
+    };
+    Plan::new(place.ranks - 1, stages)
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use rustix::mm::{MapFlags, ProtFlags, mmap};
 
-use super::context::NO_PEER_ACCESS;
+use super::context::{NO_PEER_ACCESS, context_of};
 use crate::driver::{Call, Code, Handle};
 use crate::machine::{Link, machine};
 use crate::memory::{CAPACITY, GPU_BYTES, Origin, PITCH, Region, Storage};
@@ -14,6 +14,13 @@ use crate::memory::{CAPACITY, GPU_BYTES, Origin, PITCH, Region, Storage};
 const INVALID_VALUE: Code = 1;
 const OUT_OF_MEMORY: Code = 2;
 const GRANULE: usize = 2 << 20;
+
+const CONTEXT: u32 = 1;
+const MEMORY_TYPE: u32 = 2;
+const BUFFER_ID: u32 = 7;
+const HAS_IPC_HANDLE: u32 = 10;
+const START: u32 = 11;
+const SIZE: u32 = 12;
 
 /// A `CUipcMemHandle`.
 #[derive(Clone, Copy, Default)]
@@ -110,17 +117,23 @@ calls! {
         *address = call.memory.resolve(host as u64, 1, Some(gpu)).pointer as u64;
     }
 
-    fn cuPointerGetAttributes(call, count: u32, attribute: &u32, result: &*mut u64, address: u64) {
-        const MEMORY_TYPE: u32 = 2;
-        const BUFFER_ID: u32 = 7;
-        let found = call.memory.find(address);
-        // SAFETY: the caller gives room for the attribute. No address is used twice, so one can serve as an id.
-        unsafe {
-            match (count, *attribute) {
-                (1, MEMORY_TYPE) => result.cast::<u32>().write(found.map_or(0, |(it, _)| 1 + u32::from(it.home.is_some()))),
-                (1, BUFFER_ID) => result.write(found.map_or(0, |(_, offset)| address - offset as u64)),
-                _ => fault!("only the type of memory and its id are emulated"),
-            }
+    fn cuPointerGetAttributes(call, count: u32, attributes: *const u32, results: *const *mut u8, address: u64) {
+        let found = call.memory.find(address).map(|(region, offset)| (&*region, address - offset as u64));
+        let plain = found.filter(|(region, _)| region.origin == Origin::Allocated);
+        for index in 0..count as usize {
+            // SAFETY: the caller gives that many.
+            let (attribute, result) = unsafe { (*attributes.add(index), *results.add(index)) };
+            let (value, bytes) = match attribute {
+                CONTEXT => (plain.and_then(|(region, _)| region.home).map(|gpu| context_of(gpu) as u64), 8),
+                MEMORY_TYPE => (found.map(|(region, _)| 1 + u64::from(region.home.is_some())), 4),
+                HAS_IPC_HANDLE => (plain.map(|_| 1), 1),
+                // No address is used twice, so one can serve as an id.
+                BUFFER_ID | START => (found.map(|(_, start)| start), 8),
+                SIZE => (found.map(|(region, _)| region.bytes as u64), 8),
+                _ => fault!("attribute {attribute} of a pointer is not emulated"),
+            };
+            // SAFETY: the caller gives room for the attribute.
+            unsafe { result.copy_from(value.unwrap_or(0).to_le_bytes().as_ptr(), bytes) };
         }
     }
 

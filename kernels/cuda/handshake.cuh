@@ -1,0 +1,110 @@
+// How the blocks of a direct kernel agree with those of their peers, and wait for them.
+#pragma once
+
+#include "link.cuh"
+
+// For each rank, where this one reads and writes. It lies in shared memory.
+struct Places {
+  u64 from[EXCHANGE_RANKS], to[EXCHANGE_RANKS];
+};
+
+// What a block's first warp does. It has four threads for each rank: one for each note, and one for the barriers.
+struct Handshake {
+  enum Part { LABEL, INPUT, OUTPUT, BARRIERS };
+  enum Barrier { FOLDED, DONE };
+
+  const Direct& direct;
+  const Task& task;
+  u32 rank, part;
+  bool has_peer;
+  u64 count, poll, post;
+
+  DEVICE explicit Handshake(const Direct& direct)
+      : direct(direct), task(direct.exchange.task), rank(warp_thread() / 4), part(warp_thread() % 4) {
+    has_peer = rank < direct.exchange.ranks && rank != direct.exchange.rank;
+    const u64 ports = home(task, block_index(), has_peer ? 2 * rank : 0);
+    count = load_own<u64>(home(task, block_index(), 0));
+    const u64 place = (count % 2 * 4 + part) * sizeof(Vector);
+    poll = load_own<u64>(ports + offsetof(Port, poll)) + place;
+    post = load_own<u64>(ports + sizeof(Port) + offsetof(Port, post)) + place;
+  }
+
+  DEVICE bool has_buffer() const { return part == INPUT || part == OUTPUT; }
+  DEVICE const Offer& offer() const { return part == INPUT ? direct.input : direct.output; }
+
+  DEVICE u64 own_note() const {
+    if (part == LABEL) return task.label;
+    if (!(offer().word & LEASED) || offer().base == 0) return offer().word;
+    const u64 start = load_own<u64>(offer().base + (has_peer ? rank : direct.exchange.rank) * sizeof(u64));
+    return start == 0 ? 0 : offer().word + start;
+  }
+
+  // The kernels before this one have ended, so the buffers need no release.
+  DEVICE void announce(u64 own) const {
+    if (has_peer && part != BARRIERS) post_note(post, count, own);
+    warp_sync();
+  }
+
+  // A rank that gives up takes back what it has posted at `place`, since its user may then overwrite or free what a
+  // slower peer would read.
+  DEVICE bool give_up(bool has_posted, u64 place) {
+    if (has_posted) store_release(place, 0);
+    count = BROKEN;
+    if (warp_thread() == 0) store_own(home(task, block_index(), 0), BROKEN);
+    return false;
+  }
+
+  // Says whether all ranks have named the same windows, or all have leases. If so, it fills in the places of the first
+  // pass and of the second.
+  DEVICE bool agree(u64 own, Places (&places)[2]) {
+    const Exchange& exchange = direct.exchange;
+    // With nothing to offer there is nothing to learn. The launch that does the call keeps this rank from running ahead.
+    if (warp_any(has_buffer() && own == 0)) return false;
+    u64 note = own;
+    if (warp_any(has_peer && part != BARRIERS &&
+                 !(await_note(task, poll, count, note) && (part != LABEL || check_label(task, note))))) {
+      return give_up(has_peer && part == INPUT, post);
+    }
+    if (has_peer) load_acquire(poll);
+
+    const bool is_leased = own & LEASED;
+    const u64 theirs = is_leased ? note - LEASED : offer().base + rank * offer().pitch + note % (1ull << OFFSET_BITS);
+    const u64 own_chunk = exchange.rank * task.stride, their_chunk = rank * task.stride;
+    if (part == INPUT) {
+      places[0].from[rank] = (has_peer ? theirs : task.input) + (exchange.deals ? own_chunk : 0);
+    } else if (part == OUTPUT) {
+      const u64 output = has_peer ? theirs : task.output;
+      places[0].to[rank] = is_leased           ? task.output + own_chunk
+                           : offer().base != 0 ? output + own_chunk
+                                               : task.output + (exchange.collects ? their_chunk : 0);
+      places[1].from[rank] = output + their_chunk;
+      places[1].to[rank] = task.output + their_chunk;
+    }
+    return !warp_any(has_buffer() && (note == 0 || (is_leased ? !(note & LEASED) : (note ^ own) >> OFFSET_BITS != 0)));
+  }
+
+  // Follows the block's barrier.
+  DEVICE void release(Barrier barrier) const {
+    if (has_peer && part == BARRIERS) store_release(post + barrier * sizeof(u64), count);
+  }
+
+  // Returns false if aborted.
+  DEVICE bool await_peers(Barrier barrier) {
+    const bool works = has_peer && part == BARRIERS;
+    for (Patience patience; warp_any(works && load_acquire(poll + barrier * sizeof(u64)) != count);) {
+      if (warp_any(patience.exhausted(task))) return give_up(works, post + barrier * sizeof(u64));
+    }
+    return true;
+  }
+};
+
+// Copies where the peers have mapped a rank's two leases, or zeros if any has yet to. Peers answer when they please, and
+// all blocks of the direct kernel that follows must see the same.
+DEVICE void claim_leases(const Claim& claim) {
+  const u32 lease = warp_thread() / EXCHANGE_RANKS, reader = warp_thread() % EXCHANGE_RANKS;
+  const bool works = lease < 2 && reader < claim.ranks && claim.lines[lease % 2] != 0;
+  const u64 start = works ? load_relaxed(claim.lines[lease] + reader * sizeof(u64)) : 0;
+  const bool is_pending = warp_any(start & PENDING);
+  await_predecessor();
+  if (works) store_own(claim.target + warp_thread() * sizeof(u64), is_pending ? 0 : start);
+}

@@ -1,0 +1,236 @@
+//! Collectives that read the peers' buffers in place, outside windows.
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+use std::time::Duration;
+
+use allfold::DataType;
+use allfold_harness::{Buffer, Case, Operation, Operator};
+use anyhow::{Context, Result, bail, ensure};
+use nccl::code;
+
+use crate::catalogue::{Catalogue, ONE_GPU};
+use crate::scenario::{one_thread, processes, threads};
+use crate::staged::Staged;
+use crate::windows::{EXCHANGES, Pool, pooled};
+use crate::world::{LIBRARY, Member, Team, World, assert_fails, capture, launch};
+use crate::{ok, raw};
+
+/// Of each pool. It holds the input and the output of a call.
+const POOL_BYTES: usize = 4 << 20;
+
+impl Catalogue {
+    pub fn for_leases(&mut self) {
+        for start in [one_thread(3), one_thread(8), threads(2)] {
+            self.without_copy("leases_in_process", start, in_process);
+        }
+        self.without_copy("leases_in_process", one_thread(4), in_process).with(&[ONE_GPU]);
+        for start in [processes(2), processes(5)] {
+            self.without_copy("leases_registered", start, registered);
+        }
+        self.without_copy("leases_in_graphs", processes(3), in_graphs);
+        self.without_copy("leases_cached", processes(2), cached).with(&[("ALLFOLD_IPC_CACHE_MIB", "9")]);
+        self.without_copy("leases_refused", one_thread(2), refused).with(&[("NCCL_P2P_DIRECT_DISABLE", "1")]);
+        self.without_copy("leases_refused", processes(2), refused)
+            .with(&[("NCCL_GRAPH_REGISTER", "0"), ("NCCL_LOCAL_REGISTER", "0")]);
+        for start in [threads(2), processes(2)] {
+            self.without_copy("leases_after_abort", start, after_abort);
+        }
+    }
+}
+
+fn calls_without_copy(team: &Team) -> Result<u64> {
+    nccl::calls_without_copy(team.members[0].comm).context("the count is not to be had")
+}
+
+/// Repeats a checked call until it has made no copy. Peers map a lease in their own time, and some seeds draw a buffer
+/// that is not aligned.
+pub fn until_no_copy(team: &Team, mut call: impl FnMut(u64) -> Result<()>) -> Result<()> {
+    let before = calls_without_copy(team)?;
+    for seed in 0..300 {
+        call(seed)?;
+        if calls_without_copy(team)? > before {
+            return Ok(());
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    bail!("every call has made copies")
+}
+
+fn makes_no_copy(world: &mut World, team: &Team, case: Case) -> Result<()> {
+    until_no_copy(team, |seed| world.check(team, &[Case { seed: case.seed + seed, ..case }]))
+}
+
+fn makes_copies(team: &Team, mut call: impl FnMut(u64) -> Result<()>) -> Result<()> {
+    let before = calls_without_copy(team)?;
+    for seed in 0..3 {
+        std::thread::sleep(Duration::from_millis(50));
+        call(seed)?;
+    }
+    ensure!(calls_without_copy(team)? == before, "a call has made no copy");
+    Ok(())
+}
+
+fn all_reduce_makes_copies(world: &mut World, team: &Team) -> Result<()> {
+    let case = all_reduce(world, team);
+    makes_copies(team, |seed| world.check(team, &[Case { seed, ..case }]))
+}
+
+fn all_reduce(world: &mut World, team: &Team) -> Case {
+    team.case(Operation::ALL_REDUCE, world.scaled(250_000) + world.random.usize(..1000))
+}
+
+fn every_exchange(world: &mut World, team: &Team) -> Result<()> {
+    use {DataType::*, Operator::*};
+    for collective in EXCHANGES {
+        let part = world.scaled(1 << 20) / collective.parts(team.ranks) / 16 * 16;
+        makes_no_copy(world, team, team.case(Operation::Collective(collective), part / 4))?;
+    }
+    for (data_type, operator, ragged) in [(Bf16, Sum, 3), (I32, Average, 1), (F64, Max, 1)] {
+        let count = world.scaled(1 << 20) / data_type.size() + ragged;
+        makes_no_copy(world, team, Case { data_type, operator, ..team.case(Operation::ALL_REDUCE, count) })?;
+    }
+    Ok(())
+}
+
+fn plain_memory(member: &Member) -> Result<Buffer> {
+    member.site.allocate(POOL_BYTES)
+}
+
+/// Odd ranks have memory of `ncclMemAlloc`.
+fn either_memory(member: &Member) -> Result<Buffer> {
+    if member.rank % 2 == 1 { LIBRARY.allocate(POOL_BYTES) } else { plain_memory(member) }
+}
+
+fn register(team: &Team) -> Result<*mut c_void> {
+    let (member, mut handle) = (&team.members[0], null_mut());
+    let Pool { memory, .. } = &**member.pool.as_ref().context("a pool")?;
+    ok!(ncclCommRegister(member.comm, memory.at(0).cast(), memory.bytes(), &raw mut handle));
+    Ok(handle)
+}
+
+fn in_process(world: &mut World) -> Result<()> {
+    let plain = world.connect()?;
+    let team = pooled(&plain, either_memory)?;
+    every_exchange(world, &team)?;
+    plain.destroy()
+}
+
+fn registered(world: &mut World) -> Result<()> {
+    let plain = world.connect()?;
+    let (team, Member { comm, rank, .. }) = (pooled(&plain, either_memory)?, plain.members[0].clone());
+    all_reduce_makes_copies(world, &team)?;
+    let mut handle = if rank == 1 { null_mut() } else { register(&team)? };
+    all_reduce_makes_copies(world, &team)?;
+    if rank == 1 {
+        handle = register(&team)?;
+    }
+    every_exchange(world, &team)?;
+
+    // Memory that is freed while it is registered may leave its address to other memory.
+    drop(team);
+    let team = pooled(&plain, either_memory)?;
+    all_reduce_makes_copies(world, &team)?;
+    ok!(ncclCommDeregister(comm, handle));
+    assert_fails(raw!(ncclCommDeregister(comm, handle)), code::ARGUMENT, "handle is deregistered");
+
+    // There are more of these than a rank may have at once.
+    for _ in 0..300 {
+        ok!(ncclCommDeregister(comm, register(&team)?));
+    }
+    std::thread::sleep(Duration::from_millis(500));
+    let (handle, case) = (register(&team)?, all_reduce(world, &team));
+    makes_no_copy(world, &team, case)?;
+    if rank == 0 {
+        ok!(ncclCommDeregister(comm, handle));
+    }
+    all_reduce_makes_copies(world, &team)?;
+    plain.destroy()
+}
+
+/// A captured all-reduce on aligned buffers, and what replays and checks it.
+fn captured(world: &mut World, team: &Team) -> Result<([Staged; 1], allfold_cuda::Graph)> {
+    let staged = [Staged::aligned(team, all_reduce(world, team))?];
+    let graph = capture(&team.members[0].site, || staged[0].enqueue())?;
+    Ok((staged, graph))
+}
+
+fn replay(
+    world: &mut World,
+    team: &Team,
+    (staged, graph): &([Staged; 1], allfold_cuda::Graph),
+) -> Result<()> {
+    staged[0].reset()?;
+    world.run(staged, || launch(graph, &team.members[0].site))
+}
+
+fn in_graphs(world: &mut World) -> Result<()> {
+    let plain = world.connect()?;
+    // The second round's memory may have the addresses of the first's.
+    for _ in 0..2 {
+        let graph = captured(world, &plain)?;
+        until_no_copy(&plain, |_| replay(world, &plain, &graph))?;
+        all_reduce_makes_copies(world, &plain)?;
+        until_no_copy(&plain, |_| replay(world, &plain, &graph))?;
+    }
+    // What `ncclMemAlloc` gives could be replaced behind its address, as PyTorch's expandable segments are.
+    let team = pooled(&plain, either_memory)?;
+    let graph = captured(world, &team)?;
+    makes_copies(&team, |_| replay(world, &team, &graph))?;
+    plain.destroy()
+}
+
+fn cached(world: &mut World) -> Result<()> {
+    let plain = world.connect()?;
+    // The cache holds two of these.
+    let mut teams = [(); 3].map(|()| pooled(&plain, plain_memory)).into_iter().collect::<Result<Vec<_>>>()?;
+    for turn in [0, 1, 0, 2, 1, 0] {
+        let case = all_reduce(world, &plain);
+        makes_no_copy(world, &teams[turn], case)?;
+    }
+    // New memory may get the address of what the peers still have mapped.
+    for _ in 0..4 {
+        teams.clear();
+        teams.push(pooled(&plain, plain_memory)?);
+        let case = all_reduce(world, &plain);
+        makes_no_copy(world, &teams[0], case)?;
+    }
+    all_reduce_makes_copies(world, &pooled(&plain, |member| member.site.allocate(3 * POOL_BYTES))?)?;
+    all_reduce_makes_copies(world, &pooled(&plain, either_memory)?)?;
+    plain.destroy()
+}
+
+fn refused(world: &mut World) -> Result<()> {
+    let plain = world.connect()?;
+    let team = pooled(&plain, plain_memory)?;
+    ensure!(register(&team)?.is_null(), "the buffer is registered");
+    all_reduce_makes_copies(world, &team)?;
+    if team.members.len() == 1 {
+        let graph = captured(world, &team)?;
+        makes_copies(&team, |_| replay(world, &team, &graph))?;
+    }
+    plain.destroy()
+}
+
+/// Rank 0 gives up a call, and frees its buffers. Only then does rank 1 come to that call.
+fn after_abort(world: &mut World) -> Result<()> {
+    let team = world.connect()?;
+    let (graph, Member { comm, rank, site, .. }) = (captured(world, &team)?, team.members[0].clone());
+    until_no_copy(&team, |_| replay(world, &team, &graph))?;
+    graph.0[0].reset()?;
+    if rank == 0 {
+        launch(&graph.1, &site)?;
+        std::thread::sleep(Duration::from_millis(200));
+        ok!(ncclCommAbort(comm));
+        site.synchronize()?;
+        drop(graph);
+        return world.worker.barrier().and_then(|()| world.worker.barrier());
+    }
+    world.worker.barrier()?;
+    let before = calls_without_copy(&team)?;
+    launch(&graph.1, &site)?;
+    graph.0[0].verify_guards()?;
+    ensure!(calls_without_copy(&team)? == before, "the call has run on what rank 0 had freed");
+    ok!(ncclCommAbort(comm));
+    world.worker.barrier()
+}

@@ -1,0 +1,212 @@
+//! Leases: allocations that the other processes of a communicator have mapped, to read them. Nobody waits for one.
+//!
+//! A lease has a line on a board that all ranks share, with a word for each. The owner marks the peers' words as pending,
+//! and sends each the allocation's key. A peer's thread, its tenant, maps the allocation and puts the address in its word.
+//! Until all have, kernels make copies. To end a lease, the owner clears the line and wakes the tenants.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixDatagram;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::thread::JoinHandle;
+
+use allfold_control::{Rendezvous, wire};
+use allfold_cuda::{AddressRange, Context, ImportedMemory, IpcHandle, relax_capture_mode};
+use allfold_kernels::{EXCHANGE_RANKS, PENDING};
+use bytemuck::{Pod, Zeroable};
+use memmap2::MmapRaw;
+
+use crate::Error;
+use crate::shm::{self, HostView};
+
+/// The most that a rank has at once.
+const LEASES: usize = 256;
+
+type Line = [AtomicU64; EXCHANGE_RANKS];
+
+/// What maps an allocation in another process.
+pub enum Key {
+    Ipc(IpcHandle),
+    Descriptor(OwnedFd),
+}
+
+/// What a tenant is sent, with the descriptor if there is one. Anything shorter only wakes it.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Request {
+    line: usize,
+    /// What the tenant's word holds, unless the lease has ended since.
+    mark: u64,
+    bytes: usize,
+    handle: [[u8; 32]; 2],
+}
+
+/// One rank's side of the board.
+pub struct Board {
+    lines: Arc<MmapRaw>,
+    rank: usize,
+    /// The socket of each rank's tenant. A send never waits, and is lost if a tenant is far behind.
+    doors: Vec<OwnedFd>,
+    marks: AtomicU64,
+}
+
+impl Board {
+    /// All ranks must call. It also gives the socket for this rank's tenant.
+    pub fn share(
+        rank: usize,
+        ranks: usize,
+        meeting: &mut Rendezvous,
+    ) -> allfold_control::Result<(Arc<Self>, OwnedFd)> {
+        let mut from = |owner, make: &dyn Fn() -> std::io::Result<OwnedFd>| {
+            let shared = meeting.share(&Vec::from_iter((owner..ranks).chain(0..owner)), make);
+            shared.map(|it| it.expect("the group has every rank"))
+        };
+        let (door, inside) = UnixDatagram::pair()?;
+        door.set_nonblocking(true)?;
+        let lines = MmapRaw::map_raw(&from(0, &|| shm::file(ranks * size_of::<[Line; LEASES]>()))?)?.into();
+        let doors = (0..ranks).map(|owner| from(owner, &|| door.try_clone().map(Into::into)));
+        let doors = doors.collect::<Result<_, _>>()?;
+        Ok((Arc::new(Self { lines, rank, doors, marks: PENDING.into() }), inside.into()))
+    }
+
+    fn lines(&self) -> &[Line] {
+        // SAFETY: the mapping is aligned, lives as long as `self`, and is only accessed atomically.
+        unsafe {
+            std::slice::from_raw_parts(self.lines.as_ptr().cast(), self.lines.len() / size_of::<Line>())
+        }
+    }
+
+    fn peers(&self) -> impl Iterator<Item = (usize, &OwnedFd)> {
+        self.doors.iter().enumerate().filter(|&(peer, _)| peer != self.rank)
+    }
+
+    /// The lines as a context's kernels see them.
+    pub fn view(&self, context: Context) -> Result<HostView, Error> {
+        HostView::new(self.lines.clone(), Some(context))
+    }
+
+    /// Asks the peers to map the allocation. `None` if the rank has no line left.
+    pub fn post(self: &Arc<Self>, start: u64, bytes: usize, key: &Key) -> Option<Posting> {
+        let take =
+            |&line: &usize| self.lines()[line][self.rank].compare_exchange(0, start, SeqCst, SeqCst).is_ok();
+        let line = (self.rank * LEASES..).take(LEASES).find(take)?;
+        let (handle, descriptor) = match key {
+            Key::Ipc(handle) => (handle.0, None),
+            Key::Descriptor(descriptor) => (Default::default(), Some(descriptor)),
+        };
+        let request = Request { line, mark: self.marks.fetch_add(2 * PENDING, SeqCst), bytes, handle };
+        for (peer, door) in self.peers() {
+            self.lines()[line][peer].store(request.mark, SeqCst);
+            _ = wire::send_with(door, bytemuck::bytes_of(&request), descriptor);
+        }
+        Some(Posting { board: self.clone(), line })
+    }
+}
+
+/// A lease's line. To drop it ends the lease, so no peer's kernel may still need it.
+pub struct Posting {
+    board: Arc<Board>,
+    line: usize,
+}
+
+impl Posting {
+    /// Where the line lies in a view.
+    pub fn offset(&self) -> u64 {
+        (self.line * size_of::<Line>()) as u64
+    }
+}
+
+impl Drop for Posting {
+    fn drop(&mut self) {
+        let words = &self.board.lines()[self.line];
+        for (peer, door) in self.board.peers() {
+            words[peer].store(0, SeqCst);
+            _ = wire::send_with(door, &[0], None);
+        }
+        words[self.board.rank].store(0, SeqCst);
+    }
+}
+
+/// The thread that maps the peers' leases for a rank. To drop it unmaps them, which may wait for running kernels.
+pub struct Tenant {
+    board: Arc<Board>,
+    leaves: Arc<AtomicBool>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Tenant {
+    /// `settle` waits for the rank's kernels.
+    pub fn start(
+        board: Arc<Board>,
+        socket: OwnedFd,
+        context: Context,
+        settle: impl Fn() + Send + 'static,
+    ) -> std::io::Result<Self> {
+        let leaves = Arc::<AtomicBool>::default();
+        let mut tenant = Self { board: board.clone(), leaves: leaves.clone(), thread: None };
+        let serve = move || {
+            let (word, mut mapped) = (|line: usize| &board.lines()[line][board.rank], Vec::new());
+            let mut request = Request::zeroed();
+            while !leaves.load(SeqCst) {
+                let (length, descriptor) =
+                    match wire::receive_with(&socket, bytemuck::bytes_of_mut(&mut request)) {
+                        Err(error) if error.kind() == std::io::ErrorKind::Interrupted => continue,
+                        Err(error) => {
+                            return log::info!(
+                                "rank {} maps no more of its peers' buffers: {error}",
+                                board.rank
+                            );
+                        }
+                        Ok(received) => received,
+                    };
+                for ended in mapped.extract_if(.., |(line, start, _)| word(*line).load(SeqCst) != *start) {
+                    // An owner that has given up a call has not waited for its readers.
+                    settle();
+                    drop(ended);
+                }
+                let Request { line, mark, .. } = request;
+                if length < size_of::<Request>() || word(line).load(SeqCst) != mark {
+                    continue;
+                }
+                match map(context, &request, descriptor) {
+                    Ok((start, memory)) => {
+                        let is_wanted = word(line).compare_exchange(mark, start, SeqCst, SeqCst).is_ok();
+                        mapped.extend(is_wanted.then_some((line, start, memory)));
+                    }
+                    Err(error) => log::info!(
+                        "rank {} cannot map a buffer of rank {}: {error}",
+                        board.rank,
+                        line / LEASES
+                    ),
+                }
+            }
+        };
+        let thread = std::thread::Builder::new().name("allfold-tenant".into());
+        tenant.thread = Some(thread.spawn(|| relax_capture_mode(serve))?);
+        Ok(tenant)
+    }
+}
+
+impl Drop for Tenant {
+    fn drop(&mut self) {
+        self.leaves.store(true, SeqCst);
+        _ = wire::send_with(&self.board.doors[self.board.rank], &[0], None);
+        _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+/// Gives the address, and what keeps it mapped.
+fn map(
+    context: Context,
+    request: &Request,
+    descriptor: Option<OwnedFd>,
+) -> allfold_cuda::Result<(u64, Box<dyn Send>)> {
+    let Some(descriptor) = descriptor else {
+        return ImportedMemory::new(context, IpcHandle(request.handle))
+            .map(|it| (it.address(), Box::new(it) as _));
+    };
+    let mut range = AddressRange::reserve(context, request.bytes)?;
+    range.import(0, request.bytes, descriptor.as_fd())?;
+    Ok((range.address(), Box::new(range)))
+}
