@@ -1,37 +1,39 @@
-//! Compiles the kernels into one image: machine code for each GPU generation, and PTX for later ones.
-//! It downloads nothing. With no CUDA compiler it takes the image that ci/package puts into the packaged crate. With
-//! neither the image is empty, and the library serves host memory only.
+//! Compiles the kernels: machine code for each GPU generation, and PTX for later ones.
+//! It downloads nothing. With no CUDA compiler it takes the images that ci/package puts into the packaged crate. With
+//! neither the images are empty, and the library serves host memory only.
 
 use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+/// Machine code from this generation on lies with the PTX, in an image that is packed twice as tightly. Drivers before
+/// CUDA 12.4 cannot unpack that, and can run none of it anyway.
+const FIRST_LATE: u32 = 100;
+const FILES: [&str; 3] = ["kernels.ptx", "early.fatbin", "late.fatbin"];
+
 fn main() {
     println!("cargo::rerun-if-changed=cuda");
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
-    let (ptx, image) = (out.join("kernels.ptx"), out.join("kernels.fatbin"));
-    [&ptx, &image].into_iter().for_each(|file| std::fs::write(file, []).expect("OUT_DIR is writable"));
+    let files = FILES.map(|name| out.join(name));
+    files.iter().for_each(|file| std::fs::write(file, []).expect("OUT_DIR is writable"));
 
     let (version, architectures) = match find_compiler() {
         _ if variable("ALLFOLD_CUDA_ARCHS").is_some_and(|list| list == "none") => (0, Vec::new()),
         Some(nvcc) => {
             let architectures = architectures(&nvcc);
-            compile(&nvcc, &architectures, &ptx, &image);
+            compile(&nvcc, &architectures, &files);
             (cuda_version(&nvcc), architectures)
         }
         None if Path::new("prebuilt").is_dir() => {
             let copy = |name| std::fs::copy(Path::new("prebuilt").join(name), out.join(name)).map(drop);
-            return ["built.rs", "kernels.fatbin", "kernels.ptx"]
-                .into_iter()
-                .try_for_each(copy)
-                .expect("the package is whole");
+            return FILES.into_iter().chain(["built.rs"]).try_for_each(copy).expect("the package is whole");
         }
         None => {
             println!("cargo::warning=no CUDA compiler (nvcc) found: building for host memory only");
             (0, Vec::new())
         }
     };
-    std::fs::write(out.join("built.rs"), format!("({version}, &{architectures:?})"))
+    std::fs::write(out.join("built.rs"), format!("({version}, &{architectures:?}, {FIRST_LATE})"))
         .expect("OUT_DIR is writable");
 }
 
@@ -89,7 +91,7 @@ fn architectures(nvcc: &Path) -> Vec<u32> {
 
 /// All machine code comes from one PTX, so every GPU runs what the tests have checked. From Hopper on, the instructions
 /// that cuda/ptx.cuh has marked take effect.
-fn compile(nvcc: &Path, architectures: &[u32], ptx: &Path, image: &Path) {
+fn compile(nvcc: &Path, architectures: &[u32], [ptx, early, late]: &[PathBuf; 3]) {
     let oldest = architectures[0];
     run(Command::new(nvcc)
         .args([
@@ -105,30 +107,31 @@ fn compile(nvcc: &Path, architectures: &[u32], ptx: &Path, image: &Path) {
     let text = std::fs::read_to_string(ptx).expect("nvcc has written it").replace("// sm_90: ", "");
     let text = text.replacen(&format!(".target sm_{oldest}"), &format!(".target sm_{target}"), 1);
     std::fs::write(&hopper, text).expect("OUT_DIR is writable");
-    let source = |architecture| if architecture < 90 { (ptx, oldest) } else { (&*hopper, target) };
+    let source = |architecture| if architecture < 90 { (ptx, oldest) } else { (&hopper, target) };
 
     let part = |kind, architecture, file: &Path| {
         format!("--image3=kind={kind},sm={architecture},file={}", file.display())
     };
     let assemble = |architecture| {
-        let code = image.with_extension(format!("{architecture}.cubin"));
+        let code = ptx.with_extension(format!("{architecture}.cubin"));
         let mut ptxas = Command::new(nvcc.with_file_name("ptxas"));
         run(ptxas
             .args(["--fmad=false", &format!("-arch=sm_{architecture}"), "-o"])
             .args([&code, source(architecture).0]));
         part("elf", architecture, &code)
     };
-    let machine_code: Vec<_> = std::thread::scope(|scope| {
+    let mut early_parts: Vec<_> = std::thread::scope(|scope| {
         let threads: Vec<_> = architectures.iter().map(|&it| scope.spawn(move || assemble(it))).collect();
         threads.into_iter().map(|thread| thread.join().expect("ptxas has succeeded")).collect()
     });
+    let mut late_parts = early_parts.split_off(architectures.partition_point(|&it| it < FIRST_LATE));
+    // Only a compiler that knows those generations has the option.
+    late_parts.extend((!late_parts.is_empty()).then(|| "--compress-mode=size".into()));
     let (newest, architecture) = source(architectures[architectures.len() - 1]);
-    run(Command::new(nvcc.with_file_name("fatbinary"))
-        .args([
-            "-64",
-            "-compress-all",
-            &format!("--create={}", image.display()),
-            &part("ptx", architecture, newest),
-        ])
-        .args(machine_code));
+    late_parts.push(part("ptx", architecture, newest));
+    for (image, parts) in [(early, early_parts), (late, late_parts)].into_iter().filter(|it| !it.1.is_empty())
+    {
+        let mut fatbinary = Command::new(nvcc.with_file_name("fatbinary"));
+        run(fatbinary.args(["-64", "-compress-all", &format!("--create={}", image.display())]).args(parts));
+    }
 }

@@ -36,9 +36,9 @@ impl Kernels {
             return Ok(kernels.clone());
         }
         let build = Build { cuda: CUDA_VERSION, architectures: ARCHITECTURES };
-        build.check(allfold_cuda::driver_version()?, context.device().architecture()?)?;
+        let architecture = build.check(allfold_cuda::driver_version()?, context.device().architecture()?)?;
         // SAFETY: the check has shown that the build made an image.
-        let module = unsafe { Module::load(context, allfold_kernels::image()) }?;
+        let module = unsafe { Module::load(context, allfold_kernels::image(architecture)) }?;
         let straight = |kind| {
             let function = |name| {
                 (!WITHOUT_EXCHANGE.contains(name)).then(|| module.function(&format!("allfold_{kind}_{name}")))
@@ -93,13 +93,16 @@ struct Build<'a> {
 }
 
 impl Build<'_> {
-    /// Machine code runs on any driver of its major release. PTX needs one as new as its compiler.
-    fn check(&self, driver: u32, gpu: u32) -> Result<(), Error> {
+    /// Gives the architecture whose machine code serves, if one does. That runs on any driver of its major release. PTX
+    /// needs one as new as its compiler.
+    fn check(&self, driver: u32, gpu: u32) -> Result<Option<u32>, Error> {
         let Some(&oldest) = self.architectures.first() else {
             let text = "this build of allfold has no GPU code, because no CUDA compiler was found: run ci/setup or set CUDA_HOME, and build again";
             return Err(Error::NoCode(text.into()));
         };
-        let has_machine_code = self.architectures.iter().any(|&built| built / 10 == gpu / 10 && built <= gpu);
+        let machine_code =
+            self.architectures.iter().copied().find(|&built| built / 10 == gpu / 10 && built <= gpu);
+        let has_machine_code = machine_code.is_some();
         // The PTX of a build for Hopper or later has Hopper's instructions.
         let has_hopper = self.architectures.iter().any(|&built| built >= 90);
         let oldest = if has_hopper && gpu >= oldest && !has_machine_code { 90 } else { oldest };
@@ -114,7 +117,7 @@ impl Build<'_> {
         if driver < needed {
             Err(allfold_cuda::Error::OldDriver { found: driver, needed }.into())
         } else {
-            Ok(())
+            Ok(machine_code)
         }
     }
 }
@@ -128,9 +131,15 @@ mod tests {
     }
 
     #[test]
+    fn a_gpu_gets_the_machine_code_of_its_generation_or_else_the_ptx() {
+        let build = Build { cuda: 12090, architectures: &[70, 80, 90, 120] };
+        for (driver, gpu, code) in [(12020, 89, Some(80)), (12080, 121, Some(120)), (13000, 100, None)] {
+            assert_eq!(build.check(driver, gpu).unwrap(), code);
+        }
+    }
+
+    #[test]
     fn a_refusal_names_both_versions_and_the_remedy() {
-        assert_eq!(refusal(12090, &[70, 80, 90], 12020, 89), None);
-        assert_eq!(refusal(12090, &[70, 80, 90], 13000, 120), None);
         for (text, words) in [
             (refusal(13000, &[75, 90], 12080, 90), ["CUDA 12.8", "needs 13.0", "update the driver"]),
             (refusal(12090, &[70, 90], 12090, 80), ["is sm_80", "for sm_90", "build with"]),
