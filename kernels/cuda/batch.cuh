@@ -3,6 +3,10 @@
 
 #include "protocols.cuh"
 
+// How a buffer is accessed. Whole, aligned vectors are fastest. Words, too, are in flight together. What they leave out
+// takes a slow pass by bytes after them.
+enum class Grain { Vectors, Words, Rest };
+
 // Whether a vector, with `bytes` from its start on, has any that an access by whole words leaves out.
 DEVICE bool splits_words(u64 address, int bytes) { return bytes > 0 && (address % 4 != 0 || (bytes < 16 && bytes % 4 != 0)); }
 
@@ -67,27 +71,34 @@ struct Batch {
     }
   }
 
-  // A ragged access goes by words, which are still in flight together. Only what splits words is slow.
-  template <bool RAGGED>
-  DEVICE void read_buffer(u64 buffer, Span span) {
+  template <Grain GRAIN>
+  DEVICE void read_by(u64 buffer, Span span) {
     each_in_buffer(buffer, span, [&](Vector& vector, u64 address, int bytes) {
-      RAGGED ? load_buffer_words(buffer % 4 == 0 ? bytes : 0, address, vector) : load_buffer(bytes > 0, address, vector);
+      if (GRAIN == Grain::Vectors) load_buffer(bytes > 0, address, vector);
+      if (GRAIN == Grain::Words) load_buffer_words(buffer % 4 == 0 ? bytes : 0, address, vector);
+      if (GRAIN == Grain::Rest && splits_words(buffer, bytes)) vector = load_bytes(address, bytes);
     });
-    if (!RAGGED || (buffer | span.bytes) % 4 == 0) return;
+  }
+
+  template <Grain GRAIN>
+  DEVICE void write_by(u64 buffer, Span span) {
     each_in_buffer(buffer, span, [&](Vector& vector, u64 address, int bytes) {
-      if (splits_words(buffer, bytes)) vector = load_bytes(address, bytes);
+      if (GRAIN == Grain::Vectors) store_buffer(bytes > 0, address, vector);
+      if (GRAIN == Grain::Words) store_buffer_words(buffer % 4 == 0 ? bytes : 0, address, vector);
+      if (GRAIN == Grain::Rest && splits_words(buffer, bytes)) store_bytes(address, bytes, vector);
     });
   }
 
   template <bool RAGGED>
+  DEVICE void read_buffer(u64 buffer, Span span) {
+    read_by<RAGGED ? Grain::Words : Grain::Vectors>(buffer, span);
+    if (RAGGED && (buffer | span.bytes) % 4 != 0) read_by<Grain::Rest>(buffer, span);
+  }
+
+  template <bool RAGGED>
   DEVICE void write_buffer(u64 buffer, Span span) {
-    each_in_buffer(buffer, span, [&](Vector& vector, u64 address, int bytes) {
-      RAGGED ? store_buffer_words(buffer % 4 == 0 ? bytes : 0, address, vector) : store_buffer(bytes > 0, address, vector);
-    });
-    if (!RAGGED || (buffer | span.bytes) % 4 == 0) return;
-    each_in_buffer(buffer, span, [&](Vector& vector, u64 address, int bytes) {
-      if (splits_words(buffer, bytes)) store_bytes(address, bytes, vector);
-    });
+    write_by<RAGGED ? Grain::Words : Grain::Vectors>(buffer, span);
+    if (RAGGED && (buffer | span.bytes) % 4 != 0) write_by<Grain::Rest>(buffer, span);
   }
 
   // The warp must be converged for an access to a slot: LL128 needs the threads of a line in one access.

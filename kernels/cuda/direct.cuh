@@ -83,6 +83,8 @@ DEVICE void run_direct(const Direct& direct) {
   const Task& task = exchange.task;
   auto& places = *reinterpret_cast<Places(*)[2]>(block_memory());
   const bool shakes = thread_index() < WARP_THREADS;
+  // With nothing to offer it waits for no peer.
+  if (direct.input.word == 0) admit_successor();
   await_predecessor();
   if (block_index() >= task.lanes) return;
 

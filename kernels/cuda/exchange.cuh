@@ -44,16 +44,16 @@ struct Lane {
     for (u32 tile = 1; tile < RANKS; tile++) at(tile, rank_of(tile));
   }
 
-  template <bool RAGGED>
-  DEVICE void read_input(Tiles& tiles, u64 offset) const {
-    each_chunk(tiles, exchange.task.input, exchange.deals, offset,
-               [](Data& data, u64 address, Span span) { data.template read_buffer<RAGGED>(address, span); });
+  template <Grain GRAIN>
+  DEVICE void read_input(Tiles& tiles, bool chunked, u64 offset) const {
+    each_chunk(tiles, exchange.task.input, chunked, offset,
+               [](Data& data, u64 address, Span span) { data.template read_by<GRAIN>(address, span); });
   }
 
-  template <bool RAGGED>
-  DEVICE void write_output(Tiles& tiles, u64 offset) const {
-    each_chunk(tiles, exchange.task.output, exchange.collects, offset,
-               [](Data& data, u64 address, Span span) { data.template write_buffer<RAGGED>(address, span); });
+  template <Grain GRAIN>
+  DEVICE void write_output(Tiles& tiles, bool chunked, u64 offset) const {
+    each_chunk(tiles, exchange.task.output, chunked, offset,
+               [](Data& data, u64 address, Span span) { data.template write_by<GRAIN>(address, span); });
   }
 
   // Calls `visit(tile, slot, span)` for the current slot from or to each peer.
@@ -115,14 +115,19 @@ struct Lane {
   DEVICE bool run_tile(u64 offset, bool first_tile) {
     const Task& task = exchange.task;
     const bool ragged = offset + TILE > task.plain;
+    const bool has_rest = __builtin_expect(ragged && (task.input | task.output | task.stride | task.limit) % 4 != 0, false);
     Tiles tiles = {};
-    ragged ? read_input<true>(tiles, offset) : read_input<false>(tiles, offset);
+    // A lone vector goes by words whatever it is: a branch would cost the smallest calls more.
+    if (Data::VECTORS == 1 && !exchange.deals) read_input<Grain::Words>(tiles, false, offset);
+    else if (ragged) read_input<Grain::Words>(tiles, exchange.deals, offset);
+    else read_input<Grain::Vectors>(tiles, exchange.deals, offset);
     // Here, these loads are in flight together with those of the input.
     if (first_tile) {
       const u32 port = 2 * rank_of(thread / 2 + 1) + thread % 2;
       count = load_own<u64>(home(task, lane, 0));
       slots = load_own<u64>(home(task, lane, port < task.port_pitch ? port : 2 * rank_of(1)) + offsetof(Port, slots));
     }
+    if (has_rest) read_input<Grain::Rest>(tiles, exchange.deals, offset);
     if (count == BROKEN) return false;
 #pragma unroll 1
     for (bool first_hop = true;; first_hop = false) {
@@ -138,7 +143,10 @@ struct Lane {
       if constexpr (FOLDS<Element>) fold<Element>(tiles);
       if (!exchange.collects) break;
     }
-    ragged ? write_output<true>(tiles, offset) : write_output<false>(tiles, offset);
+    if (Data::VECTORS == 1 && !exchange.collects) write_output<Grain::Words>(tiles, false, offset);
+    else if (ragged) write_output<Grain::Words>(tiles, exchange.collects, offset);
+    else write_output<Grain::Vectors>(tiles, exchange.collects, offset);
+    if (has_rest) write_output<Grain::Rest>(tiles, exchange.collects, offset);
     return true;
   }
 

@@ -88,7 +88,14 @@ def run_rank():
     dist.init_process_group("nccl", device_id=torch.cuda.current_device())
     rank = dist.get_rank()
     compare_with_one_process(rank, RANKS)
-    for mode in [tensor_parallel, pipeline, uneven_all_to_all, subgroups, cuda_graph, memory_that_is_given_back]:
+    for mode in [
+        tensor_parallel,
+        pipeline,
+        uneven_all_to_all,
+        subgroups,
+        cuda_graph,
+        memory_that_is_given_back,
+    ]:
         mode(rank)
         if rank == 0:
             print(f"{mode.__name__}: right")

@@ -107,7 +107,11 @@ def decoding(rank, ranks):
 def run_rank(rank, ranks, folder):
     torch.cuda.set_device(rank % torch.cuda.device_count())
     dist.init_process_group(
-        "cpu:gloo,cuda:nccl", init_method=f"file://{folder}/store", rank=rank, world_size=ranks, timeout=datetime.timedelta(seconds=60)
+        "cpu:gloo,cuda:nccl",
+        init_method=f"file://{folder}/store",
+        rank=rank,
+        world_size=ranks,
+        timeout=datetime.timedelta(seconds=60),
     )
     results = [*training(rank), decoding(rank, ranks)]
     if rank == 0:

@@ -56,17 +56,17 @@ pub fn are_as_the_machine_allows(world: &mut World) -> Result<()> {
 }
 
 pub fn are_as_asked_and_leave_nothing(world: &mut World) -> Result<()> {
-    let mapped = || std::fs::read_to_string("/proc/self/maps").map(|maps| maps.contains("/memfd:allfold"));
+    let mapped = |name| std::fs::read_to_string("/proc/self/maps").map(|maps| maps.contains(name));
     let team = world.connect()?;
     world.check_all_reduce(&team)?;
     assert_eq!(
-        mapped()?,
+        mapped("/memfd:allfold-inboxes")?,
         world.sites[0].context().is_none() || std::env::var_os("NCCL_P2P_DISABLE").is_some()
     );
     team.destroy()?;
     let descriptors =
         std::fs::read_dir("/proc/self/fd")?.flatten().flat_map(|entry| entry.path().read_link());
     assert_eq!(descriptors.filter(|target| target.to_string_lossy().contains("memfd:allfold")).count(), 0);
-    assert!(!mapped()?);
+    assert!(!mapped("/memfd:allfold")?);
     Ok(())
 }

@@ -29,7 +29,7 @@ pub struct Gate {
 impl Gate {
     /// Makes the file that all ranks map.
     pub fn create(ranks: usize) -> std::io::Result<OwnedFd> {
-        shm::file(ranks * LINE)
+        shm::file("gates", ranks * LINE)
     }
 
     /// It starts open.

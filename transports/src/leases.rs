@@ -64,7 +64,8 @@ impl Board {
         };
         let (door, inside) = UnixDatagram::pair()?;
         door.set_nonblocking(true)?;
-        let lines = MmapRaw::map_raw(&from(0, &|| shm::file(ranks * size_of::<[Line; LEASES]>()))?)?.into();
+        let lines =
+            MmapRaw::map_raw(&from(0, &|| shm::file("leases", ranks * size_of::<[Line; LEASES]>()))?)?.into();
         let doors = (0..ranks).map(|owner| from(owner, &|| door.try_clone().map(Into::into)));
         let doors = doors.collect::<Result<_, _>>()?;
         Ok((Arc::new(Self { lines, rank, doors, marks: PENDING.into() }), inside.into()))

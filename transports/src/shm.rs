@@ -14,12 +14,12 @@ use crate::{Error, Layout, Route};
 
 /// Makes the file, filled with zeros.
 pub fn create(layout: &Layout, ranks: usize) -> std::io::Result<OwnedFd> {
-    file(ranks * layout.rank_bytes(ranks))
+    file("inboxes", ranks * layout.rank_bytes(ranks))
 }
 
-/// An anonymous file of zeros.
-pub fn file(bytes: usize) -> std::io::Result<OwnedFd> {
-    let file = memfd_create("allfold", MemfdFlags::CLOEXEC)?;
+/// An anonymous file of zeros. Its purpose shows in /proc.
+pub fn file(purpose: &str, bytes: usize) -> std::io::Result<OwnedFd> {
+    let file = memfd_create(format!("allfold-{purpose}"), MemfdFlags::CLOEXEC)?;
     ftruncate(&file, bytes as u64)?;
     Ok(file)
 }

@@ -31,7 +31,7 @@ impl Memory {
     fn in_context(context: Option<Context>, bytes: usize) -> Result<Self> {
         ensure!(bytes > 0, Argument, "size is 0");
         let Some(context) = context else {
-            let file = shm::file(bytes)?;
+            let file = shm::file("buffer", bytes)?;
             let mapping = MmapRaw::map_raw(&file)?;
             allocations().insert(mapping.as_ptr() as u64, (bytes as u64, Some(file)));
             return Ok(Self(Kind::Host(mapping)));

@@ -21,7 +21,7 @@ impl Tuning {
         use Algorithm::*;
         let (ranks, parts) = (self.agreement.ranks, collective.parts(self.agreement.ranks));
         // One-shot saves a hop, and pays with more bytes.
-        let most_pushed = if self.whole_lines && self.has_exchanges() { 1536 * KIB } else { 128 * KIB };
+        let most_pushed = if self.whole_lines && self.has_exchanges() { MIB } else { 128 * KIB };
         let one_shot = match self.agreement.take_turns {
             // There a hop costs a turn of every rank, and two-shot takes a round's bytes for each.
             true => collective != Collective::AllReduce || bytes <= 2 * self.round_bytes() || ranks == 2,
@@ -60,9 +60,10 @@ impl Tuning {
         })
     }
 
-    /// Likewise for leases. They have a third barrier, and calls that have none pay for the try.
+    /// Likewise for leases. They cost a launch and a barrier more, and calls that have none pay for the try.
     pub fn least_lease_bytes(&self) -> usize {
-        self.agreement.link_bytes.min(if self.agreement.sharers == 1 { 64 * MIB } else { 32 * MIB })
+        let Agreement { ranks, sharers, link_bytes, .. } = self.agreement;
+        link_bytes.min(if sharers == 1 { 64 * MIB } else { 32 * MIB / ranks })
     }
 
     pub(super) fn transfer_channel(&self, bytes: usize) -> &Channel {
@@ -73,18 +74,20 @@ impl Tuning {
     fn protocol(&self, collective: Option<Collective>, bytes: usize, exchanges: bool) -> Protocol {
         use Protocol::*;
         // LL128 spends a sixteenth of a link on flags, and saves Simple's fences and barriers.
-        let on_one_gpu = self.agreement.sharers == self.agreement.ranks;
-        let (most_for_ll, most_for_ll128) = match exchanges {
-            true if on_one_gpu => (240 * KIB, usize::MAX),
-            true => (240 * KIB, 32 * MIB),
-            false
-                if on_one_gpu
-                    && self.has_exchanges()
-                    && matches!(collective, Some(Collective::Broadcast(_))) =>
-            {
-                (128 * KIB, usize::MAX)
-            }
-            false => (128 * KIB, 2 * MIB),
+        let Agreement { ranks, sharers, .. } = self.agreement;
+        let relays =
+            matches!(collective, Some(Collective::Broadcast(_))) && ranks > 2 && self.has_exchanges();
+        // An exchange in LL is quick only with one tile for each lane.
+        let ll = self.layout.channel(Traffic::Exchange, Ll);
+        let most_for_ll = if exchanges {
+            (240 * KIB).min((ranks - 1) * ll.queues.lanes * ll.slot_payload())
+        } else {
+            128 * KIB
+        };
+        let most_for_ll128 = match exchanges {
+            _ if sharers == ranks && (exchanges || relays) => usize::MAX,
+            true => 32 * MIB,
+            false => 2 * MIB,
         };
         let order = match bytes {
             // With no data there would be no flag.

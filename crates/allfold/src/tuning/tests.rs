@@ -55,16 +55,17 @@ fn the_measured_choices_hold() {
     const KIB: usize = 1 << 10;
     // The last size of one choice, and the choices on both sides of it.
     for (ranks, on_gpu, collective, data_type, last, expected) in [
-        (2, true, AllReduce, DataType::F32, 240 * KIB, [(OneShot, Ll, Exchange), (OneShot, Ll128, Exchange)]),
+        (2, true, AllReduce, DataType::F32, 128 * KIB, [(OneShot, Ll, Exchange), (OneShot, Ll128, Exchange)]),
         (
             4,
             true,
             AllReduce,
             DataType::F32,
-            512 * KIB,
+            1024 * KIB / 3,
             [(OneShot, Ll128, Exchange), (TwoShot, Ll128, Exchange)],
         ),
         (8, true, AllReduce, DataType::F32, 1 << 34, [(TwoShot, Ll128, Exchange); 2]),
+        (3, true, Broadcast(0), DataType::F32, 1 << 34, [(TwoShot, Ll128, Interpreted); 2]),
         (5, true, AllGather, DataType::F32, 60 * KIB, [(OneShot, Ll, Exchange), (OneShot, Ll128, Exchange)]),
         (
             2,
@@ -79,7 +80,7 @@ fn the_measured_choices_hold() {
             true,
             Broadcast(1),
             DataType::F32,
-            4096 * KIB,
+            2048 * KIB,
             [(TwoShot, Ll128, Interpreted), (TwoShot, Simple, Interpreted)],
         ),
         (
