@@ -1,9 +1,11 @@
-/* A profiler of the version in VERSION. It asks for collectives and transfers, logs them, and checks their nesting. */
+/* A profiler of the version in VERSION. It asks for collectives and transfers, logs them, and checks their nesting.
+ * From v8 on it asks for times, and checks them too. */
 
 #include <assert.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdlib.h>
+#include <time.h>
 
 typedef void (*Log)(int, unsigned long, const char *, int, const char *, ...);
 static Log say;
@@ -12,12 +14,15 @@ static Log say;
 enum { GROUP = 1, COLLECTIVE = 2, TRANSFER = 4, GROUP_API = 256, COLLECTIVE_API = 512, TRANSFER_API = 1024 };
 
 typedef struct { int rank, open; } Context;
-typedef struct { Context *context; uint64_t kind; } Handle;
+typedef struct { Context *context; uint64_t kind, start; } Handle;
 
 typedef struct {
   uint64_t kind;
   Handle *parent;
   int rank;
+#if VERSION >= 8
+  uint64_t time, uncertainty;
+#endif
   union {
     struct {
       uint64_t number;
@@ -37,7 +42,9 @@ typedef struct {
   };
 } Event;
 
-static int start(Context **context, uint64_t id, int *mask, const char *name, int hosts, int ranks, int rank, Log log) {
+static int start(Context **context, uint64_t id, int *mask, const char *name, int hosts, int ranks, int rank, Log log,
+                 uint32_t *clock) {
+  if (VERSION >= 8) *clock = 1;
   assert(id && name && hosts <= ranks && rank < ranks);
   *context = calloc(1, sizeof **context);
   (*context)->rank = rank, *mask = COLLECTIVE | TRANSFER, say = log;
@@ -61,10 +68,18 @@ static int start_event(Context *context, Handle **handle, Event *event) {
   *handle = malloc(sizeof **handle);
   **handle = (Handle){context, event->kind};
   context->open++;
+#if VERSION >= 8
+  (*handle)->start = event->time;
+#endif
   return 0;
 }
 
-static int stop_event(Handle *handle) {
+static int stop_event(Handle *handle, Event *end) {
+#if VERSION >= 8
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  assert(0 < handle->start && handle->start <= end->time && end->time <= now.tv_sec * 1000000000ull + now.tv_nsec);
+#endif
   handle->context->open--;
   free(handle);
   return 0;

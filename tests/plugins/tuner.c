@@ -10,7 +10,7 @@ static Log say;
 
 static int start(void **context, uint64_t id, size_t ranks, size_t hosts, Log log, int *domains, double *constants) {
   assert(id && (size_t)domains[0] == hosts);
-  constants[143] = 1;
+  constants[VERSION >= 7 ? 158 : 143] = 1;
   *context = &say, say = log;
   say(3, 0, __FILE__, __LINE__, "the test tuner has %zu ranks on %zu hosts", ranks, hosts);
   return 0;

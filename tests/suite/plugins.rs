@@ -26,8 +26,8 @@ impl Catalogue {
                 .with(&[(NET, version)])
                 .logs(BY_PLUGIN);
         }
-        for version in ["v5", "v6", "v7"] {
-            let tuner = ("NCCL_TUNER_PLUGIN", version.min("v6"));
+        for version in ["v5", "v6", "v7", "v8"] {
+            let tuner = ("NCCL_TUNER_PLUGIN", version.min("v7"));
             let scenario =
                 self.add("unloads", processes(3), work_and_unload).with(&[(PROFILER.0, version), tuner]);
             scenario.words.extend([
@@ -68,7 +68,7 @@ impl Catalogue {
             .logs("libnccl-profiler-absent.so: cannot open");
         self.add("too_old", threads(2), one)
             .with(&[("NCCL_TUNER_PLUGIN", "v4")])
-            .logs("has none of ncclTunerPlugin_v5 to v6");
+            .logs("has none of ncclTunerPlugin_v5 to v7");
         self.add("reproducible", threads(2), one)
             .with(&[("NCCL_TUNER_PLUGIN", "v6"), PROFILER, REPRODUCIBLE])
             .logs("AllReduce of 100000 ncclFloat32 by TWOSHOT");

@@ -1,8 +1,10 @@
-//! Profiler plugins, v5 to v7. Each version only adds fields at the end of an event, so one layout serves all.
+//! Profiler plugins, v5 to v8. Up to v7 each version only adds fields at the end of an event. v8 puts a time into it.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicI32, Ordering};
+
+use rustix::time::{ClockId, clock_gettime};
 
 use crate::library::{Kind, Library};
 use crate::logger::{Logger, logger};
@@ -12,7 +14,7 @@ const KIND: Kind = Kind {
     variable: "NCCL_PROFILER_PLUGIN",
     stem: "libnccl-profiler",
     symbol: "ncclProfiler_v",
-    versions: 5..=7,
+    versions: 5..=8,
 };
 
 const GROUP: i32 = 1;
@@ -40,11 +42,27 @@ struct Table {
     finalize: function!(Handle),
 }
 
+/// The start of v8's.
 #[repr(C)]
-struct Event {
+#[allow(non_snake_case)]
+struct TimedTable {
+    name: *const c_char,
+    init: function!(&mut Handle, u64, *mut c_int, *const c_char, c_int, c_int, c_int, Logger, &mut Wishes),
+    startEvent: function!(Handle, &mut Handle, &mut Event<Time>),
+    stopEvent: function!(Handle, &mut Event<Time>),
+}
+
+/// The clock that a plugin wants, and whether it is for events on the GPU too.
+type Wishes = [u32; 2];
+/// Nanoseconds, and how far they may be off.
+type Time = [u64; 2];
+
+#[repr(C)]
+struct Event<T = ()> {
     kind: u64,
     parent: Handle,
     rank: c_int,
+    time: T,
     detail: Detail,
 }
 
@@ -98,6 +116,7 @@ pub struct Call {
 pub struct Profiler {
     context: usize,
     rank: usize,
+    clock: Option<ClockId>,
     library: Library,
 }
 
@@ -107,23 +126,42 @@ pub struct Events<'a> {
     open: Vec<Handle>,
 }
 
+fn timed(library: &Library) -> Option<&TimedTable> {
+    // SAFETY: that version has this table.
+    (library.version >= 8).then(|| unsafe { library.table() })
+}
+
 impl Profiler {
     pub fn load(job: Job) -> Wanted<Self> {
         KIND.load(|library| {
             let (mut context, [hosts, ranks, rank]) = (null_mut(), [job.hosts, job.ranks, job.rank].map(|it| it as c_int));
-            // SAFETY: all versions have this table.
+            let (id, mask, title, mut wishes) = (job.id, MASK.as_ptr(), c"".as_ptr(), Wishes::default());
+            // SAFETY: the version has the table, and all tables start with the name.
             let name = unsafe {
-                let table = library.table::<Table>();
-                call!(table => init(&mut context, job.id, MASK.as_ptr(), c"".as_ptr(), hosts, ranks, rank, logger()))?;
-                text(table.name)
+                match timed(&library) {
+                    Some(table) => call!(table => init(&mut context, id, mask, title, hosts, ranks, rank, logger(), &mut wishes)),
+                    None => call!(library.table::<Table>() => init(&mut context, id, mask, title, hosts, ranks, rank, logger())),
+                }?;
+                text(library.table::<Table>().name)
             };
             log::info!("rank {rank} uses the profiler plugin {name}, v{}", library.version);
-            Ok(Self { context: context as usize, rank: job.rank, library })
+            let clock = [None, Some(ClockId::Monotonic), Some(ClockId::Realtime)].get(wishes[0] as usize).copied().flatten();
+            Ok(Self { context: context as usize, rank: job.rank, clock, library })
         })
     }
 
+    /// Zeros if the plugin wants none.
+    fn time(&self) -> Time {
+        [
+            self.clock
+                .map(clock_gettime)
+                .map_or(0, |now| now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64),
+            0,
+        ]
+    }
+
     fn table(&self) -> &Table {
-        // SAFETY: all versions have this table.
+        // SAFETY: all versions have a function in each of its places.
         unsafe { self.library.table() }
     }
 
@@ -196,12 +234,21 @@ impl Events<'_> {
         let (profiler, mut handle) = (self.profiler, null_mut());
         if MASK.load(Ordering::Relaxed) & (kind | children) != 0 {
             // SAFETY: zeros are right for every field.
-            let detail = unsafe { std::mem::zeroed() };
-            let mut event = Event { kind: kind as u64, parent, rank: profiler.rank as c_int, detail };
-            fill(&mut event.detail);
+            let mut detail = unsafe { std::mem::zeroed() };
+            fill(&mut detail);
+            let (context, kind, rank) = (profiler.context as Handle, kind as u64, profiler.rank as c_int);
             // SAFETY: the context is alive, and the parent is open.
             _ = unsafe {
-                call!(profiler.table() => startEvent(profiler.context as _, &mut handle, &mut event))
+                match timed(&profiler.library) {
+                    Some(table) => {
+                        let mut event = Event { kind, parent, rank, time: profiler.time(), detail };
+                        call!(table => startEvent(context, &mut handle, &mut event))
+                    }
+                    None => {
+                        let mut event = Event { kind, parent, rank, time: (), detail };
+                        call!(profiler.table() => startEvent(context, &mut handle, &mut event))
+                    }
+                }
             };
         }
         self.open.extend((!handle.is_null()).then_some(handle));
@@ -212,8 +259,16 @@ impl Events<'_> {
 impl Drop for Events<'_> {
     fn drop(&mut self) {
         for &handle in self.open.iter().rev() {
-            // SAFETY: the event is open.
-            _ = unsafe { call!(self.profiler.table() => stopEvent(handle)) };
+            // SAFETY: the event is open, and zeros are right for every field.
+            _ = unsafe {
+                match timed(&self.profiler.library) {
+                    Some(table) => {
+                        let mut end = Event { time: self.profiler.time(), ..std::mem::zeroed() };
+                        call!(table => stopEvent(handle, &mut end))
+                    }
+                    None => call!(self.profiler.table() => stopEvent(handle)),
+                }
+            };
         }
     }
 }
@@ -234,6 +289,8 @@ mod tests {
     fn layouts_are_as_published() {
         assert_offsets!(Table: init 8, startEvent 16, stopEvent 24, finalize 40);
         assert_offsets!(Event: parent 8, rank 16, detail 24);
+        assert_offsets!(TimedTable: init 8, startEvent 16, stopEvent 24);
+        assert_offsets!(Event<Time>: parent 8, rank 16, time 24, detail 40);
         assert_offsets!(GroupApi: depth 4);
         assert_offsets!(CollectiveApi: count 8, data_type 16, root 24, stream 32, captured 40, tag 48);
         assert_offsets!(TransferApi: count 8, data_type 16, stream 24, captured 32, tag 40);

@@ -1,4 +1,4 @@
-//! Tuner plugins, v5 and v6. What v6 adds is a hook for the size of chunks, which allfold does not call.
+//! Tuner plugins, v5 to v7. v6 adds a hook for the size of chunks, which allfold does not call, and v7 more constants.
 
 use std::ffi::{c_char, c_int, c_void};
 use std::sync::{Mutex, MutexGuard};
@@ -11,7 +11,7 @@ const KIND: Kind = Kind {
     variable: "NCCL_TUNER_PLUGIN",
     stem: "libnccl-tuner",
     symbol: "ncclTunerPlugin_v",
-    versions: 5..=6,
+    versions: 5..=7,
 };
 
 /// The rows of [`Costs`] that allfold has an algorithm for, by its name.
@@ -23,7 +23,7 @@ pub const IGNORED: f32 = -1.0;
 pub type Costs = [[f32; 3]; 7];
 
 /// The numbers of NCCL's own model. A plugin may change them, and allfold reads none.
-type Constants = [f64; 144];
+type Constants = [f64; 159];
 
 #[repr(C)]
 #[allow(non_snake_case)]
@@ -47,9 +47,9 @@ impl Tuner {
     /// `sizes` is the fewest and the most ranks of a host. Each host counts as one NVLink domain.
     pub fn load(job: Job, sizes: [usize; 2]) -> Wanted<Self> {
         KIND.load(|library| {
-            let mut given = Box::new(([job.hosts, sizes[0], sizes[1]].map(|it| it as c_int), [0.0; 144]));
+            let mut given = Box::new(([job.hosts, sizes[0], sizes[1]].map(|it| it as c_int), [0.0; 159]));
             let mut context = std::ptr::null_mut();
-            // SAFETY: both versions start so, and the pointers outlive the context.
+            // SAFETY: all versions start so, and the pointers outlive the context.
             let name = unsafe {
                 let table = library.table::<Table>();
                 call!(table => init(&mut context, job.id, job.ranks, job.hosts, logger(), &mut given.0, &mut given.1))?;
@@ -93,6 +93,6 @@ mod tests {
     #[test]
     fn layouts_are_as_published() {
         crate::assert_offsets!(Table: name 0, init 8, getCollInfo 16, finalize 24);
-        assert_eq!(size_of::<Constants>(), 1152);
+        assert_eq!(size_of::<Constants>(), 1272);
     }
 }
