@@ -1,4 +1,4 @@
-//! The flight record: a rank's account of itself, for whoever asks and for a file. docs/troubleshooting.md has
+//! The flight record: a rank's account of itself, for whoever asks and for a file. docs/failures.md has
 //! its format.
 
 use std::fs::OpenOptions;

@@ -19,7 +19,7 @@ unsafe fn register(comm: Comm, buff: *mut c_void, size: usize, win: *mut *mut c_
     let handle = Handle::find(comm)?;
     // SAFETY: the caller vouches for the place.
     let result = unsafe { place("win", win.cast::<usize>()) }?.write(0);
-    // SAFETY: docs/compatibility.md tells the caller when peers write.
+    // SAFETY: docs/buffers.md tells the caller when peers write.
     let registration = unsafe { handle.open()?.register(buff as u64, size) }?;
     group::jobs(vec![Job::new(vec![handle.clone()], move || {
         if let Some(window) = registration.join()? {
