@@ -26,7 +26,7 @@ fn main() {
         }
         None if Path::new("prebuilt").is_dir() => {
             let copy = |name| std::fs::copy(Path::new("prebuilt").join(name), out.join(name)).map(drop);
-            return FILES.into_iter().chain(["built.rs"]).try_for_each(copy).expect("the package is whole");
+            return [FILES[1], FILES[2], "built.rs"].into_iter().try_for_each(copy).expect("a whole package");
         }
         None => {
             println!("cargo::warning=no CUDA compiler (nvcc) found: building for host memory only");

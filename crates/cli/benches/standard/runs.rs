@@ -12,6 +12,7 @@ use crate::probe::{self, Findings};
 use crate::report::Point;
 
 const ALLFOLD: &str = env!("CARGO_BIN_EXE_allfold");
+const BENCH: [&str; 3] = ["bench", "--json", "--out-of-place-only"];
 pub const RANKS: [usize; 3] = [2, 4, 8];
 
 #[derive(Clone, Copy)]
@@ -63,7 +64,7 @@ impl Setting {
 
     fn bench(&self, label: &str, ranks: usize, flags: &str) -> Run {
         let mut command = Command::new(ALLFOLD);
-        command.args(["bench", "--json"]).args(flags.split_whitespace()).envs(self.variables(ranks));
+        command.args(BENCH).args(flags.split_whitespace()).envs(self.variables(ranks));
         // Otherwise each check pays for fresh pages.
         command.env("GLIBC_TUNABLES", "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=0x400000000");
         Run { label: format!("{ranks} ranks{label}"), command }
@@ -104,7 +105,9 @@ impl Setting {
             "--allow-run-as-root --use-hwthread-cpus --bind-to hwthread --mca btl self,vader".split(' '),
         );
         command
-            .args(["-n", &ranks.to_string(), ALLFOLD, "bench", "--json", "--host", "--against"])
+            .args(["-n", &ranks.to_string(), ALLFOLD])
+            .args(BENCH)
+            .args(["--host", "--against"])
             .args(&self.mpi);
         command.args(flags.split_whitespace()).env("NCCL_SOCKET_IFNAME", "lo");
         Ok(Run { label: format!("{ranks} ranks"), command })
@@ -130,7 +133,7 @@ impl Run {
         self
     }
 
-    /// The times out of place. With no other library, `other` is 0.
+    /// With no other library, `other` is 0.
     pub fn points(mut self) -> Result<Vec<Point>> {
         let output = self.command.stderr(Stdio::inherit()).output()?;
         ensure!(output.status.success(), "{:?} has failed", self.command);

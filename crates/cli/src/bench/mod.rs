@@ -61,7 +61,7 @@ fn run_rank(options: &Options, mut worker: Worker, site: &Site) -> Result<()> {
     let mut report =
         (rank == 0).then(|| Report::new(options, ranks, site, &libraries, cases.len())).transpose()?;
     for case in &cases {
-        let timings = bench.measure(case, &contenders)?;
+        let timings = bench.measure(case, !options.out_of_place_only, &contenders)?;
         report.iter_mut().try_for_each(|report| report.add(case, &timings))?;
     }
     bench.barrier()?;

@@ -54,6 +54,9 @@ pub struct Options {
     /// Print one JSON document in place of the table
     #[arg(long)]
     pub json: bool,
+    /// The standard comparison has no use for times in place
+    #[arg(long, hide = true)]
+    pub out_of_place_only: bool,
 
     /// With 2, the buffers are from ncclMemAlloc and registered as windows
     #[arg(short = 'R', long = "local_register", value_parser = ["0", "2"], default_value = "0")]

@@ -53,8 +53,8 @@ impl<'a> Bench<'a> {
         self.worker.barrier()
     }
 
-    pub fn measure(&mut self, case: &Case, contenders: &[Contender]) -> Result<Timings> {
-        let in_place = case.in_place_offsets(self.worker.index);
+    pub fn measure(&mut self, case: &Case, also_in_place: bool, contenders: &[Contender]) -> Result<Timings> {
+        let in_place = case.in_place_offsets(self.worker.index).filter(|_| also_in_place);
         Ok(Timings {
             out_of_place: self.measure_placed(case, None, contenders)?,
             in_place: in_place
