@@ -26,6 +26,13 @@ DEVICE void fence() { FENCE("/* peer */ fence.sc.sys"); }
 DEVICE void store_release(u64 address, u64 value) { STORE_WORD("/* peer */ st.release.sys.global.u64", address, value); }
 DEVICE void store_relaxed(u64 address, u64 value) { STORE_WORD("/* peer */ st.relaxed.sys.global.u64", address, value); }
 
+// A rank's own word. It leaves no line in the first-level cache, so it may come before `await_predecessor`.
+DEVICE u64 load_uncached(u64 address) {
+  u64 value;
+  LOAD_WORD("ld.global.cg.u64", address, value);
+  return value;
+}
+
 // Vectors. Each access takes its condition, so that a run of them has no branch and is in flight together.
 // In a slot, each 8-byte half is atomic.
 

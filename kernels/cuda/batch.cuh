@@ -35,6 +35,33 @@ struct Span {
 
 DEVICE i64 lesser(i64 a, i64 b) { return a < b ? a : b; }
 
+// Stores a unit's payload at any address. It shifts the bytes in the warp's `UNIT_BYTES` of
+// shared memory, so that all but the two ends still go by vectors. It reads up to a vector past the payload there.
+template <class Wire>
+OUT_OF_LINE void store_skewed(u64 address, int bytes, Vector first, Vector second) {
+  static_assert(Wire::PAYLOAD + sizeof(Vector) <= UNIT_BYTES);
+  const u32 thread = warp_thread();
+  u8* const room = block_memory() + thread_index() / WARP_THREADS * UNIT_BYTES;
+  const auto put = [&](u32 at, Vector vector) {
+    if (at < Wire::PAYLOAD) *reinterpret_cast<Vector*>(room + at) = vector;
+  };
+  warp_sync();
+  put(Wire::offset(0, thread), first);
+  if (Wire::VECTORS > 1) put(Wire::offset(1, thread), second);
+  warp_sync();
+
+  const int head = lesser(-address % 16, bytes), tail = bytes - (bytes - head) % 16, shift = head % 8 * 8;
+#pragma unroll
+  for (u32 v = 0; v < Wire::VECTORS; v++) {
+    const int at = head + (v * WARP_THREADS + thread) * 16;
+    const u64* const halves = reinterpret_cast<const u64*>(room + at / 8 * 8);
+    const auto joined = [&](u32 i) { return halves[i] >> shift | halves[i + 1] << 1 << (63 - shift); };
+    store_buffer(at < tail, address + at, at < tail ? Vector{joined(0), joined(1)} : Vector{});
+  }
+  const int at = thread < 16 ? thread : tail + thread - 16;
+  if (at < (thread < 16 ? head : bytes)) store_own(address + at, room[at]);
+}
+
 // The bytes of a chunk that lie in the `tile` bytes from `offset` on.
 DEVICE int tile_bytes(const Task& task, u32 chunk, u64 offset, u32 tile) {
   const i64 left = lesser(task.limit - offset - chunk * task.stride, lesser(task.span - offset, tile));
@@ -87,6 +114,14 @@ struct Batch {
       if (GRAIN == Grain::Words) store_buffer_words(buffer % 4 == 0 ? bytes : 0, address, vector);
       if (GRAIN == Grain::Rest && splits_words(buffer, bytes)) store_bytes(address, bytes, vector);
     });
+  }
+
+  DEVICE void write_skewed(u64 buffer, Span span) const {
+#pragma unroll
+    for (u32 unit = 0; unit < UNITS; unit++) {
+      const int bytes = lesser(span.bytes - int(unit * Wire::PAYLOAD), Wire::PAYLOAD);
+      if (bytes > 0) store_skewed<Wire>(buffer + unit * Wire::PAYLOAD, bytes, units[unit].at[0], units[unit].at[1]);
+    }
   }
 
   template <bool RAGGED>

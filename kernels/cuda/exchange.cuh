@@ -1,11 +1,12 @@
 // Runs an exchange (crates/plan/src/algorithms/exchange.rs) as straight-line code.
 //
-// Each warp is a lane, and needs no barrier and no shared memory. All links of a lane carry the same
-// number of messages, so the lane keeps one count, in its first port. A link has two slots and no
-// credits: a peer sends message `m + 1` only after it has read message `m`, whose slot is then free.
-// Every message fills its slot, so no flag in a slot is ever more than two messages old.
-// The call's label travels apart from the data, so that it costs no time.
+// Each warp is a lane, and needs no barrier. All links of a lane carry the same number of messages, so the lane keeps
+// one count, in its first port. A link has two slots and no credits: a peer sends message `m + 1` only after it has read
+// message `m`, whose slot is then free. Every message fills its slot, so no flag in a slot is ever more than two messages
+// old. The call's label travels apart from the data, so that it costs no time.
 #pragma once
+
+#include <type_traits>
 
 #include "batch.cuh"
 #include "elements.cuh"
@@ -20,6 +21,10 @@ struct Lane {
   using Data = Batch<Wire, UNITS>;
   // This rank's tile, and then those of its peers in rank order.
   using Tiles = Data[RANKS];
+  // The first slot from or to the peer of each tile.
+  struct Links {
+    u64 slots[RANKS];
+  };
   static constexpr int TILE = UNITS * Wire::PAYLOAD, SLOT = UNITS * UNIT_BYTES;
 
   const Exchange& exchange;
@@ -56,15 +61,19 @@ struct Lane {
                [](Data& data, u64 address, Span span) { data.template write_by<GRAIN>(address, span); });
   }
 
-  // Calls `visit(tile, slot, span)` for the current slot from or to each peer.
-  template <class Visit>
-  DEVICE void each_peer(bool sends, Visit visit) const {
-    u64 addresses[RANKS];
-#pragma unroll
-    for (u32 tile = 1; tile < RANKS; tile++) addresses[tile] = warp_read(slots + count % 2 * SLOT, 2 * tile - 2 + sends);
-#pragma unroll
-    for (u32 tile = 1; tile < RANKS; tile++) visit(tile, End{addresses[tile], count}, whole(tile));
+  DEVICE u64 slots_address() const {
+    const u32 port = 2 * rank_of(thread / 2 + 1) + thread % 2;
+    return home(exchange.task, lane, port < exchange.task.port_pitch ? port : 2 * rank_of(1)) + offsetof(Port, slots);
   }
+
+  DEVICE Links links(bool sends) const {
+    Links links;
+#pragma unroll
+    for (u32 tile = 1; tile < RANKS; tile++) links.slots[tile] = warp_read(slots, 2 * tile - 2 + sends);
+    return links;
+  }
+
+  DEVICE End current_slot(const Links& links, u32 tile) const { return {links.slots[tile] + u32(count) % 2 * SLOT, count}; }
 
   DEVICE Span whole(u32 tile) const { return {thread % WARP_THREADS, 0, exists(tile) ? TILE : 0}; }
 
@@ -76,24 +85,31 @@ struct Lane {
     return !warp_any(watches && !Wire::arrived(end, count, WARP_THREADS - 1));
   }
 
+  // Sends each peer its own tile, or else the first.
+  DEVICE void send(const Tiles& tiles, const Links& to, bool deals) const {
+#pragma unroll
+    for (u32 tile = 1; tile < RANKS; tile++) tiles[deals ? tile : 0].write_slot(current_slot(to, tile), whole(tile));
+  }
+
   // Puts the tile from each peer in place of the one that it was sent. Returns false if aborted.
-  DEVICE bool receive(Tiles& tiles) const {
+  DEVICE bool receive(Tiles& tiles, const Links& from, bool is_long) const {
     const Task& task = exchange.task;
     Patience patience;
     // In a long call, polling whole messages would take bandwidth from the other lanes.
-    while (task.span > u64(task.lanes) * TILE && !ends_arrived()) {
-      if (warp_any(patience.exhausted(task))) return false;
+    while (is_long && !ends_arrived()) {
+      if (patience.warp_exhausted(task)) return false;
     }
     for (;;) {
       // A condition on these loads would part them, so a tile that does not exist reads two idle vectors.
-      each_peer(false, [&](u32 tile, End slot, Span) {
-        tiles[tile].read_slot(slot, {(exists(tile) ? thread : 0) % WARP_THREADS, 0, TILE});
-      });
+#pragma unroll
+      for (u32 tile = 1; tile < RANKS; tile++) {
+        tiles[tile].read_slot(current_slot(from, tile), {(exists(tile) ? thread : 0) % WARP_THREADS, 0, TILE});
+      }
       bool arrived = true;
 #pragma unroll
       for (u32 tile = 1; tile < RANKS; tile++) arrived &= tiles[tile].arrived({0, count}, whole(tile));
       if (!warp_any(!arrived)) break;
-      if (warp_any(patience.exhausted(task))) return false;
+      if (patience.warp_exhausted(task)) return false;
     }
 #pragma unroll
     for (u32 tile = 1; tile < RANKS; tile++) tiles[tile].decode(whole(tile));
@@ -123,30 +139,30 @@ struct Lane {
     else read_input<Grain::Vectors>(tiles, exchange.deals, offset);
     // Here, these loads are in flight together with those of the input.
     if (first_tile) {
-      const u32 port = 2 * rank_of(thread / 2 + 1) + thread % 2;
       count = load_own<u64>(home(task, lane, 0));
-      slots = load_own<u64>(home(task, lane, port < task.port_pitch ? port : 2 * rank_of(1)) + offsetof(Port, slots));
+      slots = load_own<u64>(slots_address());
     }
     if (has_rest) read_input<Grain::Rest>(tiles, exchange.deals, offset);
     if (count == BROKEN) return false;
 #pragma unroll 1
     for (bool first_hop = true;; first_hop = false) {
       count++;
-      if (first_hop && exchange.deals) {
-        each_peer(true, [&](u32 tile, End slot, Span span) { tiles[tile].write_slot(slot, span); });
-      } else {
-        each_peer(true, [&](u32, End slot, Span span) { tiles[0].write_slot(slot, span); });
-      }
-      if (!receive(tiles)) return false;
+      if (first_hop && exchange.deals) send(tiles, links(true), true);
+      else send(tiles, links(true), false);
+      if (!receive(tiles, links(false), task.span > u64(task.lanes) * TILE)) return false;
       if (ends_kernel && offset + u64(task.lanes) * TILE >= task.span) admit_successor();
       if (!FOLDS<Element> || !first_hop) break;
       if constexpr (FOLDS<Element>) fold<Element>(tiles);
       if (!exchange.collects) break;
     }
+    if (__builtin_expect(ragged && exchange.skews, false)) {
+      each_chunk(tiles, task.output, true, offset, [](Data& data, u64 address, Span span) { data.write_skewed(address, span); });
+      return true;
+    }
     if (Data::VECTORS == 1 && !exchange.collects) write_output<Grain::Words>(tiles, false, offset);
     else if (ragged) write_output<Grain::Words>(tiles, exchange.collects, offset);
     else write_output<Grain::Vectors>(tiles, exchange.collects, offset);
-    if (has_rest) write_output<Grain::Rest>(tiles, exchange.collects, offset);
+    if (has_rest) write_output<Grain::Rest>(tiles, false, offset);
     return true;
   }
 
@@ -165,43 +181,86 @@ struct Lane {
     } while (running && offset < task.span);
     if (thread == 0) store_own(home(task, lane, 0), running ? count : BROKEN);
   }
-};
 
-// A series has LL only.
-template <class Element, bool LONE, u32 RANKS>
-DEVICE void run_exchange_lane(const Exchange& exchange, u32 lane) {
-  if (!LONE || exchange.task.protocol == Protocol::Ll) {
-    Lane<Ll, 1, RANKS>{exchange, LONE, lane, warp_thread(), 0, 0}.template run<Element>();
-  } else {
-    Lane<Ll128, EXCHANGE_RANKS / RANKS, RANKS>{exchange, LONE, lane, warp_thread(), 0, 0}.template run<Element>();
+  // A small call's time is that of the instructions that follow the wait, and of fetching them. So the commonest has
+  // code of its own, with no jump over what others need. It does all that it can before the wait, or under a load.
+  template <class Element>
+  DEVICE void run_brief() {
+    const Task& task = exchange.task;
+    const u32 offset = lane * TILE + Wire::offset(0, thread);
+    const int bytes = int(task.limit) - int(offset);
+    const u64 port = home(task, lane, 0);
+    Tiles tiles = {};
+    slots = load_uncached(slots_address());
+    await_predecessor();
+    count = load_uncached(port);
+    load_buffer_words(bytes, task.input + offset, tiles[0].payload(0));
+    const Links to = links(true), from = links(false);
+    if (count++ == BROKEN) return;
+    send(tiles, to, false);
+    const bool running = receive(tiles, from, false);
+    if (running && ends_kernel) admit_successor();
+    if (thread == 0) store_own(port, running ? count : BROKEN);
+    if (!running) return;
+
+    Values<Element> total;
+    total.start(task);
+    const auto add = [&](u32 tile) { total.take(tiles[tile].payload(0), 1, [](auto a, auto b, auto) { return a + b; }); };
+#pragma unroll
+    for (u32 tile = 0; tile < RANKS; tile++) {
+      if (tile > 0 && exists(tile)) add(tile);
+      if (tile == exchange.rank) add(0);
+    }
+    store_buffer_words(bytes, task.output + offset, total.pack());
   }
-}
+};
 
 // A thread works each port of lane 0, and counts the labels in `seen`. They lie where other links have their counters.
 DEVICE void compare_labels(const Exchange& exchange) {
   const Task& task = exchange.task;
   const u32 index = warp_thread();
   const bool works = index < task.port_pitch && index / 2 != exchange.rank, sends = index % 2;
+  const u64 port = home(task, 0, works ? index : 0);
+  const u64 notes = load_uncached(port + (sends ? offsetof(Port, post) : offsetof(Port, poll)));
   await_predecessor();
+  const u64 seen = load_uncached(port + offsetof(Port, seen)), place = notes + seen % 2 * sizeof(Vector);
   if (is_done_already(task)) return;
-  const Port port = load_own<Port>(home(task, 0, works ? index : 0));
-  const u64 place = port.seen % 2 * sizeof(Vector);
-  if (works && sends) post_note(port.post + place, port.seen, task.label);
+  if (works && sends) post_note(place, seen, task.label);
   warp_sync();
-  if (works) store_own(home(task, 0, index) + offsetof(Port, seen), port.seen + 1);
-  if (works && !sends) await_label(task, port.poll + place, port.seen);
+  if (works) store_own(port + offsetof(Port, seen), seen + 1);
+  if (works && !sends) await_label(task, place, seen);
   warp_sync();
 }
 
+// Calls `run(ranks)` with the least of 2, 4 and 8 that is enough, as a constant.
+template <class Run>
+DEVICE void with_ranks(const Exchange& exchange, Run run) {
+  if (exchange.ranks == 2) run(std::integral_constant<u32, 2>());
+  else if (exchange.ranks <= 4) run(std::integral_constant<u32, 4>());
+  else run(std::integral_constant<u32, 8>());
+}
+
+// A series has LL only.
 template <class Element, bool LONE = true>
 DEVICE void run_exchange(const Exchange& exchange) {
   const u32 lane = (block_index() * block_threads() + thread_index()) / WARP_THREADS;
   // The last warp has no lane, unless the call needs all that it may have.
   if (lane + 1 == grid_blocks() * block_threads() / WARP_THREADS) compare_labels(exchange);
   if (lane >= exchange.task.lanes) return;
-  if (exchange.ranks == 2) run_exchange_lane<Element, LONE, 2>(exchange, lane);
-  else if (exchange.ranks <= 4) run_exchange_lane<Element, LONE, 4>(exchange, lane);
-  else run_exchange_lane<Element, LONE, 8>(exchange, lane);
+  if constexpr (FOLDS<Element>) {
+    if (exchange.is_brief) {
+      return with_ranks(exchange, [&](auto ranks) {
+        Lane<Ll, 1, ranks.value>{exchange, LONE, lane, warp_thread(), 0, 0}.template run_brief<Element>();
+      });
+    }
+  }
+  with_ranks(exchange, [&](auto ranks) {
+    if (!LONE || exchange.task.protocol == Protocol::Ll) {
+      Lane<Ll, 1, ranks.value>{exchange, LONE, lane, warp_thread(), 0, 0}.template run<Element>();
+    } else {
+      Lane<Ll128, EXCHANGE_RANKS / ranks.value, ranks.value>{exchange, LONE, lane, warp_thread(), 0, 0}.template run<Element>();
+    }
+  });
 }
 
 template <class Element>

@@ -92,7 +92,7 @@ struct Handshake {
   DEVICE bool await_peers(Barrier barrier) {
     const bool works = has_peer && part == BARRIERS;
     for (Patience patience; warp_any(works && load_acquire(poll + barrier * sizeof(u64)) != count);) {
-      if (warp_any(patience.exhausted(task))) return give_up(works, post + barrier * sizeof(u64));
+      if (patience.warp_exhausted(task)) return give_up(works, post + barrier * sizeof(u64));
     }
     return true;
   }

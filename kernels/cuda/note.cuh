@@ -11,11 +11,18 @@
 // up says so, so that its peers are not left waiting.
 struct Patience {
   u32 turns = 0;
+
+  // With `TOGETHER`, a whole warp waits. It votes only when it looks, since a vote in every turn slows small calls.
+  template <bool TOGETHER = false>
   DEVICE bool exhausted(const Task& task) {
-    if (++turns % 1024 != 0 || load_acquire(task.abort + RAISED) == 0) return false;
+    if (__builtin_expect(++turns % 1024 != 0, true)) return false;
+    const bool is_raised = load_acquire(task.abort + RAISED) != 0;
+    if (!(TOGETHER ? warp_any(is_raised) : is_raised)) return false;
     store_relaxed(task.abort + GAVE_UP, 1);
     return true;
   }
+
+  DEVICE bool warp_exhausted(const Task& task) { return exhausted<true>(task); }
 };
 
 // A note lies as LL data does, and `count` notes or messages have gone before it. Its flag is never zero, because the

@@ -68,7 +68,7 @@ struct Piece {
         arrived &= (i >= count) | (ends[first + i].flag == 0) | data[i].arrived(ends[first + i], span);
       }
       if (!warp_any(!arrived)) break;
-      if (warp_any(patience.exhausted(task))) return false;
+      if (patience.warp_exhausted(task)) return false;
     }
 #pragma unroll
     for (u32 i = 0; i < GROUP; i++) {

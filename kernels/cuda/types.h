@@ -68,7 +68,7 @@ struct Launch {
 
 struct Exchange {
   Task task;
-  u8 rank, ranks, deals, collects, phases, unused[3];
+  u8 rank, ranks, deals, collects, phases, is_brief, skews, unused;
 };
 
 struct Exchanges {

@@ -163,7 +163,11 @@ pub struct Exchange {
     pub collects: u8,
     /// In a [`Direct`] task, the [`PHASES`] that the launch runs.
     pub phases: u8,
-    pub unused: [u8; 3],
+    /// Whether it is a plain sum of whole inputs, in words, with one LL tile for each lane and no verdict.
+    pub is_brief: u8,
+    /// Whether the collected tiles that are not plain pass through `UNIT_BYTES` of shared memory for each warp.
+    pub skews: u8,
+    pub unused: u8,
 }
 
 /// The most tasks of a [`Series`]: as many as a launch's arguments hold.

@@ -21,7 +21,12 @@ impl Tuning {
         use Algorithm::*;
         let (ranks, parts) = (self.agreement.ranks, collective.parts(self.agreement.ranks));
         // One-shot saves a hop, and pays with more bytes.
-        let most_pushed = if self.whole_lines && self.has_exchanges() { MIB } else { 128 * KIB };
+        let most_pushed = match ranks {
+            _ if !(self.whole_lines && self.has_exchanges()) => 128 * KIB,
+            2 if collective == Collective::AllReduce => 3 * MIB,
+            3 | 4 if collective == Collective::AllReduce => self.ll_round_bytes(),
+            _ => MIB,
+        };
         let one_shot = match self.agreement.take_turns {
             // There a hop costs a turn of every rank, and two-shot takes a round's bytes for each.
             true => collective != Collective::AllReduce || bytes <= 2 * self.round_bytes() || ranks == 2,
@@ -47,6 +52,12 @@ impl Tuning {
     fn round_bytes(&self) -> usize {
         let channel = self.layout.channel(Traffic::Collective, Protocol::Simple);
         channel.queues.lanes * channel.slot_payload()
+    }
+
+    /// What an exchange in LL pushes with one tile for each lane. Only so far is it quick.
+    fn ll_round_bytes(&self) -> usize {
+        let channel = self.layout.channel(Traffic::Exchange, Protocol::Ll);
+        (self.agreement.ranks - 1) * channel.queues.lanes * channel.slot_payload()
     }
 
     /// From this size of the largest buffer on, to save the copies is worth two barriers and a launch.
@@ -77,12 +88,11 @@ impl Tuning {
         let Agreement { ranks, sharers, .. } = self.agreement;
         let relays =
             matches!(collective, Some(Collective::Broadcast(_))) && ranks > 2 && self.has_exchanges();
-        // An exchange in LL is quick only with one tile for each lane.
-        let ll = self.layout.channel(Traffic::Exchange, Ll);
-        let most_for_ll = if exchanges {
-            (240 * KIB).min((ranks - 1) * ll.queues.lanes * ll.slot_payload())
-        } else {
-            128 * KIB
+        let most_for_ll = match ranks {
+            _ if !exchanges => 128 * KIB,
+            ..=4 => self.ll_round_bytes(),
+            _ if collective.is_some_and(Collective::reduces) => self.ll_round_bytes().min(240 * KIB),
+            _ => self.ll_round_bytes().min(192 * KIB),
         };
         let most_for_ll128 = match exchanges {
             _ if sharers == ranks && (exchanges || relays) => usize::MAX,

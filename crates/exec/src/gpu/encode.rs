@@ -1,6 +1,6 @@
 //! Tasks as the kernels read them.
 
-use allfold_kernels::{self as device, Claim, LEASED, Offer, Rows};
+use allfold_kernels::{self as device, Claim, LEASED, Offer, Operator, Protocol, Rows, Scaling};
 use bytemuck::Zeroable;
 
 use super::Executor;
@@ -62,15 +62,24 @@ impl Executor {
 
     pub(super) fn encode_exchange(&self, task: &Task, has_verdict: bool) -> device::Exchange {
         let exchange = task.program.exchange().expect("only an exchange gets these links");
+        let encoded = self.encode(task, has_verdict);
+        let device::Task { input, output, stride, limit, .. } = encoded;
+        let has_words = (input | output | stride | limit).is_multiple_of(4);
+        let is_short = task.partition.stride <= task.partition.round_bytes();
+        let sums = |it: Arithmetic| it.operator == Operator::Sum && it.scaling == Scaling::None;
+        let is_small_sum =
+            task.channel.protocol == Protocol::Ll && is_short && task.arithmetic.is_some_and(sums);
+        // Words have the shorter delay, and shifted vectors the higher rate.
+        let takes_words = has_words && (is_short || (output | stride).is_multiple_of(16));
         device::Exchange {
-            task: device::Task {
-                ports: self.port_address(task.first_port(0)),
-                ..self.encode(task, has_verdict)
-            },
+            task: device::Task { ports: self.port_address(task.first_port(0)), ..encoded },
             rank: self.rank as u8,
             ranks: (task.channel.port_pitch / 2) as u8,
             deals: exchange.deals.into(),
             collects: exchange.collects.into(),
+            is_brief: (is_small_sum && has_words && !(exchange.deals || exchange.collects || has_verdict))
+                .into(),
+            skews: (exchange.collects && !takes_words).into(),
             ..Zeroable::zeroed()
         }
     }

@@ -5,7 +5,8 @@
 
 use allfold_cuda::{Shape, Stream};
 use allfold_kernels::{
-    self as device, BLOCK_THREADS, EXCHANGE_RANKS, INLINE_WORDS, PHASES, Rows, UPLOAD_WORDS, WARP_THREADS,
+    self as device, BLOCK_THREADS, EXCHANGE_RANKS, INLINE_WORDS, PHASES, Rows, UNIT_BYTES, UPLOAD_WORDS,
+    WARP_THREADS,
 };
 use allfold_transports::Traffic;
 use bytemuck::Zeroable;
@@ -205,7 +206,8 @@ pub(super) fn exchange_shape(exchanges: &[device::Exchange], rows: usize, blocks
     let lanes = exchanges.iter().map(|it| usize::from(it.task.lanes)).fold(1, usize::max) + 1;
     let lanes = lanes.min(blocks / rows * TEAMS_PER_BLOCK);
     let warps = lanes.div_ceil(blocks / rows).max(FEWEST_WARPS.min(lanes));
-    Shape { blocks: lanes.div_ceil(warps), rows, threads: warps * WARP_THREADS, shared_bytes: 0 }
+    let shared_bytes = if exchanges.iter().any(|it| it.skews != 0) { warps * UNIT_BYTES } else { 0 };
+    Shape { blocks: lanes.div_ceil(warps), rows, threads: warps * WARP_THREADS, shared_bytes }
 }
 
 fn take_rows<T: Zeroable + Copy>(tasks: &mut Vec<T>) -> Rows<T> {
