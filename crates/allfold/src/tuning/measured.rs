@@ -21,10 +21,10 @@ impl Tuning {
         use Algorithm::*;
         let (ranks, parts) = (self.agreement.ranks, collective.parts(self.agreement.ranks));
         // One-shot saves a hop, and pays with more bytes.
-        let most_pushed = match ranks {
+        let most_pushed = match collective {
             _ if !(self.whole_lines && self.has_exchanges()) => 128 * KIB,
-            2 if collective == Collective::AllReduce => 3 * MIB,
-            3 | 4 if collective == Collective::AllReduce => self.ll_round_bytes(),
+            Collective::AllReduce if ranks == 2 => 3 * MIB,
+            Collective::AllReduce => self.most_for_ll_exchange(collective, OneShot),
             _ => MIB,
         };
         let one_shot = match self.agreement.take_turns {
@@ -45,7 +45,8 @@ impl Tuning {
             false => (parts * bytes).div_ceil(program.chunks()).saturating_mul((ranks - 1).max(1)),
         };
         let exchanges = self.has_exchanges() && program.runs_as_exchange(arithmetic);
-        (algorithm, self.channel(algorithm, self.protocol(Some(collective), pushed, exchanges), exchanges))
+        let exchange = exchanges.then(|| self.most_for_ll_exchange(collective, algorithm));
+        (algorithm, self.channel(algorithm, self.protocol(Some(collective), pushed, exchange), exchanges))
     }
 
     /// What all lanes of a link carry with one slot each, in the Simple protocol.
@@ -54,10 +55,16 @@ impl Tuning {
         channel.queues.lanes * channel.slot_payload()
     }
 
-    /// What an exchange in LL pushes with one tile for each lane. Only so far is it quick.
-    fn ll_round_bytes(&self) -> usize {
-        let channel = self.layout.channel(Traffic::Exchange, Protocol::Ll);
-        (self.agreement.ranks - 1) * channel.queues.lanes * channel.slot_payload()
+    /// The most that an exchange pushes in LL. It is quick only with one tile for each lane.
+    fn most_for_ll_exchange(&self, collective: Collective, algorithm: Algorithm) -> usize {
+        let (ranks, channel) = (self.agreement.ranks, self.layout.channel(Traffic::Exchange, Protocol::Ll));
+        let most = match (collective, algorithm) {
+            _ if ranks <= 4 => usize::MAX,
+            (Collective::AllReduce, Algorithm::OneShot) => 448 * KIB,
+            _ if collective.reduces() => 240 * KIB,
+            _ => 192 * KIB,
+        };
+        most.min((ranks - 1) * channel.queues.lanes * channel.slot_payload())
     }
 
     /// From this size of the largest buffer on, to save the copies is worth two barriers and a launch.
@@ -78,22 +85,18 @@ impl Tuning {
     }
 
     pub(super) fn transfer_channel(&self, bytes: usize) -> &Channel {
-        self.layout.channel(Traffic::PointToPoint, self.protocol(None, bytes, false))
+        self.layout.channel(Traffic::PointToPoint, self.protocol(None, bytes, None))
     }
 
-    /// The protocol for a collective or, with none, for a send. `bytes` is what a rank pushes in one hop.
-    fn protocol(&self, collective: Option<Collective>, bytes: usize, exchanges: bool) -> Protocol {
+    /// The protocol for a collective or, with none, for a send. `bytes` is what a rank pushes in one hop. An
+    /// `exchange` has its own limit for LL.
+    fn protocol(&self, collective: Option<Collective>, bytes: usize, exchange: Option<usize>) -> Protocol {
         use Protocol::*;
         // LL128 spends a sixteenth of a link on flags, and saves Simple's fences and barriers.
         let Agreement { ranks, sharers, .. } = self.agreement;
         let relays =
             matches!(collective, Some(Collective::Broadcast(_))) && ranks > 2 && self.has_exchanges();
-        let most_for_ll = match ranks {
-            _ if !exchanges => 128 * KIB,
-            ..=4 => self.ll_round_bytes(),
-            _ if collective.is_some_and(Collective::reduces) => self.ll_round_bytes().min(240 * KIB),
-            _ => self.ll_round_bytes().min(192 * KIB),
-        };
+        let (exchanges, most_for_ll) = (exchange.is_some(), exchange.unwrap_or(128 * KIB));
         let most_for_ll128 = match exchanges {
             _ if sharers == ranks && (exchanges || relays) => usize::MAX,
             true => 32 * MIB,

@@ -50,82 +50,39 @@ fn algorithms(tuning: &Tuning, collective: Collective) -> Vec<Algorithm> {
 #[test]
 fn the_measured_choices_hold() {
     use Collective::*;
+    use DataType::{F32, U8};
     use Protocol::*;
     use Traffic::{Collective as Interpreted, Exchange};
     const KIB: usize = 1 << 10;
+    let [one_ll, one_ll128, two_ll, two_ll128] =
+        [(OneShot, Ll), (OneShot, Ll128), (TwoShot, Ll), (TwoShot, Ll128)];
+    let [one_simple, two_simple] = [(OneShot, Simple), (TwoShot, Simple)];
     // The last size of one choice, and the choices on both sides of it.
-    for (ranks, on_gpu, collective, data_type, last, expected) in [
-        (2, true, AllReduce, DataType::F32, 128 * KIB, [(OneShot, Ll, Exchange), (OneShot, Ll128, Exchange)]),
-        (
-            2,
-            true,
-            AllReduce,
-            DataType::F32,
-            3072 * KIB,
-            [(OneShot, Ll128, Exchange), (TwoShot, Ll128, Exchange)],
-        ),
-        (4, true, AllReduce, DataType::F32, 128 * KIB, [(OneShot, Ll, Exchange), (TwoShot, Ll, Exchange)]),
-        (4, true, AllReduce, DataType::F32, 512 * KIB, [(TwoShot, Ll, Exchange), (TwoShot, Ll128, Exchange)]),
-        (
-            4,
-            true,
-            ReduceScatter,
-            DataType::F32,
-            128 * KIB,
-            [(OneShot, Ll, Exchange), (OneShot, Ll128, Exchange)],
-        ),
-        (
-            5,
-            true,
-            ReduceScatter,
-            DataType::F32,
-            60 * KIB,
-            [(OneShot, Ll, Exchange), (OneShot, Ll128, Exchange)],
-        ),
-        (8, true, AllReduce, DataType::F32, 1 << 34, [(TwoShot, Ll128, Exchange); 2]),
-        (3, true, Broadcast(0), DataType::F32, 1 << 34, [(TwoShot, Ll128, Interpreted); 2]),
-        (5, true, AllGather, DataType::F32, 48 * KIB, [(OneShot, Ll, Exchange), (OneShot, Ll128, Exchange)]),
-        (
-            2,
-            true,
-            AllReduce,
-            DataType::U8,
-            128 * KIB,
-            [(OneShot, Ll, Interpreted), (OneShot, Ll128, Interpreted)],
-        ),
-        (
-            2,
-            true,
-            Broadcast(1),
-            DataType::F32,
-            2048 * KIB,
-            [(TwoShot, Ll128, Interpreted), (TwoShot, Simple, Interpreted)],
-        ),
-        (
-            17,
-            true,
-            AllReduce,
-            DataType::F32,
-            8 * KIB,
-            [(OneShot, Ll, Interpreted), (TwoShot, Ll, Interpreted)],
-        ),
-        (
-            3,
-            false,
-            AllReduce,
-            DataType::F32,
-            64 * KIB,
-            [(OneShot, Simple, Interpreted), (TwoShot, Simple, Interpreted)],
-        ),
-        (3, false, ReduceScatter, DataType::F32, 1 << 30, [(OneShot, Simple, Interpreted); 2]),
+    for (ranks, on_gpu, collective, data_type, last, traffic, expected) in [
+        (2, true, AllReduce, F32, 128 * KIB, Exchange, [one_ll, one_ll128]),
+        (2, true, AllReduce, F32, 3072 * KIB, Exchange, [one_ll128, two_ll128]),
+        (4, true, AllReduce, F32, 128 * KIB, Exchange, [one_ll, two_ll]),
+        (4, true, AllReduce, F32, 512 * KIB, Exchange, [two_ll, two_ll128]),
+        (8, true, AllReduce, F32, 64 * KIB, Exchange, [one_ll, two_ll]),
+        (8, true, AllReduce, F32, 274 * KIB, Exchange, [two_ll, two_ll128]),
+        (8, true, AllReduce, F32, 1 << 34, Exchange, [two_ll128; 2]),
+        (4, true, ReduceScatter, F32, 128 * KIB, Exchange, [one_ll, one_ll128]),
+        (5, true, ReduceScatter, F32, 60 * KIB, Exchange, [one_ll, one_ll128]),
+        (5, true, AllGather, F32, 48 * KIB, Exchange, [one_ll, one_ll128]),
+        (2, true, AllReduce, U8, 128 * KIB, Interpreted, [one_ll, one_ll128]),
+        (2, true, Broadcast(1), F32, 2048 * KIB, Interpreted, [two_ll128, two_simple]),
+        (3, true, Broadcast(0), F32, 1 << 34, Interpreted, [two_ll128; 2]),
+        (17, true, AllReduce, F32, 8 * KIB, Interpreted, [one_ll, two_ll]),
+        (3, false, AllReduce, F32, 64 * KIB, Interpreted, [one_simple, two_simple]),
+        (3, false, ReduceScatter, F32, 1 << 30, Interpreted, [one_simple; 2]),
     ] {
         let tuning = together(ranks, on_gpu, &[]);
         let arithmetic = collective.reduces().then(|| Arithmetic::new(data_type, Reduction::Sum, ranks));
         let choices = [last, last + 4].map(|bytes| tuning.choose(collective, bytes, arithmetic));
         assert_eq!(
             choices.map(|(it, channel)| (it, channel.protocol, channel.traffic)),
-            expected,
-            "{ranks} ranks"
+            expected.map(|(algorithm, protocol)| (algorithm, protocol, traffic)),
+            "{collective:?} among {ranks} ranks"
         );
     }
 }

@@ -134,7 +134,7 @@ impl Report {
         let axis = format!("The other's figure over allfold's, on {}. Crosses are targets.", self.device);
         let mut mesh = chart.configure_mesh();
         mesh.label_style(("sans-serif", 15))
-            .max_light_lines(0)
+            .max_light_lines(1)
             .x_desc(axis)
             .x_label_formatter(&f64::to_string);
         mesh.y_labels(lines.len() + 2).y_label_formatter(&name).draw()?;
