@@ -3,7 +3,7 @@
 // Each warp is a lane, and needs no barrier. All links of a lane carry the same number of messages, so the lane keeps
 // one count, in its first port. A link has two slots and no credits: a peer sends message `m + 1` only after it has read
 // message `m`, whose slot is then free. Every message fills its slot, so no flag in a slot is ever more than two messages
-// old. The call's label travels apart from the data, so that it costs no time.
+// old. The call's label travels apart from the data, which does not wait for it.
 #pragma once
 
 #include <type_traits>
@@ -156,7 +156,8 @@ struct Lane {
       if (!exchange.collects) break;
     }
     if (__builtin_expect(ragged && exchange.skews, false)) {
-      each_chunk(tiles, task.output, true, offset, [](Data& data, u64 address, Span span) { data.write_skewed(address, span); });
+      each_chunk(tiles, task.output, true, offset,
+                 [](Data& data, u64 address, Span span) { data.write_skewed(address, span); });
       return true;
     }
     if (Data::VECTORS == 1 && !exchange.collects) write_output<Grain::Words>(tiles, false, offset);
@@ -258,7 +259,8 @@ DEVICE void run_exchange(const Exchange& exchange) {
     if (!LONE || exchange.task.protocol == Protocol::Ll) {
       Lane<Ll, 1, ranks.value>{exchange, LONE, lane, warp_thread(), 0, 0}.template run<Element>();
     } else {
-      Lane<Ll128, EXCHANGE_RANKS / ranks.value, ranks.value>{exchange, LONE, lane, warp_thread(), 0, 0}.template run<Element>();
+      constexpr u32 UNITS = EXCHANGE_RANKS / ranks.value;
+      Lane<Ll128, UNITS, ranks.value>{exchange, LONE, lane, warp_thread(), 0, 0}.template run<Element>();
     }
   });
 }

@@ -64,7 +64,7 @@ fn the_measured_choices_hold() {
         (4, true, AllReduce, F32, 128 * KIB, Exchange, [one_ll, two_ll]),
         (4, true, AllReduce, F32, 512 * KIB, Exchange, [two_ll, two_ll128]),
         (8, true, AllReduce, F32, 64 * KIB, Exchange, [one_ll, two_ll]),
-        (8, true, AllReduce, F32, 274 * KIB, Exchange, [two_ll, two_ll128]),
+        (8, true, AllReduce, F32, 240 * KIB / 7 * 8, Exchange, [two_ll, two_ll128]),
         (8, true, AllReduce, F32, 1 << 34, Exchange, [two_ll128; 2]),
         (4, true, ReduceScatter, F32, 128 * KIB, Exchange, [one_ll, one_ll128]),
         (5, true, ReduceScatter, F32, 60 * KIB, Exchange, [one_ll, one_ll128]),
