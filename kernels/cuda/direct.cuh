@@ -47,12 +47,8 @@ DEVICE void move_tiles(const Exchange& exchange, const Places& places, u32 targe
     if (offset + task.tile > task.plain) {
 #pragma unroll 1
       for (u64 at = offset; at < offset + task.tile; at += UNIT_BYTES) move_tile<Element, 8, true>(exchange, places, targets, at);
-    } else if (exchange.ranks == 2) {
-      move_tile<Element, 2, false>(exchange, places, targets, offset);
-    } else if (exchange.ranks <= 4) {
-      move_tile<Element, 4, false>(exchange, places, targets, offset);
     } else {
-      move_tile<Element, 8, false>(exchange, places, targets, offset);
+      with_ranks(exchange, [&](auto ranks) { move_tile<Element, ranks.value, false>(exchange, places, targets, offset); });
     }
   }
   block_sync();

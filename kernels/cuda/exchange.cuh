@@ -6,8 +6,6 @@
 // old. The call's label travels apart from the data, which does not wait for it.
 #pragma once
 
-#include <type_traits>
-
 #include "batch.cuh"
 #include "elements.cuh"
 #include "link.cuh"
@@ -231,14 +229,6 @@ DEVICE void compare_labels(const Exchange& exchange) {
   if (works) store_own(port + offsetof(Port, seen), seen + 1);
   if (works && !sends) await_label(task, place, seen);
   warp_sync();
-}
-
-// Calls `run(ranks)` with the least of 2, 4 and 8 that is enough, as a constant.
-template <class Run>
-DEVICE void with_ranks(const Exchange& exchange, Run run) {
-  if (exchange.ranks == 2) run(std::integral_constant<u32, 2>());
-  else if (exchange.ranks <= 4) run(std::integral_constant<u32, 4>());
-  else run(std::integral_constant<u32, 8>());
 }
 
 // A series has LL only.

@@ -5,6 +5,8 @@
 // The first line of a slot is for a label, which the messages of a call's first tile have.
 #pragma once
 
+#include <type_traits>
+
 #include "note.cuh"
 
 // The counts of a lane's ports live in device memory between launches, because a graph freezes arguments.
@@ -15,6 +17,14 @@ DEVICE u64 home(const Task& task, u32 lane, u32 port) {
 
 // Whether the launch before has done the task's work with no copy.
 DEVICE bool is_done_already(const Task& task) { return task.verdict != 0 && load_own<u64>(task.verdict) != 0; }
+
+// Calls `run(ranks)` with the least of 2, 4 and 8 that is enough, as a constant.
+template <class Run>
+DEVICE void with_ranks(const Exchange& exchange, Run run) {
+  if (exchange.ranks == 2) run(std::integral_constant<u32, 2>());
+  else if (exchange.ranks <= 4) run(std::integral_constant<u32, 4>());
+  else run(std::integral_constant<u32, 8>());
+}
 
 // Takes the port's next slot for the tile at `offset`, and gives its address and flag. Returns false if aborted.
 template <class Wire>

@@ -29,7 +29,7 @@ impl Tuning {
         };
         let one_shot = match self.agreement.take_turns {
             // There a hop costs a turn of every rank, and two-shot takes a round's bytes for each.
-            true => collective != Collective::AllReduce || bytes <= 2 * self.round_bytes() || ranks == 2,
+            true => collective != Collective::AllReduce || bytes <= self.most_for_turns() || ranks == 2,
             false => parts > 1 || bytes.saturating_mul(ranks - 1) <= most_pushed,
         };
         let order = if one_shot { [OneShot, TwoShot, Ring, Tree] } else { [TwoShot, Ring, Tree, OneShot] };
@@ -49,29 +49,34 @@ impl Tuning {
         (algorithm, self.channel(algorithm, self.protocol(Some(collective), pushed, exchange), exchanges))
     }
 
-    /// What all lanes of a link carry with one slot each, in the Simple protocol.
-    fn round_bytes(&self) -> usize {
-        let channel = self.layout.channel(Traffic::Collective, Protocol::Simple);
+    /// What all lanes of a link carry with one slot each.
+    fn round_bytes(&self, traffic: Traffic, protocol: Protocol) -> usize {
+        let channel = self.layout.channel(traffic, protocol);
         channel.queues.lanes * channel.slot_payload()
+    }
+
+    /// Up to here, ranks that take turns are quickest with one-shot through the slots.
+    fn most_for_turns(&self) -> usize {
+        2 * self.round_bytes(Traffic::Collective, Protocol::Simple)
     }
 
     /// The most that an exchange pushes in LL. It is quick only with one tile for each lane.
     fn most_for_ll_exchange(&self, collective: Collective, algorithm: Algorithm) -> usize {
-        let (ranks, channel) = (self.agreement.ranks, self.layout.channel(Traffic::Exchange, Protocol::Ll));
+        let ranks = self.agreement.ranks;
         let most = match (collective, algorithm) {
             _ if ranks <= 4 => usize::MAX,
             (Collective::AllReduce, Algorithm::OneShot) => 448 * KIB,
             _ if collective.reduces() => 240 * KIB,
             _ => 192 * KIB,
         };
-        most.min((ranks - 1) * channel.queues.lanes * channel.slot_payload())
+        most.min((ranks - 1) * self.round_bytes(Traffic::Exchange, Protocol::Ll))
     }
 
     /// From this size of the largest buffer on, to save the copies is worth two barriers and a launch.
     pub fn least_window_bytes(&self) -> usize {
         let Agreement { ranks, sharers, take_turns, link_bytes, .. } = self.agreement;
         link_bytes.min(match sharers {
-            _ if take_turns => 2 * self.round_bytes(),
+            _ if take_turns => self.most_for_turns(),
             // Between GPUs the same bytes cross the links either way.
             1 => 16 * MIB,
             _ => (32 * MIB / (ranks * ranks)).max(MIB),
