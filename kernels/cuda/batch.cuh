@@ -89,8 +89,8 @@ struct Batch {
 
   // Calls `visit(unit, vector, address, travels)` for each vector of slot.
   template <class Visit>
-  static DEVICE void each_in_slot(End slot, Span span, Visit visit) {
-    const u64 first = slot.address + (span.first_unit * UNIT_BYTES + span.thread * 16);
+  static DEVICE void each_in_slot(u64 slot, Span span, Visit visit) {
+    const u64 first = slot + (span.first_unit * UNIT_BYTES + span.thread * 16);
 #pragma unroll
     for (u32 i = 0; i < UNITS * 2; i++) {
       const u32 unit = i / 2, vector = i % 2;
@@ -137,19 +137,21 @@ struct Batch {
   }
 
   // The warp must be converged for an access to a slot: LL128 needs the threads of a line in one access.
-  // A slot's vectors are loaded as they are. Once they have `arrived`, `decode` leaves the payload.
-  DEVICE void read_slot(End slot, Span span) {
+  // A slot's vectors are loaded as they are. Once their flags are right, `decode` leaves the payload.
+  DEVICE void read_slot(u64 slot, Span span) {
     each_in_slot(slot, span, [&](u32 unit, u32 vector, u64 address, bool travels) {
       load_slot(travels, address, units[unit].at[vector]);
     });
   }
 
-  DEVICE bool arrived(End slot, Span span) const {
-    bool all = true;
-    each_in_slot(slot, span, [&](u32 unit, u32 vector, u64, bool travels) {
-      all &= !travels | Wire::arrived(units[unit].at[vector], slot.flag, span.thread);
+  // The bits in which either half of any flag that was read differs from `flags`.
+  DEVICE u32 stray_bits(Vector flags, Span span) const {
+    u32 bits = 0;
+    each_in_slot(0, span, [&](u32 unit, u32 vector, u64, bool travels) {
+      const u64 stray = Wire::flag(units[unit].at[vector]) ^ (vector == 0 ? flags.low : flags.high);
+      if (travels) bits |= u32(stray) | u32(stray >> 32);
     });
-    return all;
+    return Wire::holds_flag(span.thread) ? bits : 0;
   }
 
   DEVICE void decode(Span span) {
@@ -157,9 +159,9 @@ struct Batch {
     for (u32 unit = 0; unit < UNITS; unit++) units[unit] = Wire::decode(units[unit], span.thread);
   }
 
-  DEVICE void write_slot(End slot, Span span) const {
+  DEVICE void write_slot(u64 slot, Vector flags, Span span) const {
     each_in_slot(slot, span, [&](u32 unit, u32 vector, u64 address, bool travels) {
-      store_slot(travels, address, Wire::encode(units[unit], slot.flag, span.thread).at[vector]);
+      store_slot(travels, address, Wire::encode(units[unit], flags, span.thread).at[vector]);
     });
   }
 };

@@ -3,12 +3,13 @@
 // Each warp is a lane, and needs no barrier. All links of a lane carry the same number of messages, so the lane keeps
 // one count, in its first port. A link has two slots and no credits: a peer sends message `m + 1` only after it has read
 // message `m`, whose slot is then free. Every message fills its slot, so no flag in a slot is ever more than two messages
-// old. The call's label travels apart from the data, which does not wait for it.
+// old.
 #pragma once
 
 #include "batch.cuh"
 #include "elements.cuh"
 #include "link.cuh"
+#include "stamp.cuh"
 
 DEVICE Vector choose(bool first, Vector a, Vector b) { return {first ? a.low : b.low, first ? a.high : b.high}; }
 
@@ -33,6 +34,7 @@ struct Lane {
 
   DEVICE bool exists(u32 tile) const { return tile <= RANKS / 2 || tile < exchange.ranks; }
   DEVICE u32 rank_of(u32 tile) const { return tile == 0 ? exchange.rank : tile - (tile <= exchange.rank); }
+  DEVICE u64 round_bytes() const { return u64(exchange.task.lanes) * TILE; }
 
   // Calls `visit(data, address, span)` for the tile of each rank's chunk, or of the buffer's only one.
   template <class Visit>
@@ -71,43 +73,59 @@ struct Lane {
     return links;
   }
 
-  DEVICE End current_slot(const Links& links, u32 tile) const { return {links.slots[tile] + u32(count) % 2 * SLOT, count}; }
+  DEVICE u64 current_slot(u64 first_slot) const { return first_slot + u32(count) % 2 * SLOT; }
+  DEVICE Vector flags() const { return stamp(exchange.task.label, count); }
 
   DEVICE Span whole(u32 tile) const { return {thread % WARP_THREADS, 0, exists(tile) ? TILE : 0}; }
 
+  // Whether this thread has the slots from a peer.
+  DEVICE bool watches() const { return thread % 2 == 0 && thread / 2 + 1 < exchange.ranks; }
+  DEVICE u64 last_vector() const { return current_slot(slots) + SLOT - sizeof(Vector); }
+
   // Whether the end of every peer's message is here. It costs a fraction of reading the messages.
   DEVICE bool ends_arrived() const {
-    const bool watches = thread % 2 == 0 && thread / 2 + 1 < exchange.ranks;
     Vector end{};
-    load_slot(watches, slots + count % 2 * SLOT + SLOT - sizeof(Vector), end);
-    return !warp_any(watches && !Wire::arrived(end, count, WARP_THREADS - 1));
+    load_slot(watches(), last_vector(), end);
+    return !warp_any(watches() && !has_number(Wire::flag(end), count));
+  }
+
+  DEVICE bool check_labels() const { return check_stamps<Wire>(exchange.task, watches(), last_vector(), count); }
+
+  // One peer may be in another call while a second never sends.
+  DEVICE bool must_stop(Patience& patience) const {
+    return patience.is_due() && (!check_labels() || gives_up<true>(exchange.task));
   }
 
   // Sends each peer its own tile, or else the first.
   DEVICE void send(const Tiles& tiles, const Links& to, bool deals) const {
 #pragma unroll
-    for (u32 tile = 1; tile < RANKS; tile++) tiles[deals ? tile : 0].write_slot(current_slot(to, tile), whole(tile));
+    for (u32 tile = 1; tile < RANKS; tile++) {
+      tiles[deals ? tile : 0].write_slot(current_slot(to.slots[tile]), flags(), whole(tile));
+    }
   }
 
   // Puts the tile from each peer in place of the one that it was sent. Returns false if aborted.
   DEVICE bool receive(Tiles& tiles, const Links& from, bool is_long) const {
-    const Task& task = exchange.task;
     Patience patience;
     // In a long call, polling whole messages would take bandwidth from the other lanes.
     while (is_long && !ends_arrived()) {
-      if (patience.warp_exhausted(task)) return false;
+      if (must_stop(patience)) return false;
     }
     for (;;) {
       // A condition on these loads would part them, so a tile that does not exist reads two idle vectors.
 #pragma unroll
       for (u32 tile = 1; tile < RANKS; tile++) {
-        tiles[tile].read_slot(current_slot(from, tile), {(exists(tile) ? thread : 0) % WARP_THREADS, 0, TILE});
+        tiles[tile].read_slot(current_slot(from.slots[tile]), {(exists(tile) ? thread : 0) % WARP_THREADS, 0, TILE});
       }
-      bool arrived = true;
+      u32 stray = 0;
 #pragma unroll
-      for (u32 tile = 1; tile < RANKS; tile++) arrived &= tiles[tile].arrived({0, count}, whole(tile));
-      if (!warp_any(!arrived)) break;
-      if (patience.warp_exhausted(task)) return false;
+      for (u32 tile = 1; tile < RANKS; tile++) stray |= tiles[tile].stray_bits(flags(), whole(tile));
+      if (!warp_any(stray)) break;
+      if (__builtin_expect(!warp_any(stray & NUMBER_BITS), false)) {
+        if (check_labels()) break;
+        return false;
+      }
+      if (must_stop(patience)) return false;
     }
 #pragma unroll
     for (u32 tile = 1; tile < RANKS; tile++) tiles[tile].decode(whole(tile));
@@ -147,8 +165,8 @@ struct Lane {
       count++;
       if (first_hop && exchange.deals) send(tiles, links(true), true);
       else send(tiles, links(true), false);
-      if (!receive(tiles, links(false), task.span > u64(task.lanes) * TILE)) return false;
-      if (ends_kernel && offset + u64(task.lanes) * TILE >= task.span) admit_successor();
+      if (!receive(tiles, links(false), task.span > round_bytes())) return false;
+      if (ends_kernel && offset + round_bytes() >= task.span) admit_successor();
       if (!FOLDS<Element> || !first_hop) break;
       if constexpr (FOLDS<Element>) fold<Element>(tiles);
       if (!exchange.collects) break;
@@ -176,7 +194,7 @@ struct Lane {
 #pragma unroll 1
     do {
       running = run_tile<Element>(offset, offset == first);
-      offset += u64(task.lanes) * TILE;
+      offset += round_bytes();
     } while (running && offset < task.span);
     if (thread == 0) store_own(home(task, lane, 0), running ? count : BROKEN);
   }
@@ -214,29 +232,10 @@ struct Lane {
   }
 };
 
-// A thread works each port of lane 0, and counts the labels in `seen`. They lie where other links have their counters.
-DEVICE void compare_labels(const Exchange& exchange) {
-  const Task& task = exchange.task;
-  const u32 index = warp_thread();
-  const bool works = index < task.port_pitch && index / 2 != exchange.rank, sends = index % 2;
-  const u64 port = home(task, 0, works ? index : 0);
-  const u64 notes = load_uncached(port + (sends ? offsetof(Port, post) : offsetof(Port, poll)));
-  await_predecessor();
-  const u64 seen = load_uncached(port + offsetof(Port, seen)), place = notes + seen % 2 * sizeof(Vector);
-  if (is_done_already(task)) return;
-  if (works && sends) post_note(place, seen, task.label);
-  warp_sync();
-  if (works) store_own(port + offsetof(Port, seen), seen + 1);
-  if (works && !sends) await_label(task, place, seen);
-  warp_sync();
-}
-
 // A series has LL only.
 template <class Element, bool LONE = true>
 DEVICE void run_exchange(const Exchange& exchange) {
   const u32 lane = (block_index() * block_threads() + thread_index()) / WARP_THREADS;
-  // The last warp has no lane, unless the call needs all that it may have.
-  if (lane + 1 == grid_blocks() * block_threads() / WARP_THREADS) compare_labels(exchange);
   if (lane >= exchange.task.lanes) return;
   if constexpr (FOLDS<Element>) {
     if (exchange.is_brief) {

@@ -7,30 +7,31 @@
 
 #include "protocols.cuh"
 
-// Counts the turns of a wait, and looks at the abort word now and then: it lies in host memory. A call that is given
-// up says so, so that its peers are not left waiting.
+// Looks at the abort word, for a thread or with `TOGETHER` for a whole warp. A call that is given up says so, so that
+// its peers are not left waiting.
+template <bool TOGETHER>
+DEVICE bool gives_up(const Task& task) {
+  const bool is_raised = load_acquire(task.abort + RAISED) != 0;
+  if (!(TOGETHER ? warp_any(is_raised) : is_raised)) return false;
+  store_relaxed(task.abort + GAVE_UP, 1);
+  return true;
+}
+
+// Counts the turns of a wait. It looks at the abort word only now and then, since that lies in host memory.
 struct Patience {
   u32 turns = 0;
 
-  // With `TOGETHER`, a whole warp waits. It votes only when it looks, since a vote in every turn slows small calls.
-  template <bool TOGETHER = false>
-  DEVICE bool exhausted(const Task& task) {
-    if (__builtin_expect(++turns % 1024 != 0, true)) return false;
-    const bool is_raised = load_acquire(task.abort + RAISED) != 0;
-    if (!(TOGETHER ? warp_any(is_raised) : is_raised)) return false;
-    store_relaxed(task.abort + GAVE_UP, 1);
-    return true;
-  }
-
-  DEVICE bool warp_exhausted(const Task& task) { return exhausted<true>(task); }
+  DEVICE bool is_due() { return __builtin_expect(++turns % 1024 == 0, false); }
+  DEVICE bool exhausted(const Task& task) { return is_due() && gives_up<false>(task); }
+  DEVICE bool warp_exhausted(const Task& task) { return is_due() && gives_up<true>(task); }
 };
 
 // A note lies as LL data does, and `count` notes or messages have gone before it. Its flag is never zero, because the
 // place may not have been written yet, and never `count`, with which LL slots are rewritten.
-DEVICE u64 note_flag(u64 count) { return (count + 1) | 1u << 31; }
+DEVICE Vector note_flags(u64 count) { return Ll::flags((count + 1) | 1u << 31); }
 
 DEVICE void post_note(u64 address, u64 count, u64 word) {
-  store_slot(true, address, Ll::encode({{{word, 0}}}, note_flag(count), 0).at[0]);
+  store_slot(true, address, Ll::encode({{{word, 0}}}, note_flags(count), 0).at[0]);
 }
 
 // Returns false if aborted.
@@ -38,7 +39,7 @@ DEVICE bool await_note(const Task& task, u64 address, u64 count, u64& word) {
   for (Patience patience; !patience.exhausted(task);) {
     const Vector wire{load_relaxed(address), load_relaxed(address + sizeof(u64))};
     word = Ll::decode({{wire}}, 0).at[0].low;
-    if (Ll::arrived(wire, note_flag(count), 0)) return true;
+    if (Ll::flag(wire) == note_flags(count).low) return true;
   }
   return false;
 }

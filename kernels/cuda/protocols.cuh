@@ -1,9 +1,9 @@
 // How data lies in a slot. A warp moves one unit at a time: 1 KiB of slot, two vectors per thread.
 //
 // Each protocol says how many bytes of payload a unit holds, which of them a thread carries, and how
-// a thread turns its payload into its two slot vectors and back. A slot's flag is the number of its
-// message on the link, which is never zero. A warp takes COPY_UNITS of a copy at once, PAIR_UNITS of a fold
-// of two sources, and one unit of a wider fold, from WIDE_GROUP sources at a time.
+// a thread turns its payload into its two slot vectors and back. Each of those two has a flag of 64 bits, of which
+// `flags` makes a pair from the number of a message on its link. That is never zero. A warp takes COPY_UNITS of a copy
+// at once, PAIR_UNITS of a fold of two sources, and one unit of a wider fold, from WIDE_GROUP sources at a time.
 #pragma once
 
 #include "access.cuh"
@@ -22,13 +22,13 @@ struct Ll {
   static DEVICE u32 offset(u32, u32 thread) { return thread * 16; }
   static DEVICE bool travels(u32, u32 thread, int bytes) { return int(thread * 16) < bytes; }
 
-  static DEVICE Share encode(Share data, u64 flag, u32) {
-    const auto spread = [&](u64 half) { return Vector{flag << 32 | u32(half), flag << 32 | half >> 32}; };
-    return {{spread(data.at[0].low), spread(data.at[0].high)}};
-  }
+  static DEVICE bool holds_flag(u32) { return true; }
+  static DEVICE u64 flag(Vector wire) { return wire.high >> 32 << 32 | wire.low >> 32; }
+  static DEVICE Vector flags(u64 number) { return {number << 32 | u32(number), number << 32 | u32(number)}; }
 
-  static DEVICE bool arrived(Vector wire, u64 flag, u32) {
-    return (u32(wire.low >> 32) == u32(flag)) & (u32(wire.high >> 32) == u32(flag));
+  static DEVICE Share encode(Share data, Vector flags, u32) {
+    const auto spread = [](u64 half, u64 flag) { return Vector{flag << 32 | u32(half), flag >> 32 << 32 | half >> 32}; };
+    return {{spread(data.at[0].low, flags.low), spread(data.at[0].high, flags.high)}};
   }
 
   static DEVICE Share decode(Share wire, u32) {
@@ -45,6 +45,8 @@ struct Ll128 {
   static constexpr u32 COPY_UNITS = 4, PAIR_UNITS = 2, WIDE_GROUP = 4;
 
   static DEVICE bool holds_flag(u32 thread) { return thread % 8 == 7; }
+  static DEVICE u64 flag(Vector wire) { return wire.high; }
+  static DEVICE Vector flags(u64 number) { return {number, number}; }
 
   static DEVICE u32 offset(u32 vector, u32 thread) {
     if (vector == 0) return thread * 16;
@@ -53,11 +55,9 @@ struct Ll128 {
 
   static DEVICE bool travels(u32, u32, int bytes) { return bytes > 0; }
 
-  static DEVICE Share encode(Share data, u64 flag, u32 thread) {
-    return holds_flag(thread) ? Share{{{data.at[0].low, flag}, {data.at[0].high, flag}}} : data;
+  static DEVICE Share encode(Share data, Vector flags, u32 thread) {
+    return holds_flag(thread) ? Share{{{data.at[0].low, flags.low}, {data.at[0].high, flags.high}}} : data;
   }
-
-  static DEVICE bool arrived(Vector wire, u64 flag, u32 thread) { return !holds_flag(thread) | (wire.high == flag); }
 
   static DEVICE Share decode(Share wire, u32 thread) {
     if (holds_flag(thread)) wire.at[0].high = wire.at[1].low;
@@ -73,7 +73,9 @@ struct Simple {
 
   static DEVICE u32 offset(u32 vector, u32 thread) { return vector * 512 + thread * 16; }
   static DEVICE bool travels(u32 vector, u32 thread, int bytes) { return int(offset(vector, thread)) < bytes; }
-  static DEVICE Share encode(Share data, u64, u32) { return data; }
-  static DEVICE bool arrived(Vector, u64, u32) { return true; }
+  static DEVICE bool holds_flag(u32) { return false; }
+  static DEVICE u64 flag(Vector) { return 0; }
+  static DEVICE Vector flags(u64) { return {}; }
+  static DEVICE Share encode(Share data, Vector, u32) { return data; }
   static DEVICE Share decode(Share wire, u32) { return wire; }
 };

@@ -57,7 +57,7 @@ struct Piece {
       for (u32 i = 0; i < GROUP; i++) {
         if (i > 0 && i >= count) break;
         const End end = ends[first + i];
-        if (end.flag != 0) data[i].read_slot(end, span);
+        if (end.flag != 0) data[i].read_slot(end.address, span);
         else data[i].template read_buffer<RAGGED>(end.address, span);
       }
       if (!Wire::FLAGGED) return true;
@@ -65,7 +65,8 @@ struct Piece {
       bool arrived = true;
 #pragma unroll
       for (u32 i = 0; i < GROUP; i++) {
-        arrived &= (i >= count) | (ends[first + i].flag == 0) | data[i].arrived(ends[first + i], span);
+        const u64 number = ends[first + i].flag;
+        arrived &= (i >= count) | (number == 0) | (data[i].stray_bits(Wire::flags(number), span) == 0);
       }
       if (!warp_any(!arrived)) break;
       if (patience.warp_exhausted(task)) return false;
@@ -86,7 +87,7 @@ struct Piece {
       const End end = next;
       next = to[i + 1];
       if (Wire::FLAGGED) warp_sync();
-      if (end.flag != 0) data.write_slot(end, span);
+      if (end.flag != 0) data.write_slot(end.address, Wire::flags(end.flag), span);
       else if (end.address != unchanged) data.template write_buffer<RAGGED>(end.address, span);
     }
   }

@@ -275,6 +275,7 @@ impl Catalogue {
         self.add("dmabuf", one_thread(1), network::gpu_memory_is_exported);
         self.add("two_graphs_on_two_streams", processes(3), order::two_graphs_on_two_streams);
         self.add("graph_beside_eager_calls", processes(3), order::graph_beside_eager_calls);
+        self.add("one_rank_replays", processes(3), order::one_rank_replays);
         self.add("destroyed_previous_stream", processes(3), order::destroyed_previous_stream);
         self.add("graph_of_groups", processes(3), order::graph_of_groups);
         self.add("graph_of_groups", one_thread(4), order::graph_of_groups).with(&[ONE_GPU]);

@@ -121,6 +121,19 @@ pub fn graph_beside_eager_calls(world: &mut World) -> Result<()> {
     chain.team.destroy()
 }
 
+/// A captured call's label has no history, and an eager one's has.
+pub fn one_rank_replays(world: &mut World) -> Result<()> {
+    let team = world.connect()?;
+    let Member { rank, site, .. } = &team.members[0];
+    for count in [256, world.scaled(4 << 20)] {
+        let staged = Staged::new(&team, team.case(Operation::ALL_REDUCE, count))?;
+        let graph = (*rank == 0).then(|| capture(site, || staged.enqueue())).transpose()?;
+        graph.as_ref().map_or_else(|| staged.enqueue(), |graph| launch(graph, site))?;
+        staged.verify()?;
+    }
+    team.destroy()
+}
+
 pub fn destroyed_previous_stream(world: &mut World) -> Result<()> {
     let mut chain = Chain::new(world)?;
     for _ in 0..5 {

@@ -106,6 +106,24 @@ pub fn graphs_differ(world: &mut World) -> Result<()> {
     Ok(())
 }
 
+/// Only the kernels of ranks 0 and 1 can tell, and they still wait for rank 2, which launches nothing.
+pub fn graphs_differ_beside_a_late_rank(world: &mut World) -> Result<()> {
+    for count in [256, world.scaled(4 << 20)] {
+        let team = world.connect()?;
+        let (site, case) = (&team.members[0].site, team.case(Operation::ALL_REDUCE, count));
+        let operator = if team.rank() == 1 { Operator::Min } else { case.operator };
+        let staged = Staged::new(&team, Case { operator, ..case })?;
+        let graph = capture(site, || staged.enqueue())?;
+        world.worker.barrier()?;
+        let start = Instant::now();
+        (team.rank() < 2).then(|| launch(&graph, site)).transpose()?;
+        let failed = team.expect_failure(code::USAGE, &format!("calls AllReduce of {count} float32 by"))?;
+        ensure!(failed - start < PROMISE, "the error took {:?}", failed - start);
+        staged.verify_guards().and(team.destroy())?;
+    }
+    Ok(())
+}
+
 /// Two calls swap places, and the ranks are far beyond them by the time that they compare.
 pub fn the_first_difference_is_named(world: &mut World) -> Result<()> {
     let team = world.connect()?;

@@ -93,6 +93,11 @@ impl Catalogue {
         self.add("fault_graphs_differ", processes(2), mismatch::graphs_differ);
         self.add("fault_graphs_differ_beside_host_ranks", processes(2), mismatch::graphs_differ)
             .with_host_ranks = true;
+        self.add(
+            "fault_graphs_differ_beside_a_late_rank",
+            processes(3),
+            mismatch::graphs_differ_beside_a_late_rank,
+        );
         self.add("fault_late_graph", processes(2), late::a_graph_that_is_not_launched_times_out);
         self.add("fault_late", processes(3), late::a_late_rank_gets_a_notice)
             .with(&[("ALLFOLD_TIMEOUT", "5"), ("CUDA_LAUNCH_BLOCKING", "1")]);

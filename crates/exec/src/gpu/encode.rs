@@ -70,7 +70,11 @@ impl Executor {
         let is_small_sum =
             task.channel.protocol == Protocol::Ll && is_short && task.arithmetic.is_some_and(sums);
         // Words have the shorter delay, and shifted vectors the higher rate.
-        let takes_words = has_words && (is_short || (output | stride).is_multiple_of(16));
+        let is_light = match task.channel.protocol {
+            Protocol::Ll => is_short,
+            _ => is_short && 3 * task.partition.lanes <= task.channel.queues.lanes,
+        };
+        let takes_words = has_words && (is_light || (output | stride).is_multiple_of(16));
         device::Exchange {
             task: device::Task { ports: self.port_address(task.first_port(0)), ..encoded },
             rank: self.rank as u8,

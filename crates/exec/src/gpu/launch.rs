@@ -202,9 +202,7 @@ impl Launch {
 pub(super) fn exchange_shape(exchanges: &[device::Exchange], rows: usize, blocks: usize) -> Shape {
     /// A multiprocessor runs this many warps at once, so fewer are not worth a block.
     const FEWEST_WARPS: usize = 4;
-    // One more warp compares the labels, if there is room for it.
-    let lanes = exchanges.iter().map(|it| usize::from(it.task.lanes)).fold(1, usize::max) + 1;
-    let lanes = lanes.min(blocks / rows * TEAMS_PER_BLOCK);
+    let lanes = exchanges.iter().map(|it| usize::from(it.task.lanes)).fold(1, usize::max);
     let warps = lanes.div_ceil(blocks / rows).max(FEWEST_WARPS.min(lanes));
     let shared_bytes = if exchanges.iter().any(|it| it.skews != 0) { warps * UNIT_BYTES } else { 0 };
     Shape { blocks: lanes.div_ceil(warps), rows, threads: warps * WARP_THREADS, shared_bytes }
