@@ -29,7 +29,7 @@ struct Lane {
   const Exchange& exchange;
   bool ends_kernel;
   u32 lane, thread;
-  u64 count;
+  u64 count;  // 0 until the ports are loaded.
   u64 slots;  // Threads `2 * i` and `2 * i + 1` hold the slots from and to the peer of tile `i + 1`.
 
   DEVICE bool exists(u32 tile) const { return tile <= RANKS / 2 || tile < exchange.ranks; }
@@ -47,6 +47,18 @@ struct Lane {
     if (!chunked) return;
 #pragma unroll
     for (u32 tile = 1; tile < RANKS; tile++) at(tile, rank_of(tile));
+  }
+
+  // Likewise for tiles that are whole. A running address takes fewer registers.
+  template <class Visit>
+  DEVICE void each_whole_chunk(Tiles& tiles, u64 address, bool chunked, Visit visit) const {
+    const u64 stride = exchange.task.stride;
+    visit(tiles[0], address + (chunked ? exchange.rank : 0) * stride, whole(0));
+    if (!chunked) return;
+#pragma unroll
+    for (u32 tile = 1; tile < RANKS; tile++, address += stride) {
+      visit(tiles[tile], address + (tile <= exchange.rank ? 0 : stride), whole(tile));
+    }
   }
 
   template <Grain GRAIN>
@@ -89,11 +101,8 @@ struct Lane {
     return !warp_any(watches() && !has_number(Wire::flag(end), count));
   }
 
-  DEVICE bool check_labels() const { return check_stamps<Wire>(exchange.task, watches(), last_vector(), count); }
-
-  // One peer may be in another call while a second never sends.
-  DEVICE bool must_stop(Patience& patience) const {
-    return patience.is_due() && (!check_labels() || gives_up<true>(exchange.task));
+  DEVICE bool may_go_on(bool has_all) const {
+    return check_stamps<Wire>(exchange.task, watches(), last_vector(), count, has_all);
   }
 
   // Sends each peer its own tile, or else the first.
@@ -109,7 +118,7 @@ struct Lane {
     Patience patience;
     // In a long call, polling whole messages would take bandwidth from the other lanes.
     while (is_long && !ends_arrived()) {
-      if (must_stop(patience)) return false;
+      if (patience.is_due() && !may_go_on(false)) return false;
     }
     for (;;) {
       // A condition on these loads would part them, so a tile that does not exist reads two idle vectors.
@@ -121,11 +130,12 @@ struct Lane {
 #pragma unroll
       for (u32 tile = 1; tile < RANKS; tile++) stray |= tiles[tile].stray_bits(flags(), whole(tile));
       if (!warp_any(stray)) break;
-      if (__builtin_expect(!warp_any(stray & NUMBER_BITS), false)) {
-        if (check_labels()) break;
-        return false;
+      // A wait looks at labels too, since one peer may be in another call while a second never sends.
+      const bool has_all = !warp_any(stray & NUMBER_BITS);
+      if (__builtin_expect(has_all || patience.is_due(), false)) {
+        if (!may_go_on(has_all)) return false;
+        if (has_all) break;
       }
-      if (must_stop(patience)) return false;
     }
 #pragma unroll
     for (u32 tile = 1; tile < RANKS; tile++) tiles[tile].decode(whole(tile));
@@ -142,35 +152,46 @@ struct Lane {
     fold_ranks<Element, RANKS>(exchange.task, tiles[0], [&](u32 rank) { return exists(rank); }, source);
   }
 
+  // Turns the tiles of the input into those of the output. Returns false if aborted.
+  template <class Element>
+  DEVICE bool trade(Tiles& tiles, bool is_long, bool is_last) {
+#pragma unroll 1
+    for (bool first_hop = true;; first_hop = false) {
+      count++;
+      if (first_hop && exchange.deals) send(tiles, links(true), true);
+      else send(tiles, links(true), false);
+      if (!receive(tiles, links(false), is_long)) return false;
+      if (ends_kernel && is_last) admit_successor();
+      if (!FOLDS<Element> || !first_hop) return true;
+      if constexpr (FOLDS<Element>) fold<Element>(tiles);
+      if (!exchange.collects) return true;
+    }
+  }
+
+  DEVICE void load_ports() {
+    count = load_own<u64>(home(exchange.task, lane, 0));
+    slots = load_own<u64>(slots_address());
+  }
+
+  DEVICE void store_count(bool running) const {
+    if (thread == 0) store_own(home(exchange.task, lane, 0), running ? count : BROKEN);
+  }
+
   // Returns false if the lane is broken.
   template <class Element>
-  DEVICE bool run_tile(u64 offset, bool first_tile) {
+  DEVICE bool run_tile(u64 offset) {
     const Task& task = exchange.task;
-    const bool ragged = offset + TILE > task.plain;
-    const bool has_rest = __builtin_expect(ragged && (task.input | task.output | task.stride | task.limit) % 4 != 0, false);
+    const bool ragged = offset + TILE > task.plain, has_rest = __builtin_expect(ragged && exchange.splits_words, false);
     Tiles tiles = {};
     // A lone vector goes by words whatever it is: a branch would cost the smallest calls more.
     if (Data::VECTORS == 1 && !exchange.deals) read_input<Grain::Words>(tiles, false, offset);
     else if (ragged) read_input<Grain::Words>(tiles, exchange.deals, offset);
     else read_input<Grain::Vectors>(tiles, exchange.deals, offset);
     // Here, these loads are in flight together with those of the input.
-    if (first_tile) {
-      count = load_own<u64>(home(task, lane, 0));
-      slots = load_own<u64>(slots_address());
-    }
+    if (count == 0) load_ports();
     if (has_rest) read_input<Grain::Rest>(tiles, exchange.deals, offset);
     if (count == BROKEN) return false;
-#pragma unroll 1
-    for (bool first_hop = true;; first_hop = false) {
-      count++;
-      if (first_hop && exchange.deals) send(tiles, links(true), true);
-      else send(tiles, links(true), false);
-      if (!receive(tiles, links(false), task.span > round_bytes())) return false;
-      if (ends_kernel && offset + round_bytes() >= task.span) admit_successor();
-      if (!FOLDS<Element> || !first_hop) break;
-      if constexpr (FOLDS<Element>) fold<Element>(tiles);
-      if (!exchange.collects) break;
-    }
+    if (!trade<Element>(tiles, task.span > round_bytes(), offset + round_bytes() >= task.span)) return false;
     if (__builtin_expect(ragged && exchange.skews, false)) {
       each_chunk(tiles, task.output, true, offset,
                  [](Data& data, u64 address, Span span) { data.write_skewed(address, span); });
@@ -186,17 +207,39 @@ struct Lane {
   template <class Element>
   DEVICE void run() {
     const Task& task = exchange.task;
-    const u64 first = u64(lane) * TILE;
-    u64 offset = first;
+    u64 offset = u64(task.bulk_rounds * task.lanes + lane) * TILE;
     bool running;
     await_predecessor();
     if (is_done_already(task)) return;
 #pragma unroll 1
     do {
-      running = run_tile<Element>(offset, offset == first);
+      running = run_tile<Element>(offset);
       offset += round_bytes();
     } while (running && offset < task.span);
-    if (thread == 0) store_own(home(task, lane, 0), running ? count : BROKEN);
+    store_count(running);
+  }
+
+  // Runs the first rounds of a long call, and leaves the last to `run`. Their tiles are whole vectors, so there is nothing
+  // to jump over. `run_tile` is so spread out that, at most addresses, its parts evict each other from the instruction cache.
+  template <class Element>
+  DEVICE void run_bulk() {
+    const Task& task = exchange.task;
+    await_predecessor();
+    if (is_done_already(task)) return;
+    load_ports();
+    bool running = count != BROKEN;
+#pragma unroll 1
+    for (u64 offset = u64(lane) * TILE; running && offset < task.bulk_rounds * round_bytes(); offset += round_bytes()) {
+      Tiles tiles = {};
+      each_whole_chunk(tiles, task.input + offset, exchange.deals,
+                       [](Data& data, u64 address, Span span) { data.template read_buffer<false>(address, span); });
+      running = trade<Element>(tiles, true, false);
+      if (!running) break;
+      each_whole_chunk(tiles, task.output + offset, exchange.collects,
+                       [](Data& data, u64 address, Span span) { data.template write_buffer<false>(address, span); });
+    }
+    store_count(running);
+    warp_sync();
   }
 
   // A small call's time is that of the instructions that follow the wait, and of fetching them. So the commonest has
@@ -248,8 +291,11 @@ DEVICE void run_exchange(const Exchange& exchange) {
     if (!LONE || exchange.task.protocol == Protocol::Ll) {
       Lane<Ll, 1, ranks.value>{exchange, LONE, lane, warp_thread(), 0, 0}.template run<Element>();
     } else {
-      constexpr u32 UNITS = EXCHANGE_RANKS / ranks.value;
-      Lane<Ll128, UNITS, ranks.value>{exchange, LONE, lane, warp_thread(), 0, 0}.template run<Element>();
+      using Wide = Lane<Ll128, EXCHANGE_RANKS / ranks.value, ranks.value>;
+      if (ranks.value > 4 && __builtin_expect(exchange.task.bulk_rounds != 0, false)) {
+        Wide{exchange, LONE, lane, warp_thread(), 0, 0}.template run_bulk<Element>();
+      }
+      Wide{exchange, LONE, lane, warp_thread(), 0, 0}.template run<Element>();
     }
   });
 }

@@ -18,13 +18,14 @@ DEVICE Vector stamp(u64 label, u64 number) {
 DEVICE bool has_number(u64 flag, u64 number) { return ((flag ^ Ll::flags(number).low) & ~LABEL_BITS) == 0; }
 
 // The slow look at a warp's slots. Each thread that `watches` has the address of one's last vector, and checks the
-// label if the message is there. Returns false if aborted.
+// label if the message is there. Unless the warp `has_all` messages, it also looks for an abort. Returns false if aborted.
 template <class Wire>
-OUT_OF_LINE bool check_stamps(const Task& task, bool watches, u64 last_vector, u64 number) {
+OUT_OF_LINE bool check_stamps(const Task& task, bool watches, u64 last_vector, u64 number, bool has_all) {
   Vector first{}, second{};
   load_slot(watches, last_vector - UNIT_BYTES / 2, first);
   load_slot(watches, last_vector, second);
   const u64 low = Wire::flag(first), high = Wire::flag(second);
   const bool has_arrived = watches && has_number(low, number) && has_number(high, number);
-  return !warp_any(has_arrived && !check_label(task, (low & LABEL_BITS) | (high & LABEL_BITS) >> 16));
+  if (warp_any(has_arrived && !check_label(task, (low & LABEL_BITS) | (high & LABEL_BITS) >> 16))) return false;
+  return has_all || !gives_up<true>(task);
 }

@@ -51,7 +51,10 @@ struct Task {
   u64 input, output;
   u64 stride, span, limit, plain;
   u64 ports, scalar, abort, label, verdict;
-  u32 tile, slot_bytes;
+  u32 tile;
+  union {
+    u32 slot_bytes, bulk_rounds;
+  };
   u16 first_team, lanes, port_pitch, port_count, plan;
   Protocol protocol;
   u8 slots;
@@ -68,7 +71,7 @@ struct Launch {
 
 struct Exchange {
   Task task;
-  u8 rank, ranks, deals, collects, phases, is_brief, skews, unused;
+  u8 rank, ranks, deals, collects, phases, is_brief, skews, splits_words;
 };
 
 struct Exchanges {

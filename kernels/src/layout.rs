@@ -118,6 +118,7 @@ pub struct Task {
     pub verdict: u64,
     /// Bytes of each chunk in one tile.
     pub tile: u32,
+    /// An exchange's kernel knows that. It is told here how many rounds of tiles it may run as whole vectors.
     pub slot_bytes: u32,
     /// The team that runs lane 0.
     pub first_team: u16,
@@ -167,7 +168,8 @@ pub struct Exchange {
     pub is_brief: u8,
     /// Whether the collected tiles that are not plain pass through `UNIT_BYTES` of shared memory for each warp.
     pub skews: u8,
-    pub unused: u8,
+    /// Whether any chunk starts or ends within a 4-byte word.
+    pub splits_words: u8,
 }
 
 /// The most tasks of a [`Series`]: as many as a launch's arguments hold.

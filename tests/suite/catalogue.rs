@@ -263,6 +263,10 @@ impl Catalogue {
         self.add("transfers_match_in_order", processes(10), groups::transfers_match_in_order)
             .with(&[("NCCL_MAX_CTAS", "1")]);
         self.add("transport", processes(2), links::are_as_asked_and_leave_nothing).with(&[SHARED_MEMORY]);
+        for ranks in [5, 8] {
+            self.add("long_exchanges", processes(ranks), properties::long_exchanges)
+                .with(&[PROTOCOLS[1], ("NCCL_MAX_CTAS", "1")]);
+        }
         self.add("ll_flags_wrap", processes(2), properties::ll_flags_wrap).with(&[
             PROTOCOLS[0],
             ("NCCL_MAX_CTAS", "2"),

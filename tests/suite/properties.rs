@@ -82,6 +82,24 @@ fn part_bytes(random: &mut fastrand::Rng, most: usize, parts: usize) -> usize {
     }
 }
 
+/// Chunks that end around the rounds of tiles from which an exchange has a loop for its bulk. It needs LL128 and one block.
+pub fn long_exchanges(world: &mut World) -> Result<()> {
+    use Collective::*;
+    /// The floats in a tile of each of the block's warps.
+    const ROUND: usize = 16 * 240;
+    let team = world.connect()?;
+    for collective in [AllReduce, AllGather, ReduceScatter, AllToAll] {
+        let chunks = if collective == AllReduce { world.ranks } else { 1 };
+        for count in [4 * ROUND * chunks - 1, 4 * ROUND * chunks, (5 * ROUND + 300) * chunks] {
+            let case = team.case(Operation::Collective(collective), count);
+            // Only aligned ranks take that loop, and the others must keep step with them.
+            let staged = [if world.own.start == 1 { Staged::new } else { Staged::aligned }(&team, case)?];
+            world.run(&staged, || staged[0].enqueue())?;
+        }
+    }
+    team.destroy()
+}
+
 /// Counts start just below the wrap of LL's flags. Each message is a unit longer than the last and its sender
 /// is late, so a warp of the receiver polls only words that no message has written. It needs two wide lanes, because
 /// the first waits for the label.

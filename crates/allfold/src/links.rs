@@ -11,7 +11,7 @@ const MIB: usize = 1 << 20;
 /// The slots that all ranks on a GPU use for a large call. This much stays in its second-level cache.
 const CACHED_BYTES: usize = 32 * MIB;
 /// Likewise for slots that are polled, which leave it sooner.
-const POLLED_BYTES: usize = 21 * MIB;
+const POLLED_BYTES: usize = 35 * MIB / 2;
 
 /// The counts of signals that a rank keeps apart for each peer.
 pub const SIGNAL_LANES: usize = 32;

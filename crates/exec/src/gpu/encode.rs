@@ -4,7 +4,7 @@ use allfold_kernels::{self as device, Claim, LEASED, Offer, Operator, Protocol, 
 use bytemuck::Zeroable;
 
 use super::Executor;
-use crate::{Arithmetic, DataType, Task};
+use crate::{Arithmetic, DataType, Partition, Task};
 
 /// A rank's work for one call.
 #[derive(Clone, Copy)]
@@ -76,7 +76,11 @@ impl Executor {
         };
         let takes_words = has_words && (is_light || (output | stride).is_multiple_of(16));
         device::Exchange {
-            task: device::Task { ports: self.port_address(task.first_port(0)), ..encoded },
+            task: device::Task {
+                ports: self.port_address(task.first_port(0)),
+                slot_bytes: bulk_rounds(task),
+                ..encoded
+            },
             rank: self.rank as u8,
             ranks: (task.channel.port_pitch / 2) as u8,
             deals: exchange.deals.into(),
@@ -84,6 +88,7 @@ impl Executor {
             is_brief: (is_small_sum && has_words && !(exchange.deals || exchange.collects || has_verdict))
                 .into(),
             skews: (exchange.collects && !takes_words).into(),
+            splits_words: (!has_words).into(),
             ..Zeroable::zeroed()
         }
     }
@@ -104,6 +109,18 @@ impl Executor {
             (claim.lines != [0; 2]).then_some(claim),
         )
     }
+}
+
+/// The first rounds of a long call in LL128. In them, and in one more, each lane has a whole, plain tile of every chunk.
+fn bulk_rounds(task: &Task) -> u32 {
+    /// Fewer are not worth fetching their code.
+    const LEAST: usize = 4;
+    let Partition { stride, limit, .. } = task.partition;
+    let last_chunk = limit.saturating_sub((task.program.chunks() - 1) * stride).min(stride);
+    let rounds = last_chunk.min(plain_bytes(task) as usize) / task.partition.round_bytes();
+    // For up to four ranks the ordinary code is as quick, and there is no other.
+    let has_code = task.channel.protocol == Protocol::Ll128 && task.channel.port_pitch / 2 > 4;
+    if has_code && rounds >= LEAST { rounds as u32 - 1 } else { 0 }
 }
 
 fn plain_bytes(task: &Task) -> u64 {
