@@ -113,6 +113,24 @@ struct Lane {
     }
   }
 
+  // Reads the peers' slots once, and returns the bits in which any of this thread's flags is not the one expected.
+  DEVICE u32 poll(Tiles& tiles, const Links& from) const {
+    // A condition on these loads would part them, so a tile that does not exist reads two idle vectors.
+#pragma unroll
+    for (u32 tile = 1; tile < RANKS; tile++) {
+      tiles[tile].read_slot(current_slot(from.slots[tile]), {(exists(tile) ? thread : 0) % WARP_THREADS, 0, TILE});
+    }
+    u32 stray = 0;
+#pragma unroll
+    for (u32 tile = 1; tile < RANKS; tile++) stray |= tiles[tile].stray_bits(flags(), whole(tile));
+    return stray;
+  }
+
+  DEVICE void decode(Tiles& tiles) const {
+#pragma unroll
+    for (u32 tile = 1; tile < RANKS; tile++) tiles[tile].decode(whole(tile));
+  }
+
   // Puts the tile from each peer in place of the one that it was sent. Returns false if aborted.
   DEVICE bool receive(Tiles& tiles, const Links& from, bool is_long) const {
     Patience patience;
@@ -121,14 +139,7 @@ struct Lane {
       if (patience.is_due() && !may_go_on(false)) return false;
     }
     for (;;) {
-      // A condition on these loads would part them, so a tile that does not exist reads two idle vectors.
-#pragma unroll
-      for (u32 tile = 1; tile < RANKS; tile++) {
-        tiles[tile].read_slot(current_slot(from.slots[tile]), {(exists(tile) ? thread : 0) % WARP_THREADS, 0, TILE});
-      }
-      u32 stray = 0;
-#pragma unroll
-      for (u32 tile = 1; tile < RANKS; tile++) stray |= tiles[tile].stray_bits(flags(), whole(tile));
+      const u32 stray = poll(tiles, from);
       if (!warp_any(stray)) break;
       // A wait looks at labels too, since one peer may be in another call while a second never sends.
       const bool has_all = !warp_any(stray & NUMBER_BITS);
@@ -137,8 +148,21 @@ struct Lane {
         if (has_all) break;
       }
     }
-#pragma unroll
-    for (u32 tile = 1; tile < RANKS; tile++) tiles[tile].decode(whole(tile));
+    decode(tiles);
+    return true;
+  }
+
+  // Sends the first tile to all, and receives. Peers that are on time meet a bare loop, which is quicker to leave.
+  DEVICE bool trade_briefly(Tiles& tiles, const Links& to, const Links& from) const {
+    send(tiles, to, false);
+    bool is_missing;
+    u32 turns = 16;
+#pragma unroll 1
+    do is_missing = warp_any(poll(tiles, from));
+    while (is_missing && --turns != 0);
+    // The vote tells the compiler that the warp stays together.
+    if (__builtin_expect(is_missing, false)) return !warp_any(!receive(tiles, from, false));
+    decode(tiles);
     return true;
   }
 
@@ -257,11 +281,9 @@ struct Lane {
     load_buffer_words(bytes, task.input + offset, tiles[0].payload(0));
     const Links to = links(true), from = links(false);
     if (count++ == BROKEN) return;
-    send(tiles, to, false);
-    const bool running = receive(tiles, from, false);
-    if (running && ends_kernel) admit_successor();
-    if (thread == 0) store_own(port, running ? count : BROKEN);
-    if (!running) return;
+    if (!trade_briefly(tiles, to, from)) return store_count(false);
+    if (ends_kernel) admit_successor();
+    if (thread == 0) store_own(port, count);
 
     Values<Element> total;
     total.start(task);
