@@ -143,6 +143,12 @@ impl Scenario {
     /// The part of one worker.
     pub fn run(&self, worker: Worker) -> Result<()> {
         let mut world = World::new(worker, self.start.ranks_per_thread)?;
+        // Otherwise a trial whose driver has failed to load would pass, on host ranks.
+        let is_hidden = std::env::var_os("CUDA_VISIBLE_DEVICES").is_some_and(|it| it.is_empty());
+        ensure!(
+            is_hidden || world.sites[0].gpu().is_some(),
+            "the trial needs a GPU, and this rank sees none"
+        );
         world.is_slow |= self.network() == Some(Network::SoftRoce);
         world.rank_order = self.hosts.is_none() || self.variables.contains(&REPRODUCIBLE);
         let _entered = world.sites[0].enter()?;
