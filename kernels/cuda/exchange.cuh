@@ -106,23 +106,25 @@ struct Lane {
   }
 
   // Sends each peer its own tile, or else the first.
-  DEVICE void send(const Tiles& tiles, const Links& to, bool deals) const {
+  DEVICE void send(const Tiles& tiles, const Links& to, bool deals, Vector flags) const {
 #pragma unroll
     for (u32 tile = 1; tile < RANKS; tile++) {
-      tiles[deals ? tile : 0].write_slot(current_slot(to.slots[tile]), flags(), whole(tile));
+      tiles[deals ? tile : 0].write_slot(current_slot(to.slots[tile]), flags, whole(tile));
     }
   }
 
-  // Reads the peers' slots once, and returns the bits in which any of this thread's flags is not the one expected.
-  DEVICE u32 poll(Tiles& tiles, const Links& from) const {
+  DEVICE void read_slots(Tiles& tiles, const Links& from) const {
     // A condition on these loads would part them, so a tile that does not exist reads two idle vectors.
 #pragma unroll
     for (u32 tile = 1; tile < RANKS; tile++) {
       tiles[tile].read_slot(current_slot(from.slots[tile]), {(exists(tile) ? thread : 0) % WARP_THREADS, 0, TILE});
     }
+  }
+
+  DEVICE u32 stray_bits(const Tiles& tiles, Vector flags) const {
     u32 stray = 0;
 #pragma unroll
-    for (u32 tile = 1; tile < RANKS; tile++) stray |= tiles[tile].stray_bits(flags(), whole(tile));
+    for (u32 tile = 1; tile < RANKS; tile++) stray |= tiles[tile].stray_bits(flags, whole(tile));
     return stray;
   }
 
@@ -139,7 +141,8 @@ struct Lane {
       if (patience.is_due() && !may_go_on(false)) return false;
     }
     for (;;) {
-      const u32 stray = poll(tiles, from);
+      read_slots(tiles, from);
+      const u32 stray = stray_bits(tiles, flags());
       if (!warp_any(stray)) break;
       // A wait looks at labels too, since one peer may be in another call while a second never sends.
       const bool has_all = !warp_any(stray & NUMBER_BITS);
@@ -148,20 +151,6 @@ struct Lane {
         if (has_all) break;
       }
     }
-    decode(tiles);
-    return true;
-  }
-
-  // Sends the first tile to all, and receives. Peers that are on time meet a bare loop, which is quicker to leave.
-  DEVICE bool trade_briefly(Tiles& tiles, const Links& to, const Links& from) const {
-    send(tiles, to, false);
-    bool is_missing;
-    u32 turns = 16;
-#pragma unroll 1
-    do is_missing = warp_any(poll(tiles, from));
-    while (is_missing && --turns != 0);
-    // The vote tells the compiler that the warp stays together.
-    if (__builtin_expect(is_missing, false)) return !warp_any(!receive(tiles, from, false));
     decode(tiles);
     return true;
   }
@@ -182,8 +171,8 @@ struct Lane {
 #pragma unroll 1
     for (bool first_hop = true;; first_hop = false) {
       count++;
-      if (first_hop && exchange.deals) send(tiles, links(true), true);
-      else send(tiles, links(true), false);
+      if (first_hop && exchange.deals) send(tiles, links(true), true, flags());
+      else send(tiles, links(true), false, flags());
       if (!receive(tiles, links(false), is_long)) return false;
       if (ends_kernel && is_last) admit_successor();
       if (!FOLDS<Element> || !first_hop) return true;
@@ -268,8 +257,11 @@ struct Lane {
 
   // A small call's time is that of the instructions that follow the wait, and of fetching them. So the commonest has
   // code of its own, with no jump over what others need. It does all that it can before the wait, or under a load.
+  //
+  // If a peer is late or has another label, it returns false and leaves the call to `run`, which has the checks. By then
+  // it has only sent, and to write the same message into the same slot again does no harm.
   template <class Element>
-  DEVICE void run_brief() {
+  DEVICE bool run_brief() {
     const Task& task = exchange.task;
     const u32 offset = lane * TILE + Wire::offset(0, thread);
     const int bytes = int(task.limit) - int(offset);
@@ -280,8 +272,19 @@ struct Lane {
     count = load_uncached(port);
     load_buffer_words(bytes, task.input + offset, tiles[0].payload(0));
     const Links to = links(true), from = links(false);
-    if (count++ == BROKEN) return;
-    if (!trade_briefly(tiles, to, from)) return store_count(false);
+    // The vote tells the compiler that the warp stays together.
+    if (warp_any(count++ == BROKEN)) return true;
+    const Vector expected = flags();
+    send(tiles, to, false, expected);
+    bool is_missing;
+    u32 turns = 32;
+#pragma unroll 1
+    do {
+      read_slots(tiles, from);
+      is_missing = warp_any(stray_bits(tiles, expected));
+    } while (is_missing & (--turns != 0));
+    if (is_missing) return false;
+    decode(tiles);
     if (ends_kernel) admit_successor();
     if (thread == 0) store_own(port, count);
 
@@ -294,6 +297,7 @@ struct Lane {
       if (tile == exchange.rank) add(0);
     }
     store_buffer_words(bytes, task.output + offset, total.pack());
+    return true;
   }
 };
 
@@ -304,9 +308,11 @@ DEVICE void run_exchange(const Exchange& exchange) {
   if (lane >= exchange.task.lanes) return;
   if constexpr (FOLDS<Element>) {
     if (exchange.is_brief) {
-      return with_ranks(exchange, [&](auto ranks) {
-        Lane<Ll, 1, ranks.value>{exchange, LONE, lane, warp_thread(), 0, 0}.template run_brief<Element>();
+      bool is_done;
+      with_ranks(exchange, [&](auto ranks) {
+        is_done = Lane<Ll, 1, ranks.value>{exchange, LONE, lane, warp_thread(), 0, 0}.template run_brief<Element>();
       });
+      if (is_done) return;
     }
   }
   with_ranks(exchange, [&](auto ranks) {
