@@ -13,6 +13,15 @@ fn instructions(ptx: &str) -> BTreeSet<(&str, bool)> {
     lines.flat_map(|text| Some((text.split_whitespace().find(is_name)?, text.contains(MARK)))).collect()
 }
 
+/// The functions that a kernel calls. They are all defined before the first kernel.
+fn callees(kernel: &str) -> impl Iterator<Item = &'static str> {
+    let functions = PTX.split(".entry").next().unwrap().split("\n.func").skip(1);
+    functions.filter(|function| {
+        let name = function.split([' ', '(']).find(|word| word.starts_with("_Z")).unwrap();
+        kernel.contains(name)
+    })
+}
+
 fn faults(ptx: &str) -> Vec<String> {
     let fault = |(name, marked): (&str, bool)| {
         let has = |words: &[&str]| name.split('.').any(|part| words.contains(&part));
@@ -51,12 +60,13 @@ fn every_kernel_has_the_accesses_that_its_protocols_need() {
             "gate" => &[acquire, look, word, release, "fence.sc.sys"],
             _ if name.starts_with("direct_") => &[acquire, look, word, store, release],
             _ if name.starts_with("exchange_") || name.starts_with("series_") => {
-                &[acquire, load, look, word, store]
+                &[acquire, load, word, store]
             }
             _ => &[acquire, load, look, word, store, release],
         };
         assert!(kernel.contains("griddepcontrol.wait"), "{name} could overtake the kernel before it");
-        let marked = instructions(kernel).into_iter().filter(|&(_, marked)| marked).map(|(name, _)| name);
+        let all = callees(kernel).flat_map(instructions).chain(instructions(kernel));
+        let marked = all.filter(|&(_, marked)| marked).map(|(name, _)| name);
         assert_eq!(marked.collect::<BTreeSet<_>>(), needed.iter().copied().collect(), "in {name}");
     }
 }
