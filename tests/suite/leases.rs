@@ -29,6 +29,7 @@ impl Catalogue {
             self.without_copy("leases_registered", start, registered);
         }
         self.without_copy("leases_in_graphs", processes(3), in_graphs);
+        self.without_copy("leases_at_a_used_address", processes(2), at_a_used_address);
         self.without_copy("leases_cached", processes(2), cached).with(&[("ALLFOLD_IPC_CACHE_MIB", "9")]);
         self.without_copy("leases_refused", one_thread(2), refused).with(&[("NCCL_P2P_DIRECT_DISABLE", "1")]);
         self.without_copy("leases_refused", processes(2), refused)
@@ -178,6 +179,22 @@ fn in_graphs(world: &mut World) -> Result<()> {
     let graph = captured(world, &team)?;
     makes_copies(&team, |_| replay(world, &team, &graph))?;
     plain.destroy()
+}
+
+/// Peers cannot map memory while they have older memory mapped that had its address, for this communicator or another.
+fn at_a_used_address(world: &mut World) -> Result<()> {
+    let (team, other) = (world.connect()?, world.connect()?);
+    for earlier in [&team, &other] {
+        let old = captured(world, earlier)?;
+        until_no_copy(earlier, |_| replay(world, earlier, &old))?;
+        drop(old.0);
+        let new = captured(world, &team)?;
+        replay(world, &team, &new)?;
+        std::thread::sleep(Duration::from_millis(100));
+        drop(old.1);
+        until_no_copy(&team, |_| replay(world, &team, &new))?;
+    }
+    team.destroy().and(other.destroy())
 }
 
 fn cached(world: &mut World) -> Result<()> {

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::api::graph::{Executable, Graph, UserObject};
+use crate::api::memory::IpcHandle;
 use crate::api::module::Function;
 use crate::api::stream::{Event, Stream};
 use crate::machine::machine;
@@ -88,6 +89,8 @@ pub struct Driver {
     pub modules: Table<usize>,
     pub functions: Table<Function>,
     pub physical: Table<(usize, std::sync::Arc<Storage>)>,
+    /// The handle behind each address that was opened by IPC.
+    pub imports: BTreeMap<u64, IpcHandle>,
     /// The size of each reserved range of addresses.
     pub reservations: BTreeMap<u64, usize>,
     /// The threads that wait for work to finish.

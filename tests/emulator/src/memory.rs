@@ -107,6 +107,8 @@ pub struct Spot {
 pub struct Memory {
     regions: Vec<Option<Box<Region>>>,
     registered: BTreeMap<u64, Region>,
+    /// For each place, the allocation that was last exported there.
+    places: Vec<u64>,
     /// By context, a bit for each peer that it has enabled.
     pub peers: [u32; 16],
 }
@@ -115,6 +117,16 @@ impl Memory {
     pub fn add(&mut self, region: Region) -> u64 {
         self.regions.push(Some(region.into()));
         first_address() + ((self.regions.len() as u64 - 1) << REGION_BITS)
+    }
+
+    /// The place of an exported allocation. Like a real address, it passes to another once the allocation is freed.
+    pub fn place(&mut self, address: u64) -> usize {
+        let is_freed = |&it: &u64| self.regions[((it - first_address()) >> REGION_BITS) as usize].is_none();
+        let own = self.places.iter().position(|&it| it == address);
+        let place = own.or_else(|| self.places.iter().position(is_freed)).unwrap_or(self.places.len());
+        self.places.resize(self.places.len().max(place + 1), 0);
+        self.places[place] = address;
+        place
     }
 
     pub fn free(&self, gpu: usize) -> usize {

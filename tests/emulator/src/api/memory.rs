@@ -29,7 +29,10 @@ pub struct IpcHandle {
     process: u32,
     descriptor: i32,
     bytes: usize,
-    unused: [u64; 6],
+    /// The exporter's address, which it never uses again, and the place that stands for one that it would.
+    address: u64,
+    place: usize,
+    unused: [u64; 4],
 }
 
 /// The start of a `CUmemAllocationProp`, and a `CUmemAccessDesc`.
@@ -146,7 +149,7 @@ calls! {
 
     fn cuIpcGetMemHandle(call, handle: &mut IpcHandle, address: u64) {
         let (process, (descriptor, bytes)) = (std::process::id(), call.export(address));
-        *handle = IpcHandle { process, descriptor, bytes, unused: [0; 6] };
+        *handle = IpcHandle { process, descriptor, bytes, address, place: call.memory.place(address), unused: [0; 4] };
     }
 
     fn cuMemGetHandleForAddressRange(call, descriptor: &mut i32, address: u64, bytes: usize, kind: u32, flags: u64) {
@@ -167,18 +170,23 @@ calls! {
     fn cuIpcOpenMemHandle_v2(call, address: &mut u64, handle: IpcHandle, flags: u32) {
         const LAZY_ENABLE_PEER_ACCESS: u32 = 1;
         const INVALID_CONTEXT: Code = 201;
+        const ALREADY_MAPPED: Code = 208;
         const NOT_PERMITTED: Code = 800;
         demand!(flags == LAZY_ENABLE_PEER_ACCESS, "cuIpcOpenMemHandle needs its one flag");
         (handle.process != std::process::id()).then_some(()).ok_or(INVALID_CONTEXT)?;
         machine().ipc.then_some(()).ok_or(NOT_PERMITTED)?;
+        let is_in_the_way = |it: &IpcHandle| (it.process, it.place) == (handle.process, handle.place) && it.address != handle.address;
+        (!call.imports.values().any(is_in_the_way)).then_some(()).ok_or(ALREADY_MAPPED)?;
         let (home, storage) = Storage::import(handle.process, handle.descriptor).ok_or(INVALID_VALUE)?;
         (machine().link(call.current(), home) != Link::None).then_some(()).ok_or(NO_PEER_ACCESS)?;
         let region = call.region(Origin::Imported, handle.bytes, Some((home, storage)));
         *address = call.memory.add(region);
+        call.imports.insert(*address, handle);
     }
 
     fn cuIpcCloseMemHandle(call, address: u64) {
         call.release(address, Origin::Imported);
+        call.imports.remove(&address);
     }
 
     fn cuMemGetAllocationGranularity(_, granule: &mut usize, _properties: &Properties, _option: u32) {

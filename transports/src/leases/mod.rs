@@ -4,19 +4,21 @@
 //! and sends each the allocation's key. A peer's thread, its tenant, maps the allocation and puts the address in its word.
 //! Until all have, kernels make copies. To end a lease, the owner clears the line and wakes the tenants.
 
-use std::os::fd::{AsFd, OwnedFd};
+mod tenant;
+
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixDatagram;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::thread::JoinHandle;
 
 use allfold_control::{Rendezvous, wire};
-use allfold_cuda::{AddressRange, Context, ImportedMemory, IpcHandle, relax_capture_mode};
+use allfold_cuda::{Context, IpcHandle};
 use allfold_kernels::{EXCHANGE_RANKS, PENDING};
 use bytemuck::{Pod, Zeroable};
 use memmap2::MmapRaw;
 
+pub use self::tenant::Tenant;
 use crate::Error;
 use crate::shm::{self, HostView};
 
@@ -78,6 +80,11 @@ impl Board {
         }
     }
 
+    /// This rank's word in a line.
+    fn word(&self, line: usize) -> &AtomicU64 {
+        &self.lines()[line][self.rank]
+    }
+
     fn peers(&self) -> impl Iterator<Item = (usize, &OwnedFd)> {
         self.doors.iter().enumerate().filter(|&(peer, _)| peer != self.rank)
     }
@@ -89,8 +96,7 @@ impl Board {
 
     /// Asks the peers to map the allocation. `None` if the rank has no line left.
     pub fn post(self: &Arc<Self>, start: u64, bytes: usize, key: &Key) -> Option<Posting> {
-        let take =
-            |&line: &usize| self.lines()[line][self.rank].compare_exchange(0, start, SeqCst, SeqCst).is_ok();
+        let take = |&line: &usize| self.word(line).compare_exchange(0, start, SeqCst, SeqCst).is_ok();
         let line = (self.rank * LEASES..).take(LEASES).find(take)?;
         let (handle, descriptor) = match key {
             Key::Ipc(handle) => (handle.0, None),
@@ -127,87 +133,4 @@ impl Drop for Posting {
         }
         words[self.board.rank].store(0, SeqCst);
     }
-}
-
-/// The thread that maps the peers' leases for a rank. To drop it unmaps them, which may wait for running kernels.
-pub struct Tenant {
-    board: Arc<Board>,
-    leaves: Arc<AtomicBool>,
-    thread: Option<JoinHandle<()>>,
-}
-
-impl Tenant {
-    /// `settle` waits for the rank's kernels.
-    pub fn start(
-        board: Arc<Board>,
-        socket: OwnedFd,
-        context: Context,
-        settle: impl Fn() + Send + 'static,
-    ) -> std::io::Result<Self> {
-        let leaves = Arc::<AtomicBool>::default();
-        let mut tenant = Self { board: board.clone(), leaves: leaves.clone(), thread: None };
-        let serve = move || {
-            let (word, mut mapped) = (|line: usize| &board.lines()[line][board.rank], Vec::new());
-            let mut request = Request::zeroed();
-            while !leaves.load(SeqCst) {
-                let (length, descriptor) =
-                    match wire::receive_with(&socket, bytemuck::bytes_of_mut(&mut request)) {
-                        Err(error) if error.kind() == std::io::ErrorKind::Interrupted => continue,
-                        Err(error) => {
-                            return log::info!(
-                                "rank {} maps no more of its peers' buffers: {error}",
-                                board.rank
-                            );
-                        }
-                        Ok(received) => received,
-                    };
-                for ended in mapped.extract_if(.., |(line, start, _)| word(*line).load(SeqCst) != *start) {
-                    // An owner that has given up a call has not waited for its readers.
-                    settle();
-                    drop(ended);
-                }
-                let Request { line, mark, .. } = request;
-                if length < size_of::<Request>() || word(line).load(SeqCst) != mark {
-                    continue;
-                }
-                match map(context, &request, descriptor) {
-                    Ok((start, memory)) => {
-                        let is_wanted = word(line).compare_exchange(mark, start, SeqCst, SeqCst).is_ok();
-                        mapped.extend(is_wanted.then_some((line, start, memory)));
-                    }
-                    Err(error) => log::info!(
-                        "rank {} cannot map a buffer of rank {}: {error}",
-                        board.rank,
-                        line / LEASES
-                    ),
-                }
-            }
-        };
-        let thread = std::thread::Builder::new().name("allfold-tenant".into());
-        tenant.thread = Some(thread.spawn(|| relax_capture_mode(serve))?);
-        Ok(tenant)
-    }
-}
-
-impl Drop for Tenant {
-    fn drop(&mut self) {
-        self.leaves.store(true, SeqCst);
-        _ = wire::send_with(&self.board.doors[self.board.rank], &[0], None);
-        _ = self.thread.take().map(JoinHandle::join);
-    }
-}
-
-/// Gives the address, and what keeps it mapped.
-fn map(
-    context: Context,
-    request: &Request,
-    descriptor: Option<OwnedFd>,
-) -> allfold_cuda::Result<(u64, Box<dyn Send>)> {
-    let Some(descriptor) = descriptor else {
-        return ImportedMemory::new(context, IpcHandle(request.handle))
-            .map(|it| (it.address(), Box::new(it) as _));
-    };
-    let mut range = AddressRange::reserve(context, request.bytes)?;
-    range.import(0, request.bytes, descriptor.as_fd())?;
-    Ok((range.address(), Box::new(range)))
 }
