@@ -9,16 +9,20 @@ DEVICE void arrive(const Gate& gate) {
   const u64 reached = load_relaxed(word(gate.rank, REACHED));
   store_relaxed(word(gate.rank, IS_OPEN), 0);
   store_relaxed(word(gate.rank, AWAITED), reached + 1);
+  store_relaxed(word(gate.rank, CALL), gate.call);
   store_release(word(gate.rank, REACHED), reached + gate.steps);
   // Of two ranks that come at once, one sees the other. Likewise for an abort.
   fence();
   u64 least = reached + gate.steps;
+  bool meets_another_call = false;
   for (u32 rank = 0; rank < gate.ranks; rank++) {
     const u64 theirs = load_acquire(word(rank, REACHED));
     least = theirs < least ? theirs : least;
+    meets_another_call |= theirs > reached && load_relaxed(word(rank, CALL)) != gate.call;
   }
   for (u32 rank = 0; rank < gate.ranks; rank++) {
     if (load_relaxed(word(rank, AWAITED)) <= least) store_relaxed(word(rank, IS_OPEN), 1);
   }
-  if (load_relaxed(gate.abort + RAISED) != 0) store_relaxed(word(gate.rank, IS_OPEN), 1);
+  // Only the kernel behind the gate can tell of a peer's other call, and it must not wait for a third rank to do so.
+  if (meets_another_call || load_relaxed(gate.abort + RAISED) != 0) store_relaxed(word(gate.rank, IS_OPEN), 1);
 }

@@ -35,7 +35,7 @@ enum Phase : u8 { ANNOUNCES = 1, MOVES = 2, CLOSES = 4 };
 
 // The offsets of the words of the abort page, and of a rank's line of the gates.
 constexpr u64 RAISED = 0, GAVE_UP = 8, MET_ANOTHER_CALL = 16;
-constexpr u64 IS_OPEN = 0, REACHED = 8, AWAITED = 16;
+constexpr u64 IS_OPEN = 0, REACHED = 8, AWAITED = 16, CALL = 24;
 
 struct alignas(16) Port {
   u64 count, seen;
@@ -107,7 +107,7 @@ struct Claim {
 struct Gate {
   u64 lines, abort;
   u32 rank, ranks;
-  u64 steps;
+  u64 steps, call;
 };
 
 struct Upload {

@@ -254,6 +254,8 @@ pub struct Gate {
     pub ranks: u32,
     /// The gates that the rank counts as reached. It waits at the first of them.
     pub steps: u64,
+    /// The high half of the call's label.
+    pub call: u64,
 }
 
 /// The argument of an exchange kernel or a direct one: a task for each row of the grid.

@@ -111,6 +111,11 @@ impl Catalogue {
         self.add("fault_kill", processes(3), death::is_named_and_survived).with_kills = true;
         self.add("fault_exit", processes(3), ending::an_exit_fails_only_what_needs_it);
         self.add("fault_graph_after_abort", processes(2), ending::a_graph_outlives_an_abort);
+        self.add(
+            "fault_graphs_differ_beside_a_late_rank",
+            processes(3),
+            mismatch::graphs_differ_beside_a_late_rank,
+        );
     }
 
     /// On a real GPU this would take the memory of all ranks.

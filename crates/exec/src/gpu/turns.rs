@@ -23,8 +23,8 @@ impl Launch {
         let lines = executor.gates.as_ref().expect("ranks that take turns have gates").address();
         let arrive = |steps: usize| {
             let (rank, ranks) = (executor.rank as u32, (task.channel.port_pitch / 2) as u32);
-            let gate =
-                device::Gate { lines, abort: executor.abort.address(), rank, ranks, steps: steps as u64 };
+            let (abort, call) = (executor.abort.address(), task.label.0 >> 32);
+            let gate = device::Gate { lines, abort, rank, ranks, steps: steps as u64, call };
             // SAFETY: the executor holds all that the kernel touches.
             unsafe { executor.kernels.gate.launch(ONE_WARP, stream, &gate) }
         };
