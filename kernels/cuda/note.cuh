@@ -21,7 +21,7 @@ DEVICE bool gives_up(const Task& task) {
 struct Patience {
   u32 turns = 0;
 
-  DEVICE bool is_due() { return __builtin_expect(++turns % 1024 == 0, false); }
+  DEVICE bool is_due() { return __builtin_expect(++turns % PATIENT_TURNS == 0, false); }
   DEVICE bool exhausted(const Task& task) { return is_due() && gives_up<false>(task); }
   DEVICE bool warp_exhausted(const Task& task) { return is_due() && gives_up<true>(task); }
 };

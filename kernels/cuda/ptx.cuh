@@ -10,6 +10,9 @@
 #define KERNEL(name, Argument, argument) \
   extern "C" __global__ __launch_bounds__(BLOCK_THREADS, 1) void name(const __grid_constant__ Argument argument)
 
+// The turns of a wait between two looks at host memory. They take under a millisecond.
+constexpr u32 PATIENT_TURNS = 1024;
+
 DEVICE u32 thread_index() { return threadIdx.x; }
 DEVICE u32 block_index() { return blockIdx.x; }
 DEVICE u32 block_row() { return blockIdx.y; }

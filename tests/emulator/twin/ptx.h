@@ -27,6 +27,9 @@ EXPORT Vector (*emulator_ask)(const Request&);
   EXPORT const size_t name##_bytes = sizeof(Argument); \
   EXPORT void name(const Argument& argument)
 
+// A turn takes a thousand times as long here, and the tests time how soon a wait notices a fault.
+constexpr u32 PATIENT_TURNS = 64;
+
 DEVICE u64 ask(Kind kind, u64 address = 0, u64 low = 0, u64 high = 0) {
   return emulator_ask({kind, false, false, 0, address, {low, high}}).low;
 }
