@@ -78,7 +78,7 @@ impl Executor {
         device::Exchange {
             task: device::Task {
                 ports: self.port_address(task.first_port(0)),
-                slot_bytes: bulk_rounds(task),
+                slot_bytes: bulk_rounds(task, encoded.plain),
                 ..encoded
             },
             rank: self.rank as u8,
@@ -112,15 +112,17 @@ impl Executor {
 }
 
 /// The first rounds of a long call in LL128. In them, and in one more, each lane has a whole, plain tile of every chunk.
-fn bulk_rounds(task: &Task) -> u32 {
+fn bulk_rounds(task: &Task, plain: u64) -> u32 {
     /// Fewer are not worth fetching their code.
     const LEAST: usize = 4;
+    // For up to four ranks the ordinary code is as quick, and there is no other.
+    if task.channel.protocol != Protocol::Ll128 || task.channel.port_pitch / 2 <= 4 {
+        return 0;
+    }
     let Partition { stride, limit, .. } = task.partition;
     let last_chunk = limit.saturating_sub((task.program.chunks() - 1) * stride).min(stride);
-    let rounds = last_chunk.min(plain_bytes(task) as usize) / task.partition.round_bytes();
-    // For up to four ranks the ordinary code is as quick, and there is no other.
-    let has_code = task.channel.protocol == Protocol::Ll128 && task.channel.port_pitch / 2 > 4;
-    if has_code && rounds >= LEAST { rounds as u32 - 1 } else { 0 }
+    let rounds = last_chunk.min(plain as usize) / task.partition.round_bytes();
+    if rounds >= LEAST { rounds as u32 - 1 } else { 0 }
 }
 
 fn plain_bytes(task: &Task) -> u64 {
