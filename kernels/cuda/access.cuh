@@ -33,6 +33,8 @@ DEVICE u64 load_uncached(u64 address) {
   return value;
 }
 
+DEVICE void add_to_own(bool wanted, u64 address, u64 value) { ADD_IF("red.relaxed.sys.global.add.u64", wanted, address, value); }
+
 // Vectors. Each access takes its condition, so that a run of them has no branch and is in flight together.
 // In a slot, each 8-byte half is atomic.
 

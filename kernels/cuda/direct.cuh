@@ -79,6 +79,7 @@ DEVICE void run_direct(const Direct& direct) {
   const Task& task = exchange.task;
   auto& places = *reinterpret_cast<Places(*)[2]>(block_memory());
   const bool shakes = thread_index() < WARP_THREADS;
+  count_task(block_index() == 0 && thread_index() == 0, task);
   // With nothing to offer it waits for no peer.
   if (direct.input.word == 0) admit_successor();
   await_predecessor();
@@ -97,12 +98,12 @@ DEVICE void run_direct(const Direct& direct) {
   if (!shakes) return;
 
   Handshake handshake(direct);
-  const u64 calls = load_own<Verdict>(task.verdict).calls;
+  const u64 calls = load_own<Verdict>(task.ledger).calls;
   if (agreed && exchange.phases & MOVES) handshake.release(Handshake::DONE);
   if (!(exchange.phases & CLOSES)) return;
   if (agreed) handshake.await_peers(Handshake::DONE);
   warp_sync();
   if (thread_index() != 0) return;
   if (handshake.count != BROKEN) store_own(home(task, block_index(), 0), handshake.count + 1);
-  if (block_index() == 0) store_own(task.verdict, Verdict{agreed, calls + agreed});
+  if (block_index() == 0) store_own(task.ledger, Verdict{agreed, calls + agreed});
 }

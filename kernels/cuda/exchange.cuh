@@ -306,6 +306,7 @@ template <class Element, bool LONE = true>
 DEVICE void run_exchange(const Exchange& exchange) {
   const u32 lane = (block_index() * block_threads() + thread_index()) / WARP_THREADS;
   if (lane >= exchange.task.lanes) return;
+  count_task(block_index() == 0 && thread_index() == 0, exchange.task);
   if constexpr (FOLDS<Element>) {
     if (exchange.is_brief) {
       bool is_done;

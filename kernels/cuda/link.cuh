@@ -16,7 +16,7 @@ DEVICE u64 home(const Task& task, u32 lane, u32 port) {
 }
 
 // Whether the launch before has done the task's work with no copy.
-DEVICE bool is_done_already(const Task& task) { return task.verdict != 0 && load_own<u64>(task.verdict) != 0; }
+DEVICE bool is_done_already(const Task& task) { return task.role == Role::Fallback && load_own<u64>(task.ledger) != 0; }
 
 // Calls `run(ranks)` with the least of 2, 4 and 8 that is enough, as a constant.
 template <class Run>

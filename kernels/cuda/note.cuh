@@ -6,11 +6,13 @@
 #pragma once
 
 #include "protocols.cuh"
+#include "tally.cuh"
 
-// Looks at the abort word, for a thread or with `TOGETHER` for a whole warp. A call that is given up says so, so that
-// its peers are not left waiting.
+// Tells the host of a wait and looks at the abort word, for a thread or with `TOGETHER` for a whole warp. A call that is
+// given up says so, so that its peers are not left waiting.
 template <bool TOGETHER>
 DEVICE bool gives_up(const Task& task) {
+  tell_of_wait(task.abort, task.ledger, task.label);
   const bool is_raised = load_acquire(task.abort + RAISED) != 0;
   if (!(TOGETHER ? warp_any(is_raised) : is_raised)) return false;
   store_relaxed(task.abort + GAVE_UP, 1);

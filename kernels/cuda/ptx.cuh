@@ -63,7 +63,10 @@ DEVICE void admit_successor() { asm volatile("// sm_90: griddepcontrol.launch_de
   asm volatile(WHEN_WANTED(instruction " {%0, %1}, [%2]") : "+l"(value.low), "+l"(value.high) : "l"(address), "r"(u32(wanted)))
 #define STORE_IF(instruction, wanted, address, value) \
   asm volatile(WHEN_WANTED(instruction " [%2], {%0, %1}")::"l"(value.low), "l"(value.high), "l"(address), "r"(u32(wanted)))
-// The same for those of a vector's 4-byte words that lie within its first `bytes`.
+#define ADD_IF(instruction, wanted, address, value) \
+  asm volatile("{ .reg .pred wanted; setp.ne.u32 wanted, %2, 0; @wanted " instruction " [%0], %1; }" ::"l"(address), \
+               "l"(value), "r"(u32(wanted)))
+// Loads and stores of those of a vector's 4-byte words that lie within its first `bytes`.
 #define EACH_WORD(first, second, third, fourth)                                                          \
   ".reg .b32 a, b, c, d; .reg .pred wanted; mov.b64 {a, b}, %0; mov.b64 {c, d}, %1;"                     \
   "setp.ge.s32 wanted, %3, 4; @wanted " first "; setp.ge.s32 wanted, %3, 8; @wanted " second ";"         \

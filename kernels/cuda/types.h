@@ -22,6 +22,7 @@ constexpr u32 UPLOAD_WORDS = 1020;
 constexpr u32 EXCHANGE_RANKS = 8;
 constexpr u32 SERIES_CALLS = 34;
 constexpr u32 OFFSET_BITS = 40;
+constexpr u32 TALLY_BITS = 40;
 constexpr u64 LEASED = 1ull << 63, PENDING = 1;
 constexpr u64 BROKEN = ~0ull;
 constexpr u64 SENDS_TO_PUMP = 2;
@@ -29,12 +30,13 @@ constexpr u64 SENDS_TO_PUMP = 2;
 enum class Protocol : u8 { Ll, Ll128, Simple };
 enum class Operator : u8 { Sum, Product, Min, Max };
 enum class Scaling : u8 { None, Average, Immediate, Indirect };
+enum class Role : u8 { Opening, Fallback, Other };
 enum class Action : u32 { Copy, Fold, Finish };
 enum class Place : u32 { Input, Output, Link, Partial };
 enum Phase : u8 { ANNOUNCES = 1, MOVES = 2, CLOSES = 4 };
 
 // The offsets of the words of the abort page, and of a rank's line of the gates.
-constexpr u64 RAISED = 0, GAVE_UP = 8, MET_ANOTHER_CALL = 16;
+constexpr u64 RAISED = 0, GAVE_UP = 8, MET_ANOTHER_CALL = 16, WAIT = 32;
 constexpr u64 IS_OPEN = 0, REACHED = 8, AWAITED = 16, CALL = 24;
 
 struct alignas(16) Port {
@@ -50,7 +52,7 @@ struct alignas(16) End {
 struct Task {
   u64 input, output;
   u64 stride, span, limit, plain;
-  u64 ports, scalar, abort, label, verdict;
+  u64 ports, scalar, abort, label, ledger;
   u32 tile;
   union {
     u32 slot_bytes, bulk_rounds;
@@ -60,7 +62,8 @@ struct Task {
   u8 slots;
   Operator op;
   Scaling scaling;
-  u8 is_signed, unused;
+  u8 is_signed;
+  Role role;
 };
 
 struct Launch {
@@ -100,14 +103,19 @@ struct alignas(16) Verdict {
   u64 is_done, calls;
 };
 
+struct Ledger {
+  Verdict verdict;
+  u64 tallies[4];
+};
+
 struct Claim {
   u64 lines[2], target, ranks;
 };
 
 struct Gate {
-  u64 lines, abort;
+  u64 lines, abort, ledger;
   u32 rank, ranks;
-  u64 steps, call;
+  u64 steps, label;
 };
 
 struct Upload {

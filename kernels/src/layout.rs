@@ -1,5 +1,7 @@
 //! What the host and the kernels share. `cuda/types.h` holds the same definitions.
 
+use std::sync::atomic::AtomicU64;
+
 use bytemuck::{Pod, Zeroable};
 
 pub const WARP_THREADS: usize = 32;
@@ -71,6 +73,16 @@ pub enum Scaling {
     Indirect,
 }
 
+/// What a task is to its call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// The first task of a collective.
+    Opening,
+    /// It follows a [`Direct`] task, and is skipped if that has done the call.
+    Fallback,
+    Other,
+}
+
 /// One end of one lane of a link. Addresses are as the rank's executor sees them.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
@@ -110,12 +122,12 @@ pub struct Task {
     /// The address of the plan's first port on lane 0.
     pub ports: u64,
     pub scalar: u64,
-    /// The address of three words: waits must end, a wait was given up, and a [`Label::clash`](crate::Label::clash).
+    /// The address of an [`AbortPage`].
     pub abort: u64,
     /// A [`Label`](crate::Label), or 0 if the task goes on with a call that another has begun.
     pub label: u64,
-    /// 0, or the address of a [`Verdict`].
-    pub verdict: u64,
+    /// The address of a [`Ledger`].
+    pub ledger: u64,
     /// Bytes of each chunk in one tile.
     pub tile: u32,
     /// An exchange's kernel knows that. It is told here how many rounds of tiles it may run as whole vectors.
@@ -134,7 +146,7 @@ pub struct Task {
     pub operator: u8,
     pub scaling: u8,
     pub is_signed: u8,
-    pub unused: u8,
+    pub role: u8,
 }
 
 /// The argument of an executor kernel. The image is the tasks followed by their plans.
@@ -164,7 +176,7 @@ pub struct Exchange {
     pub collects: u8,
     /// In a [`Direct`] task, the [`PHASES`] that the launch runs.
     pub phases: u8,
-    /// Whether it is a plain sum of whole inputs, in words, with one LL tile for each lane and no verdict.
+    /// Whether it is a plain sum of whole inputs, in words, with one LL tile for each lane, and no fallback.
     pub is_brief: u8,
     /// Whether the collected tiles that are not plain pass through `UNIT_BYTES` of shared memory for each warp.
     pub skews: u8,
@@ -232,6 +244,33 @@ pub struct Verdict {
     pub calls: u64,
 }
 
+/// The low bits of a tally. They count its tasks, and the rest is the sum of as much of their labels.
+pub const TALLY_BITS: u32 = 40;
+
+/// What a rank's kernels keep in its GPU's memory, apart from the ports.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Ledger {
+    pub verdict: Verdict,
+    /// Of the tasks that have started, by [`Role`].
+    pub tallies: [u64; 4],
+}
+
+/// What a rank's executor shares with its host.
+#[repr(C)]
+pub struct AbortPage {
+    /// Waits must end.
+    pub raised: AtomicU64,
+    /// A wait was given up.
+    pub gave_up: AtomicU64,
+    /// A [`Label::clash`](crate::Label::clash).
+    pub clash: AtomicU64,
+    unused: u64,
+    /// A kernel that waits writes these again and again, and a gate's does once: the tally of [`Role::Opening`], and
+    /// the high half of its label above a word that is odd and changes with each task of [`Role::Other`].
+    pub wait: [AtomicU64; 2],
+}
+
 /// The argument of the claim kernel.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
@@ -250,12 +289,12 @@ pub struct Gate {
     /// Each rank's line starts with a word that is not zero while its gate is open.
     pub lines: u64,
     pub abort: u64,
+    pub ledger: u64,
     pub rank: u32,
     pub ranks: u32,
     /// The gates that the rank counts as reached. It waits at the first of them.
     pub steps: u64,
-    /// The high half of the call's label.
-    pub call: u64,
+    pub label: u64,
 }
 
 /// The argument of an exchange kernel or a direct one: a task for each row of the grid.

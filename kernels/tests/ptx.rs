@@ -57,7 +57,7 @@ fn every_kernel_has_the_accesses_that_its_protocols_need() {
             "upload" => &[],
             "probe" => &[store],
             "claim" => &[look],
-            "gate" => &[acquire, look, word, release, "fence.sc.sys"],
+            "gate" => &[acquire, look, word, store, release, "fence.sc.sys"],
             _ if name.starts_with("direct_") => &[acquire, look, word, store, release],
             _ if name.starts_with("exchange_") || name.starts_with("series_") => {
                 &[acquire, load, word, store]

@@ -41,7 +41,7 @@ impl Catalogue {
 }
 
 fn calls_without_copy(team: &Team) -> Result<u64> {
-    nccl::calls_without_copy(team.members[0].comm).context("the count is not to be had")
+    Ok(team.members[0].counts()?[0])
 }
 
 /// Repeats a checked call until it has made no copy. Peers map a lease in their own time, and some seeds draw a buffer

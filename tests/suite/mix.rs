@@ -69,6 +69,7 @@ pub fn run(world: &mut World) -> Result<()> {
     if world.own.start == 0 && calls >= 10_000 {
         println!("each rank made and checked {done} calls");
     }
+    world.check_tallies(&whole)?;
     whole.destroy()
 }
 

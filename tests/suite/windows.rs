@@ -106,7 +106,7 @@ pub fn serve_every_exchange(world: &mut World) -> Result<()> {
     }
     check(&plain, Collective::AllGather, U8, Sum, 0)?;
     check(&other, Collective::ReduceScatter, F32, Sum, 0)?;
-    world.worker.barrier()?;
+    world.check_tallies(&plain)?;
     plain.destroy()
 }
 

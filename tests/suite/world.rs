@@ -8,7 +8,7 @@ use allfold::DataType;
 use allfold_cuda::Graph;
 use allfold_harness::ranks::Worker;
 use allfold_harness::{Buffer, Case, Endpoint, Library, Operation, Operator, Site};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use nccl::{Comm, Id};
 
 use crate::staged::Staged;
@@ -118,6 +118,11 @@ pub struct Member {
 impl Member {
     pub fn allocate(&self, bytes: usize) -> Result<Buffer> {
         self.pool.as_ref().map_or_else(|| self.site.allocate(bytes), |pool| Ok(pool.take(bytes)))
+    }
+
+    /// The calls that have made no copy, and the tally of the collectives.
+    pub fn counts(&self) -> Result<[u64; 2]> {
+        nccl::counts(self.comm).context("the counts are not to be had")
     }
 
     pub fn endpoint(&self) -> Endpoint {
@@ -231,6 +236,15 @@ impl World {
         enqueue()?;
         staged.iter().try_for_each(Staged::verify)?;
         self.worker.barrier()
+    }
+
+    /// Ranks whose tallies differed would get a mismatch in their next long wait. All calls must have ended.
+    pub fn check_tallies(&mut self, team: &Team) -> Result<()> {
+        let on_gpus = team.members.iter().filter(|member| member.site.gpu().is_some());
+        let own = on_gpus.map(|member| Ok(member.counts()?[1])).collect::<Result<Vec<_>>>()?;
+        let all = self.worker.meeting.all_gather(own)?.concat();
+        ensure!(all.iter().all(|&tally| tally == all[0] && tally != 0), "the ranks' tallies are {all:x?}");
+        Ok(())
     }
 
     pub fn connect_and_check(&mut self) -> Result<()> {

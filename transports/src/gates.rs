@@ -40,10 +40,17 @@ impl Gate {
         Ok(gate)
     }
 
-    pub(crate) fn open(&self) {
+    fn word(&self) -> &AtomicU64 {
         // SAFETY: the line is mapped and aligned, and is only accessed atomically.
         unsafe { AtomicU64::from_ptr(self.lines.as_mut_ptr().add(self.rank * LINE).cast()) }
-            .store(1, Ordering::SeqCst);
+    }
+
+    pub(crate) fn open(&self) {
+        self.word().store(1, Ordering::SeqCst);
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        self.word().load(Ordering::SeqCst) == 0
     }
 
     /// All ranks' lines, as a context's kernels see them.

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
-use allfold_control::health::{self, Fault};
+use allfold_control::health::{self, Fault, Sighting};
 use allfold_cuda::relax_capture_mode;
 use allfold_exec::gpu::Events;
 use allfold_transports::AbortWord;
@@ -107,6 +107,10 @@ impl health::Engine for Brake {
 
     fn clash(&self) -> Option<[u32; 2]> {
         self.word.clash()
+    }
+
+    fn take_sighting(&self) -> Option<Sighting> {
+        self.word.take_sighting()
     }
 
     fn fail(&self, fault: &Fault, record: Option<io::Result<PathBuf>>) {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use allfold_exec::gpu::Direct;
-use allfold_kernels::Offer;
+use allfold_kernels::{Offer, Role};
 
 use crate::Communicator;
 use crate::communicator::Rank;
@@ -50,12 +50,13 @@ impl Rank {
 }
 
 impl Communicator {
-    /// How many of this rank's calls have made no copy. They must all have run.
+    /// For the tests: how many of this rank's calls have made no copy, and the tally of its collectives. They must all
+    /// have run.
     #[doc(hidden)]
-    pub fn calls_without_copy(&self) -> Result<u64> {
+    pub fn counts(&self) -> Result<[u64; 2]> {
         match &*self.0.engine.lock().expect("no call has panicked") {
-            Engine::Gpu(gpu) => Ok(gpu.executor.calls_without_copy()?),
-            Engine::Host { .. } => Ok(0),
+            Engine::Gpu(gpu) => Ok(gpu.executor.ledger().map(|it| [it.verdict.calls, it.tallies[Role::Opening as usize]])?),
+            Engine::Host { .. } => Ok([0; 2]),
         }
     }
 }

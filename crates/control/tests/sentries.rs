@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use allfold_control::health::sentry::{Action, Event, Sentry, Tie};
-use allfold_control::health::{Journal, Kind, Process, Queue};
+use allfold_control::health::{Journal, Kind, Process, Queue, Wait};
 
 const TICK: Duration = Duration::from_millis(100);
 const PROMISE: Duration = Duration::from_secs(2);
@@ -113,6 +113,11 @@ impl Job {
         signatures.into_iter().for_each(|signature| _ = self.journals[rank].add(queue, signature, false));
     }
 
+    fn wait(&mut self, rank: usize, collectives: u64, digest: u32) {
+        let wait = Wait { collectives, digest, call: Some(format!("#{digest}")) };
+        self.sentries[rank].as_mut().unwrap().note_wait(self.now, rank, wait);
+    }
+
     /// Some ranks, in no order.
     fn choose(&mut self, count: usize) -> Vec<usize> {
         let mut ranks: Vec<_> = (0..self.sentries.len()).collect();
@@ -176,6 +181,26 @@ fn any_two_ranks_that_differ_are_found_while_all_others_are_late() {
             job.call(rank, Queue::Collectives, [signature].into_iter().chain(0..ahead));
         }
         job.assert_all_fail(Kind::Different, &format!("rank {} calls #1001", two[1]));
+    }
+}
+
+#[test]
+fn kernels_that_wait_differ_only_if_they_have_started_as_many_collectives() {
+    for (ranks, mut job) in jobs() {
+        for collectives in [5, 9] {
+            for rank in job.choose(ranks - 1) {
+                let ahead = job.random.u32(..3);
+                job.wait(rank, collectives + u64::from(ahead), ahead);
+            }
+            job.run(PROMISE);
+        }
+        assert!(job.sentries.iter().flatten().all(|sentry| sentry.fault().is_none()));
+        let [a, b] = job.choose(2).try_into().unwrap();
+        job.wait(a, 20, 7);
+        job.reset(b);
+        job.run(PROMISE);
+        job.wait(b, 20, 8);
+        job.assert_all_fail(Kind::Different, &format!("rank {b} waits in #8"));
     }
 }
 

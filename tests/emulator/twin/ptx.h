@@ -65,6 +65,9 @@ DEVICE void admit_successor() {}
   if (wanted) value = ACCESS(Load, instruction, 16, address, {})
 #define STORE_IF(instruction, wanted, address, value) \
   if (wanted) ACCESS(Store, instruction, 16, address, value)
+// It is not atomic here. Only a change counts in the one tally that threads add to at once.
+#define ADD_IF(instruction, wanted, address, value) \
+  if (wanted) store_own(address, load_own<u64>(address) + (value))
 #define LOAD_WORDS(instruction, bytes, address, value) \
   for (int at = 0; at < 16 && at + 4 <= bytes; at += 4) { \
     const Vector word = ACCESS(Load, instruction, 4, address + at, {}); \

@@ -10,8 +10,8 @@ use rustix::process::Signal;
 use rustix::time::{ClockId, clock_gettime};
 
 use super::{eventually, messages, names, signal};
-use crate::raw;
-use crate::world::{World, assert_fails, capture, launch, set, state};
+use crate::world::{Member, Team, World, assert_fails, capture, launch, set, state};
+use crate::{ok, raw};
 
 fn cpu_time() -> Result<Duration> {
     Ok(clock_gettime(ClockId::ProcessCPUTime).try_into()?)
@@ -75,6 +75,56 @@ pub fn a_graph_that_is_not_launched_times_out(world: &mut World) -> Result<()> {
     (team.rank() == 0).then(|| launch(&graph, site)).transpose()?;
     team.expect_failure(code::REMOTE, &format!("{} is running, but has launched nothing", names[1]))?;
     world.worker.barrier()?;
+    team.destroy()
+}
+
+/// Each rank's graph receives before it sends.
+pub fn graphs_that_wait_for_each_other_time_out(world: &mut World) -> Result<()> {
+    set("ALLFOLD_TIMEOUT", "2");
+    let team = world.connect()?;
+    let Member { comm, rank, ref site, .. } = team.members[0];
+    let (buffer, peer, stream) = (site.allocate(64)?, 1 - rank as c_int, site.stream());
+    let graph = capture(site, || {
+        ok!(ncclRecv(buffer.at(0).cast(), 10 + rank, 0, peer, comm, stream));
+        Ok(ok!(ncclSend(buffer.at(0).cast(), 11 - rank, 0, peer, comm, stream)))
+    })?;
+    launch(&graph, site)?;
+    let words = "do not end: rank 0 waits in Recv of 10 bytes from rank 1; rank 1 waits in Recv of 11 bytes from rank 0;";
+    team.expect_failure(code::REMOTE, words)?;
+    ensure!(messages()?.contains("rank 0 has waited 1 s: no rank is late"), "there was no notice");
+    world.worker.barrier()?;
+    team.destroy()
+}
+
+/// On one stream, each rank's graph calls another of two communicators first.
+pub fn graphs_that_cross_communicators_time_out(world: &mut World) -> Result<()> {
+    set("ALLFOLD_TIMEOUT", "2");
+    let (teams, rank) = ([world.connect()?, world.connect()?], world.own.start);
+    let (site, sums) = (&world.sites[0], teams.each_ref().map(|team| team.stage(Operation::ALL_REDUCE, 7)));
+    let sums = sums.into_iter().collect::<Result<Vec<_>>>()?;
+    let graph = capture(site, || sums[rank].enqueue().and(sums[1 - rank].enqueue()))?;
+    launch(&graph, site)?;
+    // Once one communicator has failed, the call on the other may end.
+    eventually("a timeout", || Ok(messages()?.contains("ALLFOLD_TIMEOUT of 2 s has passed").then_some(())))?;
+    ensure!(messages()?.contains("waits in AllReduce of 7 float32 by Sum; the ranks' CUDA graphs may differ"));
+    site.synchronize()?;
+    world.worker.barrier()?;
+    teams.into_iter().try_for_each(Team::destroy)
+}
+
+/// Rank 0 is always busy, with copies to itself, and makes no call that its watch can see. Rank 1 is idle.
+pub fn replays_are_no_wait(world: &mut World) -> Result<()> {
+    set("ALLFOLD_TIMEOUT", "1");
+    let team = world.connect()?;
+    let (site, start) = (&team.members[0].site, Instant::now());
+    let (sum, copy) = (team.stage(Operation::ALL_REDUCE, 7)?, team.stage(Operation::Shift(0), 1 << 14)?);
+    let [sums, copies] = [capture(site, || sum.enqueue())?, capture(site, || copy.enqueue())?];
+    while team.rank() == 0 && start.elapsed() < Duration::from_secs(3) {
+        (0..20).try_for_each(|_| launch(&copies, site)).and(site.synchronize())?;
+    }
+    world.worker.barrier()?;
+    launch(&sums, site).and_then(|()| sum.verify())?;
+    assert_eq!(state(team.members[0].comm)?, code::SUCCESS);
     team.destroy()
 }
 

@@ -1,13 +1,13 @@
 //! Ranks whose calls differ.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use allfold::{Collective, DataType};
 use allfold_harness::{Case, Operation, Operator};
 use anyhow::{Result, ensure};
 use nccl::code;
 
-use super::{PROMISE, time_of_failure};
+use super::{GRACE_AND_MORE, PROMISE, time_of_failure};
 use crate::staged::Staged;
 use crate::world::{LIBRARY, World, capture, launch, state};
 
@@ -120,6 +120,37 @@ pub fn graphs_differ_beside_a_late_rank(world: &mut World) -> Result<()> {
         let failed = team.expect_failure(code::USAGE, &format!("calls AllReduce of {count} float32 by"))?;
         ensure!(failed - start < PROMISE, "the error took {:?}", failed - start);
         staged.verify_guards().and(team.destroy())?;
+    }
+    Ok(())
+}
+
+/// Calls whose data takes different links, or that send none, so that no rank sees another's label.
+pub fn graphs_never_meet(world: &mut World) -> Result<()> {
+    let (rank, long) = (world.own.start, world.scaled(4 << 20));
+    let from_the_next = Operation::Collective(Collective::Broadcast((rank + 1) % world.ranks));
+    for (operation, count, words) in [
+        (from_the_next, 100, "differ in collective call 10 or an earlier one: rank "),
+        // Among ranks that take turns, these two do meet.
+        (Operation::ALL_REDUCE, if rank == 1 { 256 } else { long }, "AllReduce of 256 float32 by Sum"),
+    ] {
+        let team = world.connect()?;
+        let site = &team.members[0].site;
+        let sums = [team.stage(Operation::ALL_REDUCE, 5)?, team.stage(Operation::ALL_REDUCE, long)?];
+        let (shift, last) = (team.stage(Operation::Shift(1), 5)?, team.stage(operation, count)?);
+        let grouped = || LIBRARY.group(|| sums.iter().chain([&shift]).try_for_each(Staged::enqueue));
+        let graphs = [capture(site, grouped)?, capture(site, || last.enqueue())?];
+        // Ranks that wait for a late one, with equal calls behind them, are no mismatch.
+        for late in [Duration::ZERO, Duration::ZERO, Duration::ZERO, GRACE_AND_MORE] {
+            std::thread::sleep(if rank == 2 { late } else { Duration::ZERO });
+            launch(&graphs[0], site)?;
+        }
+        team.sum(7)?;
+        world.worker.barrier()?;
+        let (start, failed) = (Instant::now(), time_of_failure(team.members[0].comm));
+        launch(&graphs[1], site)?;
+        let failed = team.expect_failure(code::USAGE, words).and(failed())?;
+        ensure!(failed - start < PROMISE, "the error took {:?}", failed - start);
+        last.verify_guards().and(team.destroy())?;
     }
     Ok(())
 }

@@ -89,16 +89,17 @@ impl Catalogue {
         self.add("fault_kill", processes(3), death::is_named_and_survived)
             .with(&[SHARED_MEMORY])
             .with_kills = true;
-        self.add("fault_graph_after_abort", processes(2), ending::a_graph_outlives_an_abort);
         self.add("fault_graphs_differ", processes(2), mismatch::graphs_differ);
         self.add("fault_graphs_differ_beside_host_ranks", processes(2), mismatch::graphs_differ)
             .with_host_ranks = true;
-        self.add(
-            "fault_graphs_differ_beside_a_late_rank",
-            processes(3),
-            mismatch::graphs_differ_beside_a_late_rank,
-        );
-        self.add("fault_late_graph", processes(2), late::a_graph_that_is_not_launched_times_out);
+        self.for_faults_in_graphs();
+        self.add("fault_graphs_never_meet", processes(3), mismatch::graphs_never_meet)
+            .across(Network::Loopback, A_HOST_EACH);
+        for orders in ["0", "1"] {
+            self.add("fault_graphs_wait", processes(2), late::graphs_that_wait_for_each_other_time_out)
+                .with(&[("NCCL_GRAPH_MIXING_SUPPORT", orders)]);
+        }
+        self.add("fault_no_wait_in_replays", processes(2), late::replays_are_no_wait);
         self.add("fault_late", processes(3), late::a_late_rank_gets_a_notice)
             .with(&[("ALLFOLD_TIMEOUT", "5"), ("CUDA_LAUNCH_BLOCKING", "1")]);
         self.add("fault_kill", processes(3), death::is_named_and_survived)
@@ -110,12 +111,16 @@ impl Catalogue {
     pub fn for_faults_in_turns(&mut self) {
         self.add("fault_kill", processes(3), death::is_named_and_survived).with_kills = true;
         self.add("fault_exit", processes(3), ending::an_exit_fails_only_what_needs_it);
-        self.add("fault_graph_after_abort", processes(2), ending::a_graph_outlives_an_abort);
-        self.add(
-            "fault_graphs_differ_beside_a_late_rank",
-            processes(3),
-            mismatch::graphs_differ_beside_a_late_rank,
-        );
+        self.for_faults_in_graphs();
+    }
+
+    fn for_faults_in_graphs(&mut self) {
+        let mut add = |title, ranks, test| _ = self.add(title, processes(ranks), test);
+        add("fault_graph_after_abort", 2, ending::a_graph_outlives_an_abort);
+        add("fault_graphs_differ_beside_a_late_rank", 3, mismatch::graphs_differ_beside_a_late_rank);
+        add("fault_graphs_never_meet", 3, mismatch::graphs_never_meet);
+        add("fault_graphs_cross", 2, late::graphs_that_cross_communicators_time_out);
+        add("fault_late_graph", 2, late::a_graph_that_is_not_launched_times_out);
     }
 
     /// On a real GPU this would take the memory of all ranks.

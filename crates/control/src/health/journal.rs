@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 /// The calls that a flight record shows.
 const RECENT: usize = 64;
-/// The different collectives in graphs that a message can name.
+/// The different calls in graphs that a message can name.
 const CAPTURED: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -155,7 +155,7 @@ pub(super) struct Entry {
 pub struct Journal {
     pub(super) trails: BTreeMap<Queue, Trail>,
     pub(super) recent: VecDeque<Entry>,
-    captured: BTreeSet<u64>,
+    captured: BTreeSet<(Queue, u64)>,
 }
 
 impl Default for Journal {
@@ -183,16 +183,15 @@ impl Journal {
         }
         let number = (!trail.in_graph).then_some(trail.calls);
         push_round(&mut self.recent, Entry { queue, number, signature, time: SystemTime::now() });
-        if captured && queue == Queue::Collectives && self.captured.len() < CAPTURED {
-            self.captured.insert(signature);
+        if captured && self.captured.len() < CAPTURED {
+            self.captured.insert((queue, signature));
         }
         number.and(Some(digest))
     }
 
-    /// The signatures of those that may be running.
-    pub(super) fn known_collectives(&self) -> impl Iterator<Item = u64> {
-        let recent = self.recent.iter().filter(|entry| entry.queue == Queue::Collectives);
-        recent.map(|entry| entry.signature).chain(self.captured.iter().copied())
+    /// The queues and signatures of the calls that may be running.
+    pub(super) fn known_calls(&self) -> impl Iterator<Item = (Queue, u64)> {
+        self.recent.iter().map(|entry| (entry.queue, entry.signature)).chain(self.captured.iter().copied())
     }
 }
 

@@ -10,6 +10,7 @@ mod record;
 pub mod sentry;
 mod verdict;
 mod vigil;
+mod waits;
 mod watch;
 
 use std::io;
@@ -27,6 +28,7 @@ pub use self::fault::{Fault, Kind, Process};
 pub use self::journal::{Describe, Journal, Queue};
 pub use self::record::{Call, Record};
 pub use self::verdict::{Account, judge};
+pub use self::waits::Wait;
 use self::watch::Watcher;
 use crate::Mailbox;
 use crate::node::{Errand, Finisher, Finishers, Node, lock};
@@ -51,8 +53,23 @@ pub trait Engine: Send + Sync {
     /// If a call has refused data with the label of another, the digests of the two.
     fn clash(&self) -> Option<[u32; 2]>;
 
+    /// What a kernel that waits has told since this was last asked.
+    fn take_sighting(&self) -> Option<Sighting>;
+
     /// Ends the rank's waits. `record` tells where its flight record is, if it was to be saved.
     fn fail(&self, fault: &Fault, record: Option<io::Result<PathBuf>>);
+}
+
+/// What a kernel tells while it waits.
+#[derive(Clone, Copy, Debug)]
+pub struct Sighting {
+    /// As in [`Wait`].
+    pub collectives: u64,
+    pub digest: u32,
+    /// It changes whenever the rank starts other work.
+    pub other_tasks: u32,
+    /// The [digest](Options::digest) of the call.
+    pub call: u32,
 }
 
 #[derive(Clone)]

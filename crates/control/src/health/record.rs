@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::fault::{Fault, Process};
 use super::journal::Queue;
+use super::waits::Wait;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Record {
@@ -25,6 +26,8 @@ pub struct Record {
     pub busy: bool,
     /// How long that has been so with no new call and no progress.
     pub quiet_ms: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub wait: Option<Wait>,
     pub queues: Vec<Count>,
     /// The latest, oldest first.
     pub calls: Vec<Call>,

@@ -2,7 +2,7 @@
 //!
 //! A rank follows the ranks 1, 2, 4 and so on places ahead, and the next that is still there: it keeps a
 //! connection to each, and judges it by that. Over these connections travel claims about what a rank has called,
-//! and facts, which every rank passes on once.
+//! and facts and waits, which every rank passes on once.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::fault::{Fault, Kind, Process};
 use super::journal::{Describe, Difference, Journal, Queue, Trail};
+use super::waits::{Wait, Waits};
 
 /// How long calls that do not need a rank get to end after it has gone, and news of its farewell gets to arrive.
 pub const GRACE: Duration = Duration::from_secs(1);
@@ -27,6 +28,7 @@ pub enum Message {
         queue: Queue,
         trail: Trail,
     },
+    Wait(usize, Wait),
     Fact(usize, Fact),
     Failed(Fault),
 }
@@ -87,6 +89,7 @@ pub struct Sentry {
     claimed: BTreeMap<Queue, u64>,
     /// Each rank's latest claim about the collectives, and whether it has been passed on.
     heard: BTreeMap<usize, (Trail, bool)>,
+    waits: Waits,
     /// The rank has made no collective since the tick before last.
     is_quiet: bool,
     has_disputed: bool,
@@ -130,6 +133,7 @@ impl Sentry {
             absent: BTreeMap::new(),
             claimed: BTreeMap::new(),
             heard: BTreeMap::new(),
+            waits: Waits::default(),
             is_quiet: true,
             has_disputed: false,
             suspicion: None,
@@ -170,7 +174,8 @@ impl Sentry {
                 // A broken connection may have taken anything with it.
                 self.claimed.clear();
                 let facts = self.facts.iter().map(|(&(rank, _), fact)| Message::Fact(rank, fact.clone()));
-                let news = facts.chain(self.fault.clone().map(Message::Failed));
+                let waits = self.waits.iter().map(|(rank, wait)| Message::Wait(rank, wait.clone()));
+                let news = facts.chain(waits).chain(self.fault.clone().map(Message::Failed));
                 self.actions.extend(news.map(|message| Action::Send(tie, message)));
             }
             Event::Broken { tie, timed_out } => {
@@ -201,7 +206,8 @@ impl Sentry {
                     self.relay(journal);
                 }
             }
-            Message::Fact(rank, _) if rank >= ranks => {}
+            Message::Fact(rank, _) | Message::Wait(rank, _) if rank >= ranks => {}
+            Message::Wait(rank, wait) => self.note_wait(now, rank, wait),
             Message::Fact(rank, fact) => self.learn(now, rank, fact, journal),
             Message::Failed(fault) => self.fail(fault),
         }
@@ -268,6 +274,14 @@ impl Sentry {
         let what = format!("was sent data of another call than its own: {what}");
         self.suspect(now + GRACE, self.processes[self.rank].blame(Kind::Different, what));
         own.into_iter().for_each(|own| self.learn(now, self.rank, Fact::Refused(own), journal));
+    }
+
+    /// Labels and trails tell more of a difference, and so get a head start.
+    pub fn note_wait(&mut self, now: Duration, rank: usize, wait: Wait) {
+        if self.waits.add(rank, &wait) {
+            self.tell_all(Message::Wait(rank, wait));
+        }
+        self.waits.difference(rank).into_iter().for_each(|fault| self.suspect(now + GRACE, fault));
     }
 
     fn act_on_suspicion(&mut self, now: Duration) {

@@ -1,6 +1,6 @@
 //! Says from the ranks' records who holds a job up. The notice, the timeout and `allfold status` all use it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::fault::{Fault, Kind, Process};
@@ -26,8 +26,14 @@ impl Account {
 }
 
 impl Record {
+    /// A rank that launches graph after graph is always busy, so there only its kernels can tell.
     pub fn has_waited(&self, patience: Duration) -> bool {
-        self.busy && u128::from(self.quiet_ms) >= patience.as_millis()
+        let is_waiting = self.busy && (self.wait.is_some() || !self.is_in_graph());
+        is_waiting && u128::from(self.quiet_ms) >= patience.as_millis()
+    }
+
+    fn is_in_graph(&self) -> bool {
+        self.queues.iter().any(|count| count.in_graph)
     }
 }
 
@@ -42,7 +48,7 @@ pub fn judge(processes: &[Process], accounts: &[Account], patience: Duration) ->
     }
 
     let (mut culprits, mut absent) = (BTreeMap::new(), BTreeMap::new());
-    let waiters: Vec<_> = records.iter().filter(|record| record.has_waited(patience)).collect();
+    let waiters: Vec<_> = records.iter().copied().filter(|record| record.has_waited(patience)).collect();
     for waiter in &waiters {
         for count in waiter.queues.iter().filter(|it| it.queue.waits() && (it.calls > 0 || it.in_graph)) {
             let shares = |rank| rank != waiter.rank && count.queue.peer().is_none_or(|peer| peer == rank);
@@ -71,17 +77,26 @@ pub fn judge(processes: &[Process], accounts: &[Account], patience: Duration) ->
     // A rank that has exited may have done its part.
     let mut faults: Vec<_> = if culprits.is_empty() { absent } else { culprits }.into_values().collect();
     faults.sort_by_key(|fault| fault.kind);
-    // A rank that launches graph after graph is always busy, and that is no wait.
-    let is_stalled = |record: &&&&Record| record.queues.iter().all(|count| !count.in_graph);
-    if let (Some(waiter), true) = (waiters.iter().find(is_stalled), faults.is_empty()) {
-        let text = format!(
-            "no rank is late, but the calls of rank {} do not end: earlier work on a stream may still run, or a \
-             thread may free GPU memory or load a kernel while ranks of its process share the GPU",
-            waiter.rank
-        );
-        faults.push(Fault { kind: Kind::Stalled, ranks: Vec::new(), text });
-    }
-    faults
+    if faults.is_empty() { Vec::from_iter(stall(&waiters)) } else { faults }
+}
+
+/// For ranks that wait with no rank to blame.
+fn stall(waiters: &[&Record]) -> Option<Fault> {
+    const MOST_NAMED: usize = 4;
+    let rank = waiters.first()?.rank;
+    let cause = if waiters.iter().any(|it| it.is_in_graph()) {
+        let mut seen = BTreeSet::new();
+        let waits = waiters.iter().filter_map(|it| Some((it.rank, it.wait.as_ref()?)));
+        let waits = waits.filter(|(_, wait)| seen.insert(&wait.call)).take(MOST_NAMED);
+        let waits: String = waits.map(|(rank, wait)| wait.describe(rank) + "; ").collect();
+        format!("{waits}the ranks' CUDA graphs may differ, or earlier work on a stream may still run")
+    } else {
+        "earlier work on a stream may still run, or a thread may free GPU memory or load a kernel while ranks of its \
+         process share the GPU"
+            .into()
+    };
+    let text = format!("no rank is late, but the calls of rank {rank} do not end: {cause}");
+    Some(Fault { kind: Kind::Stalled, ranks: Vec::new(), text })
 }
 
 /// Whether `other` has yet to do its part in one of the waiter's queues.

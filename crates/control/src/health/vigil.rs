@@ -3,21 +3,25 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::Health;
 use super::fault::Fault;
 use super::verdict::{Account, judge};
+use super::{Health, Sighting};
 use crate::node::Errand;
 
 const NOTICE_AFTER: Duration = Duration::from_secs(30);
 /// How often a GPU is asked whether a quiet rank's calls have ended.
 const PROBE_PERIOD: Duration = Duration::from_millis(250);
+/// A kernel counts as waiting once it has told so for this long, and until it has been silent for the second time.
+const STEADY: [Duration; 2] = [Duration::from_millis(50), Duration::from_secs(1)];
 
 pub(super) struct Vigil {
     health: Arc<Health>,
     pulse: u64,
     pub is_busy: bool,
-    /// When the pulse or `is_busy` last changed.
+    /// When the pulse or `is_busy` last changed, or a kernel was seen in another wait.
     pub since: Instant,
+    /// The latest, with the first and the last time of that wait.
+    sighting: Option<(Sighting, [Instant; 2])>,
     probed: Instant,
     probe: Option<Errand<bool>>,
     /// With the wait at which it started.
@@ -34,6 +38,7 @@ impl Vigil {
             health,
             is_busy: false,
             since: now,
+            sighting: None,
             probed: now,
             probe: None,
             inquiry: None,
@@ -43,7 +48,7 @@ impl Vigil {
     }
 
     fn restart(&mut self, is_busy: bool) {
-        *self = Self { is_busy, ..Self::new(self.health.clone()) };
+        *self = Self { is_busy, sighting: self.sighting, ..Self::new(self.health.clone()) };
     }
 
     /// Logs the notice, and returns the fault once the user's timeout has passed.
@@ -53,7 +58,8 @@ impl Vigil {
         let (period, waited) = (NOTICE_AFTER.min(timeout / 2), self.since.elapsed());
         let due = if self.has_told { timeout.max(self.inquired + period) } else { self.inquired + period };
         let due = if self.inquired < timeout { due.min(timeout) } else { due };
-        if self.is_busy && self.inquiry.is_none() && waited >= due && self.health.roster.processes.len() > 1 {
+        let is_due = self.inquiry.is_none() && waited >= due && self.health.roster.processes.len() > 1;
+        if self.is_busy && is_due && (self.steady_sighting().is_some() || !self.health.is_in_graph()) {
             let health = self.health.clone();
             let census = self.health.node.errand(move || health.roster.census().unwrap_or_default());
             (self.inquiry, self.inquired) = (Some((waited, census)), due);
@@ -74,8 +80,28 @@ impl Vigil {
         None
     }
 
+    /// That of a kernel that still waits, and has done so for a while.
+    pub fn steady_sighting(&self) -> Option<Sighting> {
+        let (sighting, [first, last]) = self.sighting?;
+        (last - first >= STEADY[0] && last.elapsed() < STEADY[1]).then_some(sighting)
+    }
+
+    /// A kernel that tells of its wait is busy, whatever a probe would say: not every graph has the event.
+    fn sight(&mut self, sighting: Sighting) {
+        let (now, progress) = (Instant::now(), |it: Sighting| (it.collectives, it.other_tasks));
+        let same = self.sighting.filter(|known| progress(known.0) == progress(sighting));
+        if same.is_none() || !self.is_busy || self.health.pulse() != self.pulse {
+            self.restart(true);
+        }
+        self.sighting = Some((sighting, [same.map_or(now, |known| known.1[0]), now]));
+        (self.probe, self.probed) = (None, now);
+    }
+
     pub fn observe(&mut self) {
         let health = self.health.clone();
+        if let Some(sighting) = health.engine.take_sighting() {
+            return self.sight(sighting);
+        }
         let Some(is_busy) = health.engine.is_busy() else {
             if health.pulse() != self.pulse {
                 return self.restart(true);

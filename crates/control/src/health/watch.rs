@@ -1,6 +1,6 @@
 //! A rank's watch: a [`Sentry`] with real sockets, on a thread that never calls CUDA and never waits for a file.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
@@ -14,7 +14,7 @@ use super::fault::{Fault, Kind};
 use super::record::{Call, Count, Hearsay, Record, Traffic};
 use super::sentry::{Action, Event, GRACE, Message, Sentry, Tie};
 use super::vigil::Vigil;
-use super::{Health, Options, Queue};
+use super::{Health, Options, Queue, Sighting, Wait};
 use crate::node::{is_silence, lock, time_out_when_silent};
 use crate::wire::Edge;
 use crate::{Contact, Mail, Mailbox, Way, explain, is_refusal};
@@ -83,11 +83,25 @@ impl Watcher {
         if let Some(fault) = self.sentry.fault().is_none().then(|| self.vigil.tick()).flatten() {
             self.sentry.fail(fault);
         }
+        if let Some(wait) = self.wait() {
+            self.sentry.note_wait(self.start.elapsed(), self.health.rank, wait);
+        }
         let (now, journal) = (self.start.elapsed(), lock(&self.health.journal));
         if self.health.engine.has_stopped() && !std::mem::replace(&mut self.has_left, true) {
             self.sentry.leave(now, &journal);
         }
         self.sentry.tick(now, &journal);
+    }
+
+    /// A label does not tell the sends and receives of one size apart.
+    fn wait(&self) -> Option<Wait> {
+        const MOST_NAMED: usize = 3;
+        let Sighting { collectives, digest, call, .. } = self.vigil.steady_sighting()?;
+        let (journal, options) = (lock(&self.health.journal), &self.health.options);
+        let calls: BTreeSet<_> = journal.known_calls().filter(|it| (options.digest)(it.1) == call).collect();
+        let names = calls.iter().map(|&(queue, signature)| queue.describe(signature, options.describe));
+        let call = (1..=MOST_NAMED).contains(&calls.len()).then(|| Vec::from_iter(names).join(" or "));
+        Some(Wait { collectives, digest, call })
     }
 
     /// What a rank sees by itself often follows from a fault elsewhere, so news of that gets a head start.
@@ -100,7 +114,10 @@ impl Watcher {
         if let Some([own, other]) = self.health.engine.clash() {
             let (journal, Options { describe, digest, .. }) =
                 (lock(&self.health.journal), &self.health.options);
-            let name = |wanted| journal.known_collectives().find(|&it| digest(it) == wanted).map(describe);
+            let name = |wanted| {
+                let mut calls = journal.known_calls();
+                Some(describe(calls.find(|it| it.0 == Queue::Collectives && digest(it.1) == wanted)?.1))
+            };
             // With equal digests it is the calls before that differ.
             self.sentry.refuse(now, name(own).filter(|_| own != other), name(other), &journal);
         }
@@ -254,6 +271,7 @@ impl Watcher {
 
     fn record(&mut self) -> Record {
         self.vigil.observe();
+        let wait = self.wait();
         let (health, journal) = (&self.health, lock(&self.health.journal));
         let describe = health.options.describe;
         let micros = |time: SystemTime| {
@@ -283,6 +301,7 @@ impl Watcher {
             time_us: micros(SystemTime::now()),
             busy: self.vigil.is_busy,
             quiet_ms: self.vigil.since.elapsed().as_millis() as u64,
+            wait,
             queues: queues.collect(),
             calls: calls.collect(),
             traffic: traffic.filter(|it| it.slots_sent + it.slots_received > 0).collect(),

@@ -1,6 +1,7 @@
 //! Tasks as the kernels read them.
 
-use allfold_kernels::{self as device, Claim, LEASED, Offer, Operator, Protocol, Rows, Scaling};
+use allfold_kernels::{self as device, Claim, LEASED, Offer, Operator, PHASES, Protocol, Role, Rows, Scaling};
+use allfold_transports::Traffic;
 use bytemuck::Zeroable;
 
 use super::Executor;
@@ -28,8 +29,19 @@ impl<'a> From<Task<'a>> for Job<'a> {
     }
 }
 
+impl Job<'_> {
+    /// That of its task.
+    pub(super) fn role(&self) -> Role {
+        match self.task.channel.traffic {
+            _ if self.direct.is_some() => Role::Fallback,
+            Traffic::PointToPoint | Traffic::Signal => Role::Other,
+            Traffic::Collective | Traffic::Exchange | Traffic::Direct | Traffic::Wide => Role::Opening,
+        }
+    }
+}
+
 impl Executor {
-    pub(super) fn encode(&self, task: &Task, has_verdict: bool) -> device::Task {
+    pub(super) fn encode(&self, task: &Task, role: Role) -> device::Task {
         let Task { program, channel, partition, input, output, arithmetic, label, .. } = *task;
         let signed = |it: Arithmetic| {
             matches!(it.data_type, DataType::I8 | DataType::I16 | DataType::I32 | DataType::I64)
@@ -45,7 +57,7 @@ impl Executor {
             scalar: arithmetic.map_or(0, |arithmetic| arithmetic.scalar),
             abort: self.abort.address(),
             label: label.0,
-            verdict: if has_verdict { self.verdict_address() } else { 0 },
+            ledger: self.ledger_address(),
             tile: partition.tile as u32,
             slot_bytes: channel.queues.slot_bytes as u32,
             lanes: partition.lanes as u16,
@@ -56,13 +68,14 @@ impl Executor {
             operator: arithmetic.map_or(0, |arithmetic| arithmetic.operator as u8),
             scaling: arithmetic.map_or(0, |arithmetic| arithmetic.scaling as u8),
             is_signed: arithmetic.is_some_and(signed).into(),
+            role: role as u8,
             ..Zeroable::zeroed()
         }
     }
 
-    pub(super) fn encode_exchange(&self, task: &Task, has_verdict: bool) -> device::Exchange {
+    pub(super) fn encode_exchange(&self, task: &Task, role: Role) -> device::Exchange {
         let exchange = task.program.exchange().expect("only an exchange gets these links");
-        let encoded = self.encode(task, has_verdict);
+        let encoded = self.encode(task, role);
         let device::Task { input, output, stride, limit, .. } = encoded;
         let has_words = (input | output | stride | limit).is_multiple_of(4);
         let is_short = task.partition.stride <= task.partition.round_bytes();
@@ -85,7 +98,7 @@ impl Executor {
             ranks: (task.channel.port_pitch / 2) as u8,
             deals: exchange.deals.into(),
             collects: exchange.collects.into(),
-            is_brief: (is_small_sum && has_words && !(exchange.deals || exchange.collects || has_verdict))
+            is_brief: (is_small_sum && has_words && !(exchange.deals || exchange.collects) && role != Role::Fallback)
                 .into(),
             skews: (exchange.collects && !takes_words).into(),
             splits_words: (!has_words).into(),
@@ -95,7 +108,8 @@ impl Executor {
 
     /// With the claim that must be launched before it, if it has leases between processes.
     pub(super) fn encode_direct(&self, direct: &Direct, phases: u8) -> (device::Direct, Option<Claim>) {
-        let exchange = device::Exchange { phases, ..self.encode_exchange(&direct.task, true) };
+        let role = if phases & PHASES[0] != 0 { Role::Opening } else { Role::Other };
+        let exchange = device::Exchange { phases, ..self.encode_exchange(&direct.task, role) };
         let mut claim = Claim { lines: [0; 2], target: self.claims_address(), ranks: exchange.ranks.into() };
         let mut offers = direct.offers.unwrap_or_default();
         for (index, offer) in

@@ -52,9 +52,9 @@ impl Launch {
         }
         if task.channel.traffic == Traffic::Exchange {
             self.exchange_type = task.arithmetic.map(|it| it.data_type);
-            self.exchanges.push(executor.encode_exchange(task, direct.is_some()));
+            self.exchanges.push(executor.encode_exchange(task, job.role()));
         } else {
-            self.add_encoded(task, executor.encode(task, direct.is_some()), first_team);
+            self.add_encoded(task, executor.encode(task, job.role()), first_team);
         }
     }
 

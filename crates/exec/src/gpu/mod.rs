@@ -8,7 +8,7 @@ mod series;
 mod turns;
 
 use allfold_cuda::{Context, DeviceMemory, OwnedStream, Shape, Stream};
-use allfold_kernels::{LINE_BYTES, Port, Verdict, WARP_THREADS};
+use allfold_kernels::{LINE_BYTES, Ledger, Port, WARP_THREADS};
 use allfold_transports::shm::HostView;
 use allfold_transports::{AbortWord, Gate};
 use bytemuck::Zeroable;
@@ -59,7 +59,7 @@ pub struct Executor {
     context: Context,
     rank: usize,
     kernels: Kernels,
-    /// Room for an uploaded image, a line each for the verdict and the claims of a direct task, and then the ports.
+    /// Room for an uploaded image, a line each for the ledger and for the claims of a direct task, and then the ports.
     memory: DeviceMemory,
     abort: HostView,
     gates: Option<HostView>,
@@ -79,9 +79,9 @@ impl Executor {
         let memory = DeviceMemory::new(context, launch::SHARED_BYTES + 2 * LINE_BYTES + size_of_val(ports))?;
         let gates = gate.map(|gate| gate.view(context)).transpose()?;
         let executor = Self { context, rank, kernels, memory, abort: abort.view(context)?, gates };
-        // SAFETY: the ranges hold a verdict and the ports, and the stream is idle before any can end.
+        // SAFETY: the ranges hold a ledger and the ports, and the stream is idle before any can end.
         unsafe {
-            stream.fill(executor.verdict_address(), 0, size_of::<Verdict>())?;
+            stream.fill(executor.ledger_address(), 0, size_of::<Ledger>())?;
             stream.copy(executor.port_address(0), ports.as_ptr() as u64, size_of_val(ports))?;
         }
         stream.synchronize()?;
@@ -97,22 +97,22 @@ impl Executor {
         self.memory.bytes()
     }
 
-    /// How many calls direct tasks have done. Its kernels must have ended.
-    pub fn calls_without_copy(&self) -> Result<u64, Error> {
-        let (_entered, stream, mut verdict) =
-            (self.context.enter()?, OwnedStream::new(self.context)?, Verdict::zeroed());
-        // SAFETY: both ranges hold a verdict, and the copy is over before either can end.
-        unsafe { stream.copy(&raw mut verdict as u64, self.verdict_address(), size_of::<Verdict>()) }?;
+    /// Its kernels must have ended.
+    pub fn ledger(&self) -> Result<Ledger, Error> {
+        let (_entered, stream, mut ledger) =
+            (self.context.enter()?, OwnedStream::new(self.context)?, Ledger::zeroed());
+        // SAFETY: both ranges hold a ledger, and the copy is over before either can end.
+        unsafe { stream.copy(&raw mut ledger as u64, self.ledger_address(), size_of::<Ledger>()) }?;
         stream.synchronize()?;
-        Ok(verdict.calls)
+        Ok(ledger)
     }
 
-    fn verdict_address(&self) -> u64 {
+    fn ledger_address(&self) -> u64 {
         self.memory.address() + launch::SHARED_BYTES as u64
     }
 
     fn claims_address(&self) -> u64 {
-        self.verdict_address() + LINE_BYTES as u64
+        self.ledger_address() + LINE_BYTES as u64
     }
 
     fn port_address(&self, index: usize) -> u64 {

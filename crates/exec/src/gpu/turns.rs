@@ -2,7 +2,7 @@
 //! with a [gate](allfold_transports::Gate) in between.
 
 use allfold_cuda::Stream;
-use allfold_kernels::{self as device, LINE_BYTES, PHASES};
+use allfold_kernels::{self as device, LINE_BYTES, PHASES, Role};
 
 use super::{Error, Executor, Job, Launch, ONE_WARP};
 use crate::Task;
@@ -23,8 +23,8 @@ impl Launch {
         let lines = executor.gates.as_ref().expect("ranks that take turns have gates").address();
         let arrive = |steps: usize| {
             let (rank, ranks) = (executor.rank as u32, (task.channel.port_pitch / 2) as u32);
-            let (abort, call) = (executor.abort.address(), task.label.0 >> 32);
-            let gate = device::Gate { lines, abort, rank, ranks, steps: steps as u64, call };
+            let (abort, ledger, label) = (executor.abort.address(), executor.ledger_address(), task.label.0);
+            let gate = device::Gate { lines, abort, ledger, rank, ranks, steps: steps as u64, label };
             // SAFETY: the executor holds all that the kernel touches.
             unsafe { executor.kernels.gate.launch(ONE_WARP, stream, &gate) }
         };
@@ -42,7 +42,7 @@ impl Launch {
             for (phase, steps) in PHASES.into_iter().zip([Some(1), Some(1 + skipped), None]) {
                 self.add_direct(executor, direct, phase);
                 if offers && steps.is_none() {
-                    self.add_encoded(task, executor.encode(task, true), 0);
+                    self.add_encoded(task, executor.encode(task, Role::Fallback), 0);
                     return pass(self);
                 }
                 pass(self)?;
@@ -50,15 +50,13 @@ impl Launch {
             }
         }
 
+        let mut role = if direct.is_some() { Role::Other } else { Role::Opening };
         for start in (0..stride).step_by(round_bytes) {
             for hop in 0..=task.gates {
                 if let Some(program) = task.program.hops().get(hop).filter(|it| !it.plan.stages.is_empty()) {
                     let part = Task { program, ..*task };
-                    self.add_encoded(
-                        &part,
-                        narrowed(executor.encode(&part, false), start as u64, round_bytes as u64),
-                        0,
-                    );
+                    let encoded = executor.encode(&part, std::mem::replace(&mut role, Role::Other));
+                    self.add_encoded(&part, narrowed(encoded, start as u64, round_bytes as u64), 0);
                     pass(self)?;
                 }
                 (hop < task.gates).then(|| arrive(1)).transpose()?;

@@ -68,8 +68,8 @@ exports! {
     }
 }
 
-/// For the tests: how many of a rank's calls have made no copy.
+/// For the tests: how many of a rank's calls have made no copy, and the tally of its collectives.
 #[doc(hidden)]
-pub fn calls_without_copy(comm: Comm) -> Option<u64> {
-    Handle::find(comm).ok()?.ready().ok()?.calls_without_copy().ok()
+pub fn counts(comm: Comm) -> Option<[u64; 2]> {
+    Handle::find(comm).ok()?.ready().ok()?.counts().ok()
 }
