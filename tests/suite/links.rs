@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use emulator::{Link, Machine};
 
-use crate::world::World;
+use crate::world::{Team, World};
 
 /// P2P is used wherever it works, LL128 only if all of it is NVLink, and each loss gets one warning.
 pub fn are_as_the_machine_allows(world: &mut World) -> Result<()> {
@@ -55,18 +55,31 @@ pub fn are_as_the_machine_allows(world: &mut World) -> Result<()> {
     team.destroy()
 }
 
+/// Rank 0 frees its links, and its next ones get their address while the other ranks still have them mapped.
+pub fn stay_on_the_gpu_at_a_used_address(world: &mut World) -> Result<()> {
+    let mut old = Some(world.connect()?);
+    old.take_if(|_| world.own.start == 0).map(Team::destroy).transpose()?;
+    let team = world.connect()?;
+    world.check_all_reduce(&team)?;
+    assert!(!is_mapped("/memfd:allfold-inboxes")?, "some ranks use shared memory");
+    old.into_iter().chain([team]).try_for_each(Team::destroy)
+}
+
+fn is_mapped(name: &str) -> Result<bool> {
+    Ok(std::fs::read_to_string("/proc/self/maps")?.contains(name))
+}
+
 pub fn are_as_asked_and_leave_nothing(world: &mut World) -> Result<()> {
-    let mapped = |name| std::fs::read_to_string("/proc/self/maps").map(|maps| maps.contains(name));
     let team = world.connect()?;
     world.check_all_reduce(&team)?;
     assert_eq!(
-        mapped("/memfd:allfold-inboxes")?,
+        is_mapped("/memfd:allfold-inboxes")?,
         world.sites[0].context().is_none() || std::env::var_os("NCCL_P2P_DISABLE").is_some()
     );
     team.destroy()?;
     let descriptors =
         std::fs::read_dir("/proc/self/fd")?.flatten().flat_map(|entry| entry.path().read_link());
     assert_eq!(descriptors.filter(|target| target.to_string_lossy().contains("memfd:allfold")).count(), 0);
-    assert!(!mapped("/memfd:allfold")?);
+    assert!(!is_mapped("/memfd:allfold")?);
     Ok(())
 }

@@ -27,6 +27,20 @@ pub struct Offer {
     handle: std::result::Result<[[u8; 32]; 2], String>,
 }
 
+/// Why a rank cannot write to a peer's arena.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Refusal {
+    pub why: String,
+    /// Whether an arena at another address could be mapped.
+    pub is_address_in_use: bool,
+}
+
+impl From<String> for Refusal {
+    fn from(why: String) -> Self {
+        Self { why, is_address_in_use: false }
+    }
+}
+
 impl Arena {
     /// Allocates the arena, and waits while `stream` clears it.
     pub fn new(
@@ -61,7 +75,7 @@ impl Arena {
     }
 
     /// Maps a peer's arena for this arena's context, or says why that is impossible.
-    pub fn reach(&self, offer: &Offer) -> std::result::Result<PeerArena, String> {
+    pub fn reach(&self, offer: &Offer) -> std::result::Result<PeerArena, Refusal> {
         let arenas = ARENAS.lock().expect("the list is never left half changed").clone();
         let reached =
             match arenas.iter().filter_map(Weak::upgrade).find(|arena| arena.offer.name == offer.name) {
@@ -69,7 +83,7 @@ impl Arena {
                 None => ImportedMemory::new(self.context, IpcHandle(offer.handle.clone()?))
                     .map(PeerArena::Imported),
             };
-        reached.map_err(|error| error.to_string())
+        reached.map_err(|error| Refusal { why: error.to_string(), is_address_in_use: error.is_address_in_use() })
     }
 
     fn open_to(&self, peer: Context) -> Result<()> {

@@ -33,15 +33,15 @@ pub struct Holdings {
     pub tenant: Option<Tenant>,
     pub executor: Option<Arc<Executor>>,
     pub peers: Vec<PeerArena>,
-    pub arena: Option<Arc<Arena>>,
+    /// The last is in use. The others keep it from addresses at which a peer could not map it.
+    pub arenas: Vec<Arc<Arena>>,
     pub views: Vec<HostView>,
 }
 
 impl Holdings {
     pub fn gpu_bytes(&self) -> usize {
-        let (executor, arena) =
-            (self.executor.as_ref().map(|it| it.bytes()), self.arena.as_ref().map(|it| it.bytes()));
-        [executor, arena, self.pumps.as_ref().map(Pumps::gpu_bytes)].into_iter().flatten().sum()
+        let others = [self.executor.as_ref().map(|it| it.bytes()), self.pumps.as_ref().map(Pumps::gpu_bytes)];
+        self.arenas.iter().map(|arena| arena.bytes()).chain(others.into_iter().flatten()).sum()
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use allfold_control::Rendezvous;
 use allfold_cuda::{Context, Stream};
-use allfold_transports::p2p::Arena;
+use allfold_transports::p2p::{Arena, Refusal};
 use allfold_transports::{Layout, Route, probe, shm};
 use serde::{Deserialize, Serialize};
 
@@ -16,14 +16,16 @@ use crate::estate::Holdings;
 /// How one rank can write to another's GPU memory. A pair has the lesser of its two directions.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 enum Reach {
-    /// P2P was tried, and failed for this reason.
-    Failed(String),
+    Failed(Refusal),
     Unwanted,
     /// Only eight bytes are sure to arrive together.
     Words,
     /// Within one GPU or over NVLink, 128 bytes are.
     Lines,
 }
+
+/// For each rank, the route to it if one could be mapped.
+type Routes = Vec<Option<Route>>;
 
 /// How the ranks are linked. It is the same on every rank.
 pub struct Fabric {
@@ -62,8 +64,7 @@ impl Routing<'_, '_> {
     pub fn run(mut self) -> Result<(Vec<Route>, Fabric)> {
         let Builder { rank, ranks, context, .. } = *self.builder;
         let (hosts, local) = (self.hosts, self.local_ranks());
-        let (direct, reach) = self.try_p2p(&local)?;
-        let reaches = self.meeting.all_gather(reach)?;
+        let (direct, reaches) = self.settle_p2p(&local)?;
         let between = |a: usize, b: usize| (&reaches[a][b]).min(&reaches[b][a]);
         let pairs = || (0..ranks).flat_map(|a| (a + 1..ranks).map(move |b| (a, b)));
         let indirect: Vec<_> =
@@ -71,7 +72,7 @@ impl Routing<'_, '_> {
 
         for &(a, b) in &indirect {
             let why =
-                if let Reach::Failed(why) = between(a, b) { format!(" ({why})") } else { String::new() };
+                if let Reach::Failed(it) = between(a, b) { format!(" ({})", it.why) } else { String::new() };
             ensure!(
                 self.profiles[a].settings.shared_memory && self.profiles[b].settings.shared_memory,
                 Usage,
@@ -105,9 +106,28 @@ impl Routing<'_, '_> {
         (0..self.hosts.len()).filter(|&other| self.hosts[other] == self.hosts[self.builder.rank]).collect()
     }
 
-    /// Maps each local peer's arena and tests the link. Returns the routes that could be mapped, and what this
-    /// rank has learnt of each pair.
-    fn try_p2p(&mut self, local: &[usize]) -> Result<(Vec<Option<Route>>, Vec<Reach>)> {
+    /// A new arena often gets the address of a destroyed communicator's, which a slower peer still has mapped. Its owner
+    /// then makes another. Returns what every rank has learnt of each pair.
+    fn settle_p2p(&mut self, local: &[usize]) -> Result<(Routes, Vec<Vec<Reach>>)> {
+        const MOST_TRIES: usize = 3;
+        let (Builder { rank, ranks, .. }, mut needs_arena, mut tries) = (self.builder, true, 0);
+        loop {
+            let (routes, reach) = self.try_p2p(local, needs_arena)?;
+            let reaches = self.meeting.all_gather(reach)?;
+            let must_move = |owner: usize| {
+                reaches.iter().any(|row| matches!(&row[owner], Reach::Failed(it) if it.is_address_in_use))
+            };
+            (needs_arena, tries) = (must_move(*rank), tries + 1);
+            if tries == MOST_TRIES || !(0..*ranks).any(must_move) {
+                return Ok((routes, reaches));
+            } else if needs_arena {
+                log::info!("rank {rank} moves its links, since a peer has older memory mapped that had their address");
+            }
+        }
+    }
+
+    /// Maps each local peer's arena and tests the link. Returns what this rank has learnt of each pair.
+    fn try_p2p(&mut self, local: &[usize], needs_arena: bool) -> Result<(Routes, Vec<Reach>)> {
         let Self { builder: &Builder { rank, ranks, .. }, profiles, layout, gpu, .. } = *self;
         let wants = |profile: &Profile| profile.gpu.is_some() && profile.settings.p2p;
         let (mut routes, mut reach) = (vec![None; ranks], vec![Reach::Unwanted; ranks]);
@@ -115,18 +135,20 @@ impl Routing<'_, '_> {
             return Ok((routes, reach));
         }
         let gpu = gpu.filter(|_| wants(&profiles[rank]) && local.len() > 1);
-        let arena = gpu.map(|(context, stream)| Arena::new(context, layout.rank_bytes(local.len()), stream));
-        self.holdings.arena = arena.transpose()?;
-        let offers = self.meeting.all_gather(self.holdings.arena.as_ref().map(|arena| arena.offer()))?;
+        if let Some((context, stream)) = gpu.filter(|_| needs_arena) {
+            self.holdings.arenas.push(Arena::new(context, layout.rank_bytes(local.len()), stream)?);
+        }
+        let arena = self.holdings.arenas.last();
+        let offers = self.meeting.all_gather(arena.map(|arena| arena.offer()))?;
 
         for (peer, offer) in
             offers.iter().enumerate().filter(|(peer, _)| *peer != rank && local.contains(peer))
         {
-            let Some((arena, offer)) = self.holdings.arena.as_ref().zip(offer.as_ref()) else { continue };
+            let Some((arena, offer)) = arena.zip(offer.as_ref()) else { continue };
             let [own, other] =
                 [rank, peer].map(|rank| profiles[rank].gpu.map(|gpu| gpu.uuid).unwrap_or_default());
             reach[peer] = match arena.reach(offer) {
-                Err(why) => Reach::Failed(why),
+                Err(refusal) => Reach::Failed(refusal),
                 Ok(mapped) => {
                     routes[peer] = Some(arena.route(layout, places(local, rank, peer), &mapped));
                     self.holdings.peers.push(mapped);
@@ -151,10 +173,11 @@ impl Routing<'_, '_> {
             // SAFETY: the holdings keep the arena.
             let arrived = unsafe { probe::arrivals(&expected, stream) }?;
             for peer in (0..ranks).filter(|&peer| expected[peer].is_some() && !arrived[peer]) {
-                reach[peer] = Reach::Failed(format!(
+                let why = format!(
                     "the driver offers it, but a test write did not arrive within {} ms: check PCIe ACS and the IOMMU",
                     probe::DEADLINE.as_millis()
-                ));
+                );
+                reach[peer] = Reach::Failed(why.into());
             }
         }
         Ok((routes, reach))
@@ -171,7 +194,7 @@ fn warn_of_failures<'a>(pairs: impl Iterator<Item = ((usize, usize), &'a Reach)>
     const MOST_NAMED: usize = 12;
     let mut reasons = BTreeMap::<_, Vec<_>>::new();
     for ((a, b), reach) in pairs {
-        if let Reach::Failed(why) = reach {
+        if let Reach::Failed(Refusal { why, .. }) = reach {
             reasons.entry(why).or_default().push(format!("{a}-{b}"));
         }
     }

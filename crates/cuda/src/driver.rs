@@ -30,6 +30,14 @@ pub enum Error {
     NoMemory { bytes: usize, free: usize },
 }
 
+impl Error {
+    /// Whether another process's allocation was refused because this one still has memory mapped that had its address there.
+    pub fn is_address_in_use(&self) -> bool {
+        const ALREADY_MAPPED: u32 = 208;
+        matches!(self, Self::Call { code: ALREADY_MAPPED, .. })
+    }
+}
+
 fn mebibytes(bytes: usize) -> f64 {
     bytes as f64 / f64::from(1 << 20)
 }

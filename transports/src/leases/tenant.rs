@@ -15,8 +15,6 @@ use rustix::net::sockopt::{Timeout, set_socket_timeout};
 
 use super::{Board, LEASES, Request};
 
-/// A code of the driver.
-const ALREADY_MAPPED: u32 = 208;
 /// The first pause before a request is tried again.
 const PAUSE: Duration = Duration::from_millis(20);
 
@@ -71,8 +69,8 @@ struct Tenancy {
     context: Context,
     /// Each lease's line, its address, and what keeps it mapped.
     mapped: Vec<(usize, u64, Box<dyn Send>)>,
-    /// The driver refuses an allocation while this process has older memory of its owner mapped that had the same address.
-    /// That may be for another communicator, so such a request is also tried again after ever longer pauses.
+    /// Those whose address is in use. That may be for another communicator, so they are also tried again after ever longer
+    /// pauses.
     waiting: Vec<(Request, Option<OwnedFd>)>,
     pause: Duration,
 }
@@ -122,7 +120,7 @@ impl Tenancy {
                         self.board.rank,
                         line / LEASES
                     );
-                    matches!(error, allfold_cuda::Error::Call { code: ALREADY_MAPPED, .. })
+                    error.is_address_in_use()
                 }
             }
         });
