@@ -38,6 +38,7 @@ pub fn are_as_the_machine_allows(world: &mut World) -> Result<()> {
         let line =
             format!("rank {rank} of {ranks} reaches {} peers by P2P and {shared} by", ranks - 1 - shared);
         assert!(text.contains(&line), "expected {line:?} in {text}");
+        assert!(text.contains(&format!("rank {rank} is ready after ")), "{text}");
     }
 
     let pairs = || (0..ranks).flat_map(|a| (a + 1..ranks).map(move |b| (a, b)));

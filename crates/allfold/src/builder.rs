@@ -10,6 +10,7 @@ use crate::brake::{AbortHandle, Brake};
 use crate::communicator::Communicator;
 use crate::connect::connect;
 use crate::error::{Error, ErrorKind, Result, ensure};
+use crate::laps::Laps;
 use crate::settings::{FailureSettings, Options};
 use crate::split::{Growth, Parent};
 
@@ -134,11 +135,12 @@ impl Builder {
 
     /// Waits for the other ranks and connects to them. Ranks of one process each need a thread for this.
     pub fn join(mut self) -> Result<Communicator> {
+        let laps = Laps::start();
         if let Some(growth) = self.growth.take() {
             self.ids = vec![growth.share_id(&self)?];
         }
         self.meet(&self.ids, self.ranks, |meeting| {
-            relax_capture_mode(|| connect(&self, meeting)).map(|rank| Communicator(rank.into()))
+            relax_capture_mode(|| connect(&self, meeting, laps)).map(|rank| Communicator(rank.into()))
         })
     }
 

@@ -17,6 +17,7 @@ use crate::agreement::{self, Agreement, Gpu, Profile};
 use crate::communicator::Rank;
 use crate::error::Result;
 use crate::estate::Estate;
+use crate::laps::Laps;
 use crate::lease::Leasing;
 use crate::links;
 use crate::network::Networking;
@@ -29,7 +30,7 @@ use crate::split::Doors;
 use crate::survey::Survey;
 use crate::tuning::{Findings, Tuning};
 
-pub fn connect(builder: &Builder, meeting: &mut Rendezvous) -> Result<Rank> {
+pub fn connect(builder: &Builder, meeting: &mut Rendezvous, mut laps: Laps) -> Result<Rank> {
     let Builder { rank, ranks, context, options, ref brake, .. } = *builder;
     let abort = &brake.word;
     let settings = Settings::from_environment()?.or(options);
@@ -41,6 +42,7 @@ pub fn connect(builder: &Builder, meeting: &mut Rendezvous) -> Result<Rank> {
     let card = (meeting.new_id()?, profile, Process::this(rank), mailbox.contact().clone());
     let (ids, profiles, processes, contacts): (Vec<_>, Vec<_>, _, _) =
         meeting.all_gather(card)?.into_iter().collect();
+    laps.end("meeting");
     let (id, hosts) = (ids[0], agreement::hosts(&profiles));
     let agreement = Agreement::reach(&profiles)?;
     let job = Job { id: id.digest(), rank, ranks, hosts: agreement.hosts };
@@ -74,6 +76,7 @@ pub fn connect(builder: &Builder, meeting: &mut Rendezvous) -> Result<Rank> {
         holdings: &mut holdings,
     }
     .run()?;
+    laps.end("links");
     let networking =
         |settings| Networking { job, hosts: &hosts, settings, survey: &survey, layout: &layout, gpu };
     let uplink =
@@ -85,6 +88,7 @@ pub fn connect(builder: &Builder, meeting: &mut Rendezvous) -> Result<Rank> {
     let tuning = Tuning::agree(findings, meeting)?;
     holdings.pumps =
         uplink.map(|it| it.start(&tuning.wide_peers(), abort, &health, &mut routes, meeting)).transpose()?;
+    laps.end("topology and network");
     let ports = layout.ports(&routes);
     let gates =
         agreement.take_turns.then(|| meeting.share(&Vec::from_iter(0..ranks), || Gate::create(ranks)));
@@ -111,10 +115,12 @@ pub fn connect(builder: &Builder, meeting: &mut Rendezvous) -> Result<Rank> {
             }))
         }
     };
+    laps.end("executor");
     let leasing = context.filter(|_| tuning.may_lease());
     let leasing =
         leasing.map(|context| Leasing::agree((rank, context), settings.leases, &mut holdings, meeting));
     let leasing = leasing.transpose()?.flatten();
+    laps.end("leases");
     let unasked_sharing = agreement.sharers > 1 && settings.sharing.is_none();
     if rank == 0 {
         tuning.warn_of_unmet_choice();
@@ -124,8 +130,10 @@ pub fn connect(builder: &Builder, meeting: &mut Rendezvous) -> Result<Rank> {
     }
     let observers = Observers::new(job);
     meeting.wait_for(|| health.await_post())?;
-    // No rank's init ends before all are ready and watched, and all that init has to say is in the log.
+    // No rank's init ends before all are ready and watched, and all that init has found is in the log.
     meeting.all_gather(())?;
+    laps.end("watches");
+    log::info!("rank {rank} is ready after {laps}");
 
     Ok(Rank {
         id,

@@ -37,6 +37,7 @@ mod communicator;
 mod connect;
 mod error;
 mod estate;
+mod laps;
 mod lease;
 mod links;
 mod memory;
