@@ -79,7 +79,7 @@ DEVICE void run_direct(const Direct& direct) {
   const Task& task = exchange.task;
   auto& places = *reinterpret_cast<Places(*)[2]>(block_memory());
   const bool shakes = thread_index() < WARP_THREADS;
-  count_task(block_index() == 0 && thread_index() == 0, task);
+  count_task(task, block_index(), thread_index());
   // With nothing to offer it waits for no peer.
   if (direct.input.word == 0) admit_successor();
   await_predecessor();

@@ -259,7 +259,7 @@ struct Lane {
   // code of its own, with no jump over what others need. It does all that it can before the wait, or under a load.
   //
   // If a peer is late or has another label, it returns false and leaves the call to `run`, which has the checks. By then
-  // it has only sent, and to write the same message into the same slot again does no harm.
+  // it has only sent and counted the task, and to write the same message into the same slot again does no harm.
   template <class Element>
   DEVICE bool run_brief() {
     const Task& task = exchange.task;
@@ -276,6 +276,7 @@ struct Lane {
     if (warp_any(count++ == BROKEN)) return true;
     const Vector expected = flags();
     send(tiles, to, false, expected);
+    count_task(task, lane, thread);
     bool is_missing;
     u32 turns = 32;
 #pragma unroll 1
@@ -306,7 +307,6 @@ template <class Element, bool LONE = true>
 DEVICE void run_exchange(const Exchange& exchange) {
   const u32 lane = (block_index() * block_threads() + thread_index()) / WARP_THREADS;
   if (lane >= exchange.task.lanes) return;
-  count_task(block_index() == 0 && thread_index() == 0, exchange.task);
   if constexpr (FOLDS<Element>) {
     if (exchange.is_brief) {
       bool is_done;
@@ -316,6 +316,7 @@ DEVICE void run_exchange(const Exchange& exchange) {
       if (is_done) return;
     }
   }
+  if (!exchange.is_brief) count_task(exchange.task, lane, warp_thread());
   with_ranks(exchange, [&](auto ranks) {
     if (!LONE || exchange.task.protocol == Protocol::Ll) {
       Lane<Ll, 1, ranks.value>{exchange, LONE, lane, warp_thread(), 0, 0}.template run<Element>();

@@ -138,7 +138,7 @@ DEVICE void interpret(const Launch& launch) {
     const Task& task = reinterpret_cast<const Task*>(image)[index];
     const u32 lane = team_index - task.first_team;
     if (lane >= task.lanes || is_done_already(task)) continue;
-    count_task(lane == 0 && team.thread == 0, task);
+    count_task(task, lane, team.thread);
     // The task before must be done with the team's ports.
     if (has_run) team.sync_any(false);
     run_lane<Element>(task, team, image + task.plan, lane);

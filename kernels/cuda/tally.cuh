@@ -6,9 +6,10 @@
 
 DEVICE u64 tally_address(u64 ledger, Role role) { return ledger + offsetof(Ledger, tallies) + u32(role) * sizeof(u64); }
 
-// One thread of a task counts it. No thread waits for that, so it may come before `await_predecessor`.
-DEVICE void count_task(bool counts, const Task& task) {
-  add_to_own(counts, tally_address(task.ledger, task.role), task.label >> TALLY_BITS << TALLY_BITS | 1);
+// The first thread of the first lane counts a task. Nothing waits for that, so it may come before `await_predecessor`.
+DEVICE void count_task(const Task& task, u32 lane, u32 thread) {
+  // Given an address that all threads share, the assembler adds a branch and code to pool their sums.
+  add_to_own((lane | thread) == 0, tally_address(task.ledger, task.role) + thread, task.label >> TALLY_BITS << TALLY_BITS | 1);
 }
 
 // transports/src/abort.rs reads this.

@@ -36,7 +36,7 @@ enum class Place : u32 { Input, Output, Link, Partial };
 enum Phase : u8 { ANNOUNCES = 1, MOVES = 2, CLOSES = 4 };
 
 // The offsets of the words of the abort page, and of a rank's line of the gates.
-constexpr u64 RAISED = 0, GAVE_UP = 8, MET_ANOTHER_CALL = 16, WAIT = 32;
+constexpr u64 RAISED = 0, GAVE_UP = 8, MET_ANOTHER_CALL = 16, WAIT = LINE_BYTES;
 constexpr u64 IS_OPEN = 0, REACHED = 8, AWAITED = 16, CALL = 24;
 
 struct alignas(16) Port {

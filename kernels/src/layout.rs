@@ -265,7 +265,8 @@ pub struct AbortPage {
     pub gave_up: AtomicU64,
     /// A [`Label::clash`](crate::Label::clash).
     pub clash: AtomicU64,
-    unused: u64,
+    /// The host writes what follows at each tick, and reads the first word in each call.
+    rest_of_line: [u8; LINE_BYTES - 24],
     /// A kernel that waits writes these again and again, and a gate's does once: the tally of [`Role::Opening`], and
     /// the high half of its label above a word that is odd and changes with each task of [`Role::Other`].
     pub wait: [AtomicU64; 2],

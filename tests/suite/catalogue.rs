@@ -263,7 +263,8 @@ impl Catalogue {
         self.add("transfers_match_in_order", processes(10), groups::transfers_match_in_order)
             .with(&[("NCCL_MAX_CTAS", "1")]);
         self.add("transport", processes(2), links::are_as_asked_and_leave_nothing).with(&[SHARED_MEMORY]);
-        let moved = self.add("links_at_a_used_address", processes(3), links::stay_on_the_gpu_at_a_used_address);
+        let moved =
+            self.add("links_at_a_used_address", processes(3), links::stay_on_the_gpu_at_a_used_address);
         // A real driver need not give that address again.
         if matches!(moved.on, On::Emulated(..)) {
             moved.logs("rank 0 moves its links");

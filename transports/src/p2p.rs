@@ -83,7 +83,8 @@ impl Arena {
                 None => ImportedMemory::new(self.context, IpcHandle(offer.handle.clone()?))
                     .map(PeerArena::Imported),
             };
-        reached.map_err(|error| Refusal { why: error.to_string(), is_address_in_use: error.is_address_in_use() })
+        reached
+            .map_err(|error| Refusal { why: error.to_string(), is_address_in_use: error.is_address_in_use() })
     }
 
     fn open_to(&self, peer: Context) -> Result<()> {

@@ -23,7 +23,8 @@ impl fmt::Display for Laps {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let milliseconds = |from: Instant, to: Instant| (to - from).as_secs_f64() * 1e3;
         let mut last = self.start;
-        let lap = |&(name, end)| format!("{name} {:.1}", milliseconds(std::mem::replace(&mut last, end), end));
+        let lap =
+            |&(name, end)| format!("{name} {:.1}", milliseconds(std::mem::replace(&mut last, end), end));
         let laps: Vec<_> = self.ends.iter().map(lap).collect();
         write!(formatter, "{:.1} ms: {}", milliseconds(self.start, last), laps.join(", "))
     }

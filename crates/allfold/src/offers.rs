@@ -55,7 +55,9 @@ impl Communicator {
     #[doc(hidden)]
     pub fn counts(&self) -> Result<[u64; 2]> {
         match &*self.0.engine.lock().expect("no call has panicked") {
-            Engine::Gpu(gpu) => Ok(gpu.executor.ledger().map(|it| [it.verdict.calls, it.tallies[Role::Opening as usize]])?),
+            Engine::Gpu(gpu) => {
+                Ok(gpu.executor.ledger().map(|it| [it.verdict.calls, it.tallies[Role::Opening as usize]])?)
+            }
             Engine::Host { .. } => Ok([0; 2]),
         }
     }

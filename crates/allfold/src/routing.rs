@@ -121,7 +121,9 @@ impl Routing<'_, '_> {
             if tries == MOST_TRIES || !(0..*ranks).any(must_move) {
                 return Ok((routes, reaches));
             } else if needs_arena {
-                log::info!("rank {rank} moves its links, since a peer has older memory mapped that had their address");
+                log::info!(
+                    "rank {rank} moves its links, since a peer has older memory mapped that had their address"
+                );
             }
         }
     }

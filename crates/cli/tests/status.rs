@@ -140,7 +140,10 @@ fn saved_records_open_whole_and_give_one_verdict() {
     let job = &report["jobs"][0];
     assert_eq!(states(job), ["unknown", "failed", "failed", "failed"]);
     assert_eq!(job["findings"][0]["ranks"], json!([0]));
-    assert_eq!(job["ranks"][1]["record"], serde_json::from_str::<Value>(&first_record().1).unwrap());
+    let mut saved: Value = serde_json::from_str(&first_record().1).unwrap();
+    // A record may leave that out.
+    saved["wait"] = Value::Null;
+    assert_eq!(job["ranks"][1]["record"], saved);
 }
 
 #[test]

@@ -147,7 +147,8 @@ impl Report {
                 let last = record.as_ref().and_then(|record| {
                     // After a capture, the last call that the host has seen need not be the one that runs.
                     let awaited = record.wait.as_ref().and_then(|wait| Some(("in", wait.call.as_ref()?)));
-                    let (which, call) = awaited.or_else(|| Some(("last call", &record.calls.last()?.call)))?;
+                    let (which, call) =
+                        awaited.or_else(|| Some(("last call", &record.calls.last()?.call)))?;
                     Some(format!(", {which} {call}, quiet for {:.1} s", record.quiet_ms as f64 / 1e3))
                 });
                 format!("    {process}: {state}{}", last.unwrap_or_default())

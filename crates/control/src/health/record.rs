@@ -26,7 +26,6 @@ pub struct Record {
     pub busy: bool,
     /// How long that has been so with no new call and no progress.
     pub quiet_ms: u64,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub wait: Option<Wait>,
     pub queues: Vec<Count>,
     /// The latest, oldest first.

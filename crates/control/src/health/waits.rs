@@ -33,7 +33,8 @@ impl Waits {
         if self.0.get(&rank).is_some_and(|known| known.collectives >= wait.collectives) {
             return false;
         }
-        let is_known = self.0.values().any(|it| (it.collectives, it.digest) == (wait.collectives, wait.digest));
+        let is_known =
+            self.0.values().any(|it| (it.collectives, it.digest) == (wait.collectives, wait.digest));
         self.0.insert(rank, wait.clone());
         !is_known
     }

@@ -1,6 +1,8 @@
 //! Tasks as the kernels read them.
 
-use allfold_kernels::{self as device, Claim, LEASED, Offer, Operator, PHASES, Protocol, Role, Rows, Scaling};
+use allfold_kernels::{
+    self as device, Claim, LEASED, Offer, Operator, PHASES, Protocol, Role, Rows, Scaling,
+};
 use allfold_transports::Traffic;
 use bytemuck::Zeroable;
 
@@ -98,7 +100,10 @@ impl Executor {
             ranks: (task.channel.port_pitch / 2) as u8,
             deals: exchange.deals.into(),
             collects: exchange.collects.into(),
-            is_brief: (is_small_sum && has_words && !(exchange.deals || exchange.collects) && role != Role::Fallback)
+            is_brief: (is_small_sum
+                && has_words
+                && !(exchange.deals || exchange.collects)
+                && role != Role::Fallback)
                 .into(),
             skews: (exchange.collects && !takes_words).into(),
             splits_words: (!has_words).into(),

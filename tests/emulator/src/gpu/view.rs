@@ -44,7 +44,10 @@ pub struct View {
     acquired_at: u64,
     /// Which lines stay old at this moment, by the low bits of their number.
     stale: u64,
-    /// Whether a store was made, or a load saw something new, since this was last taken.
+    last_store: (u64, [u64; 2]),
+    /// Whether that only repeated the one before, as those of a wait do. It is then no progress.
+    repeats: bool,
+    /// Whether a new store was made, or a load saw something new, since this was last taken.
     pub changed: bool,
     /// The lines of system-scope loads since this was last taken.
     pub polled: Vec<u64>,
@@ -100,6 +103,8 @@ impl View {
             moment: 0,
             acquired_at: 0,
             stale: 0,
+            last_store: (0, [0; 2]),
+            repeats: false,
             changed: false,
             polled: Vec::new(),
         }
@@ -165,7 +170,9 @@ impl View {
         let spot = memory.resolve(request.address, bytes, Some(self.gpu));
         let value = request.value.0.map(u64::to_ne_bytes);
         let value = &value.as_flattened()[..bytes];
-        self.changed = true;
+        let store = (request.address, request.value.0);
+        self.repeats = std::mem::replace(&mut self.last_store, store) == store;
+        self.changed |= !self.repeats;
         if request.orders {
             self.deliver(memory, |packet| if request.system || packet.local { u16::MAX } else { 0 });
         }
@@ -193,9 +200,9 @@ impl View {
         }
     }
 
-    /// Returns whether any store was under way.
+    /// Returns whether any new store was under way.
     pub fn deliver_some(&mut self, memory: &mut Memory, random: &mut Rng) -> bool {
-        let busy = !self.is_settled();
+        let busy = !self.is_settled() && !self.repeats;
         self.deliver(memory, |packet| match random.u8(..8) {
             0..2 => 0,
             2 if packet.link == Link::Pcie => random.u16(..),
