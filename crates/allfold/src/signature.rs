@@ -51,7 +51,7 @@ pub fn of(
     };
     let way = way.map_or(0, Way::to_byte).into();
     let fields = [collective.index(), collective.root().unwrap_or(0), data_type, operator, way, amount];
-    fields.into_iter().zip(WIDTHS).rfold(0, |word, (field, width)| word << width | field as u64)
+    (0..WIDTHS.len()).rfold(0, |word, index| word << WIDTHS[index] | fields[index] as u64)
 }
 
 pub fn describe(mut signature: u64) -> String {

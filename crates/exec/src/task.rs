@@ -38,16 +38,17 @@ impl Partition {
             (_, Protocol::Ll) => (16 / chunks).clamp(1, 4),
             _ => 4,
         };
-        let lanes = units.div_ceil(smallest_tile_units.min(slot_units)).min(channel.queues.lanes);
+        // Each division waits for the one before, and a small call can do without most.
+        let per = |each: usize| if units <= each { 1 } else { units.div_ceil(each) };
+        let lanes = per(smallest_tile_units.min(slot_units)).min(channel.queues.lanes);
         // All lanes get about the same number of tiles, so the last round is not left to a few.
-        let rounds = units.div_ceil(lanes * slot_units);
-        let tile_units =
-            if channel.traffic == Traffic::Exchange { slot_units } else { units.div_ceil(lanes * rounds) };
+        let rounds = per(lanes * slot_units);
+        let tile_units = if channel.traffic == Traffic::Exchange { slot_units } else { per(lanes * rounds) };
         Self {
             stride,
             limit: parts * part_bytes,
             tile: tile_units * unit,
-            lanes: units.div_ceil(tile_units * rounds),
+            lanes: per(tile_units * rounds),
             first_lane: 0,
         }
     }

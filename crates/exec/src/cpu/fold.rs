@@ -52,8 +52,22 @@ impl Fold<'_> {
         unsafe { self.all::<E, WIDTH>() }
     }
 
+    /// A plain sum gets a copy of the loop with no choices left in it.
     #[inline(always)]
     unsafe fn all<E: Element, const WIDTH: usize>(&self) {
+        let sum = Arithmetic { operator: Operator::Sum, scaling: Scaling::None, ..self.arithmetic };
+        // SAFETY: the caller vouches for the pointers.
+        unsafe {
+            if (self.arithmetic.operator, self.arithmetic.scaling) == (sum.operator, sum.scaling) {
+                Self { arithmetic: sum, ..*self }.groups::<E, WIDTH>()
+            } else {
+                self.groups::<E, WIDTH>()
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn groups<E: Element, const WIDTH: usize>(&self) {
         let Arithmetic { scaling, scalar, .. } = self.arithmetic;
         let scalar_at =
             if scaling == Scaling::Indirect { scalar as *const E } else { (&raw const scalar).cast() };

@@ -80,7 +80,11 @@ impl Executor {
             if !ports().all(|port| has_slot(&mut lane[port], slots)) {
                 return true;
             }
-            ports().for_each(|port| prefetch(&lane[port], channel, bytes));
+            let fetch = |lane: &[Port], sends: bool| {
+                let ports = ports().map(|port| &lane[port]).filter(|port| (port.sends != 0) == sends);
+                ports.for_each(|port| prefetch(port, channel, bytes))
+            };
+            fetch(lane, false);
             if *tile == 0
                 && channel.label_bytes > 0
                 && let Some(clash) = ports().find_map(|port| take_label(&lane[port], channel, label))
@@ -91,9 +95,7 @@ impl Executor {
             // SAFETY: the caller vouches for the buffers, and the slots are ours until they are released.
             unsafe { stage::run(&run.task, stage, *tile, lane, &mut self.couriers[*first_port..]) };
             ports().for_each(|port| release(&mut lane[port], slots, bytes));
-            for port in ports().map(|port| &lane[port]).filter(|port| port.sends != 0) {
-                prefetch(port, channel, bytes);
-            }
+            fetch(lane, true);
             *number += 1;
             if *number == program.plan.stages.len() {
                 (*number, *tile) = (0, *tile + partition.lanes);
@@ -128,25 +130,24 @@ fn slot(port: &Port, channel: &Channel) -> u64 {
 
 /// Asks for the start of the port's next slot, to write or to read. The lines of a small message then cross between
 /// cores together, and those of the next message while this rank waits.
+#[cfg(target_arch = "x86_64")]
 fn prefetch(port: &Port, channel: &Channel, bytes: usize) {
-    let start = slot(port, channel);
-    for line in (start..start + bytes.min(2 << 10) as u64).step_by(64) {
-        // SAFETY: a prefetch has no effect but on time.
-        #[cfg(target_arch = "x86_64")]
-        unsafe {
-            match port.sends {
-                0 => {
-                    std::arch::asm!("prefetcht0 [{}]", in(reg) line, options(nostack, readonly, preserves_flags))
-                }
-                _ => {
-                    std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags))
+    macro_rules! each_line {
+        ($instruction:literal) => {{
+            let start = slot(port, channel);
+            for line in 0..bytes.min(2 << 10).div_ceil(64) as u64 {
+                // SAFETY: a prefetch has no effect but on time.
+                unsafe {
+                    std::arch::asm!($instruction, in(reg) start + 64 * line, options(nostack, readonly, preserves_flags))
                 }
             }
-        }
-        #[cfg(not(target_arch = "x86_64"))]
-        let _ = line;
+        }};
     }
+    if port.sends == 0 { each_line!("prefetcht0 [{}]") } else { each_line!("prefetchw [{}]") }
 }
+
+#[cfg(not(target_arch = "x86_64"))]
+fn prefetch(_: &Port, _: &Channel, _: usize) {}
 
 /// Labels a slot that is to be sent. Of one that has come, gives the clash if it has another label.
 fn take_label(port: &Port, channel: &Channel, label: Label) -> Option<u64> {
