@@ -13,7 +13,7 @@ use std::ffi::c_int;
 use std::time::{Duration, Instant};
 
 use allfold_harness::Operation;
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use nccl::{Comm, code};
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -146,7 +146,12 @@ fn eventually<T>(what: &str, mut find: impl FnMut() -> Result<Option<T>>) -> Res
         if let Some(found) = find()? {
             return Ok(found);
         }
-        ensure!(start.elapsed() < Duration::from_secs(30), "waited in vain for {what}");
+        if start.elapsed() >= Duration::from_secs(30) {
+            let error = anyhow!("waited in vain for {what}");
+            // The scenario frees its buffers before it reports, and that waits for a kernel that may never end.
+            eprintln!("{error}");
+            return Err(error);
+        }
         std::thread::sleep(Duration::from_millis(5));
     }
 }
