@@ -66,7 +66,7 @@ pub fn stay_on_the_gpu_at_a_used_address(world: &mut World) -> Result<()> {
     old.into_iter().chain([team]).try_for_each(Team::destroy)
 }
 
-fn is_mapped(name: &str) -> Result<bool> {
+pub fn is_mapped(name: &str) -> Result<bool> {
     Ok(std::fs::read_to_string("/proc/self/maps")?.contains(name))
 }
 

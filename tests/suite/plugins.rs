@@ -12,7 +12,7 @@ use nccl::code::{REMOTE, USAGE};
 use crate::catalogue::{A_HOST_EACH, Catalogue, TWO_BY_TWO, UNEQUAL};
 use crate::scenario::{Network, On, REPRODUCIBLE, Variable, processes, threads};
 use crate::world::{LIBRARY, World, set};
-use crate::{faults, mix, network, raw};
+use crate::{faults, links, mix, network, raw};
 
 pub const PROFILER: Variable = ("NCCL_PROFILER_PLUGIN", "v7");
 const BY_PLUGIN: &str = "by the plugin Test on test0, test1, in 2 stripes through host memory";
@@ -135,8 +135,7 @@ pub fn build((name, value): Variable, folder: &Path) -> Result<()> {
 
 /// Two communicators share the plugins, which go with the last.
 fn work_and_unload(world: &mut World) -> Result<()> {
-    let is_loaded =
-        || Ok::<_, std::io::Error>(std::fs::read_to_string("/proc/self/maps")?.contains("/libnccl-"));
+    let is_loaded = || links::is_mapped("/libnccl-");
     world.rank_order = false;
     let (first, second) = (world.connect()?, world.connect()?);
     world.check_all_reduce(&first)?;

@@ -51,6 +51,7 @@ pub fn of(
     };
     let way = way.map_or(0, Way::to_byte).into();
     let fields = [collective.index(), collective.root().unwrap_or(0), data_type, operator, way, amount];
+    // Unlike a zip of the arrays, this is unrolled.
     (0..WIDTHS.len()).rfold(0, |word, index| word << WIDTHS[index] | fields[index] as u64)
 }
 

@@ -104,6 +104,10 @@ impl Arithmetic {
         Self { data_type, operator, scaling, scalar }
     }
 
+    pub(crate) fn is_plain_sum(&self) -> bool {
+        self.operator == Operator::Sum && self.scaling == Scaling::None
+    }
+
     /// Whether a rank's input is multiplied as it is read, even by a step that only copies.
     pub fn scales_input(&self) -> bool {
         matches!(self.scaling, Scaling::Immediate | Scaling::Indirect)

@@ -40,7 +40,7 @@ pub(super) unsafe fn run(members: &mut [Member]) -> Result<()> {
             queues.iter().for_each(|queue| members[queue.member].rank.brake.interrupt(&error));
             return Err(error);
         }
-        let (mut advanced, mut has_ended) = (false, false);
+        let mut advanced = false;
         for queue in &mut queues {
             let Member { rank, engine, .. } = &mut members[queue.member];
             let Engine::Host { executor, .. } = &mut **engine else {
@@ -53,17 +53,14 @@ pub(super) unsafe fn run(members: &mut [Member]) -> Result<()> {
                 advanced = true;
             }
             queue.run.clash.inspect(|&clash| rank.brake.word.note_clash(clash));
-            if queue.run.is_done() {
-                match queue.rest.split_off_first() {
-                    Some(work) => queue.run = Run::new(rank.tuning.bind(work)),
-                    None => has_ended = true,
-                }
+            if queue.run.is_done()
+                && let Some(work) = queue.rest.split_off_first()
+            {
+                queue.run = Run::new(rank.tuning.bind(work));
             }
         }
-        if has_ended {
-            queues.retain(|queue| !queue.run.is_done());
-        }
         if advanced {
+            queues.retain(|queue| !queue.run.is_done());
             backoff = Backoff::default();
         } else {
             backoff.pause();

@@ -58,7 +58,7 @@ impl Fold<'_> {
         let sum = Arithmetic { operator: Operator::Sum, scaling: Scaling::None, ..self.arithmetic };
         // SAFETY: the caller vouches for the pointers.
         unsafe {
-            if (self.arithmetic.operator, self.arithmetic.scaling) == (sum.operator, sum.scaling) {
+            if self.arithmetic.is_plain_sum() {
                 Self { arithmetic: sum, ..*self }.groups::<E, WIDTH>()
             } else {
                 self.groups::<E, WIDTH>()

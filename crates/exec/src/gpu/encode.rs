@@ -1,8 +1,6 @@
 //! Tasks as the kernels read them.
 
-use allfold_kernels::{
-    self as device, Claim, LEASED, Offer, Operator, PHASES, Protocol, Role, Rows, Scaling,
-};
+use allfold_kernels::{self as device, Claim, LEASED, Offer, PHASES, Protocol, Role, Rows};
 use allfold_transports::Traffic;
 use bytemuck::Zeroable;
 
@@ -81,9 +79,9 @@ impl Executor {
         let device::Task { input, output, stride, limit, .. } = encoded;
         let has_words = (input | output | stride | limit).is_multiple_of(4);
         let is_short = task.partition.stride <= task.partition.round_bytes();
-        let sums = |it: Arithmetic| it.operator == Operator::Sum && it.scaling == Scaling::None;
-        let is_small_sum =
-            task.channel.protocol == Protocol::Ll && is_short && task.arithmetic.is_some_and(sums);
+        let is_small_sum = task.channel.protocol == Protocol::Ll
+            && is_short
+            && task.arithmetic.is_some_and(|it| it.is_plain_sum());
         // Words have the shorter delay, and shifted vectors the higher rate.
         let is_light = match task.channel.protocol {
             Protocol::Ll => is_short,
