@@ -77,6 +77,13 @@ pub fn best_interfaces() -> io::Result<Vec<Interface>> {
     Ok(lock(&node.port).iter().flat_map(|port| &port.interfaces).take(equals).cloned().collect())
 }
 
+/// Whenever the table of descriptors of a process with threads doubles, from 64 on, Linux makes the opener wait for some 15 ms.
+/// In an init, rank after rank would. Other threads go on meanwhile.
+fn make_room_for_descriptors() -> io::Result<()> {
+    const HIGHEST: i32 = 1023;
+    Ok(rustix::io::fcntl_dupfd_cloexec(std::fs::File::open("/")?, HIGHEST).map(drop)?)
+}
+
 impl Node {
     pub fn get() -> io::Result<&'static Self> {
         static NODE: Mutex<Option<&Node>> = Mutex::new(None);
@@ -99,6 +106,7 @@ impl Node {
     }
 
     fn start() -> io::Result<&'static Self> {
+        std::thread::Builder::new().name("allfold-errand".into()).spawn(make_room_for_descriptors)?;
         let mut runtime = runtime::Builder::new_current_thread();
         let runtime = runtime
             .thread_name("allfold-errand")
