@@ -140,6 +140,8 @@ pub fn silence_is_outlasted_or_named(world: &mut World) -> Result<()> {
     let (lost, text) = (if team.rank() == 2 { &names[..2] } else { &names[2..] }, LIBRARY.last_error());
     ensure!(lost.iter().any(|name| text.contains(&format!("{name} has not been"))), "{text}");
     ensure!(failed - start > DEADLINE, "the host was given up after {:?}", failed - start);
+    // These hosts share a kernel, so a peer whose deadline ends a little later would see the process exit.
+    std::thread::sleep(DEADLINE / 2);
     team.destroy()
 }
 
