@@ -86,7 +86,7 @@ impl Tuning {
     /// Likewise for leases. They cost a launch and a barrier more, and calls that have none pay for the try.
     pub fn least_lease_bytes(&self) -> usize {
         let Agreement { ranks, sharers, link_bytes, .. } = self.agreement;
-        link_bytes.min(if sharers == 1 { 64 * MIB } else { 32 * MIB / ranks })
+        link_bytes.min(if sharers == 1 { 64 * MIB } else { (36 * MIB / ranks).saturating_sub(2 * MIB) })
     }
 
     pub(super) fn transfer_channel(&self, bytes: usize) -> &Channel {
@@ -101,7 +101,12 @@ impl Tuning {
         let Agreement { ranks, sharers, .. } = self.agreement;
         let relays =
             matches!(collective, Some(Collective::Broadcast(_))) && ranks > 2 && self.has_exchanges();
-        let (exchanges, most_for_ll) = (exchange.is_some(), exchange.unwrap_or(128 * KIB));
+        let exchanges = exchange.is_some();
+        let most_for_ll = match collective {
+            // A send that needs a second round of slots is quicker in LL128.
+            None if self.can_use(Ll128) => self.round_bytes(Traffic::PointToPoint, Ll).min(128 * KIB),
+            _ => exchange.unwrap_or(128 * KIB),
+        };
         let most_for_ll128 = match exchanges {
             _ if sharers == ranks && (exchanges || relays) => usize::MAX,
             true => 32 * MIB,
