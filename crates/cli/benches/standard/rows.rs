@@ -23,7 +23,7 @@ pub const ALL: [(&str, &[Need], Measure); 12] = [
     ("Host ranks", &[Mpi], host_ranks),
     ("GPU memory", &[Mps], memory),
     ("Init and first call", &[Mps, Nccl], init),
-    ("Sizes", &[Mps], sizes),
+    ("No cliff", &[Mps], sizes),
     ("Fewer CTAs", &[Mps, Nccl], ctas),
 ];
 
@@ -165,31 +165,35 @@ fn init(setting: &Setting) -> Result<Vec<Series>> {
     Ok(vec![Series::new("", probed(setting, |it| Ok([0, 1].map(|at| it.libraries[at].init)))?).least(4.0)])
 }
 
+/// Each size against 1.2 times the fastest larger one. They are the powers of two, and between them sizes with an odd count.
+fn cliffs(setting: &Setting, call: &str, ranks: usize, element: usize, largest: usize) -> Result<Vec<Point>> {
+    let has_parts = ["all_gather", "reduce_scatter", "alltoall"].iter().any(|it| call.starts_with(it));
+    let step = element * if has_parts { ranks } else { 1 };
+    let sizes = (0..).map(|power| step << power).flat_map(|size| [size, ((size / step * 3 / 2) | 1) * step]);
+    let sizes = Vec::from_iter(sizes.take_while(|&size| size <= largest).map(|it| it.to_string()));
+    let points =
+        setting.alone(GRAPH.0, ranks, &format!("{call} --sizes {} {}", sizes.join(","), GRAPH.1)).points()?;
+    let fastest_beyond =
+        |bytes| points.iter().filter(|it| it.bytes > bytes).map(|it| it.own).reduce(f64::min);
+    Ok(points
+        .iter()
+        .filter_map(|it| Some(Point { other: 1.2 * fastest_beyond(it.bytes)?, ..it.clone() }))
+        .collect())
+}
+
 fn sizes(setting: &Setting) -> Result<Vec<Series>> {
-    let sizes = (2..=28)
-        .flat_map(|power| [1 << power, ((3usize << power) / 8 * 4) | 4])
-        .filter(|&size| size <= 256 * MIB);
-    let flags = format!("--sizes {} {}", Vec::from_iter(sizes.map(|it| it.to_string())).join(","), GRAPH.1);
-    let mut cliffs = Vec::new();
-    for ranks in [2, 3, 4, 8] {
-        let points = setting.alone(GRAPH.0, ranks, &flags).points()?;
-        let fastest_beyond =
-            |bytes| points.iter().filter(|it| it.bytes > bytes).map(|it| it.own).reduce(f64::min);
-        cliffs.extend(
-            points
-                .iter()
-                .filter_map(|it| Some(Point { other: 1.2 * fastest_beyond(it.bytes)?, ..it.clone() })),
-        );
-    }
+    let sweep = |call, counts: &[usize], element, largest| {
+        let points = counts.iter().map(|&ranks| cliffs(setting, call, ranks, element, largest));
+        Ok(Series::new(call, points.collect::<Result<Vec<_>>>()?.concat()).least(1.0))
+    };
+    let others = ["all_gather", "reduce_scatter", "alltoall", "broadcast", "sendrecv"];
     let large = setting.alone("", 2, "--sizes 256M,2560M").points()?;
-    Ok(vec![
-        Series::new("against 1.2 times the fastest larger size", cliffs).least(1.0),
-        Series::new(
-            "2.5 GiB, against ten times 256 MiB",
-            vec![Point { other: 10.0 * large[0].own, ..large[1].clone() }],
-        )
-        .least(1.0),
-    ])
+    let growth = vec![Point { other: 10.0 * large[0].own, ..large[1].clone() }];
+    [sweep("all_reduce", &[2, 3, 4, 8], 4, 256 * MIB), sweep("all_reduce -d bfloat16", &RANKS, 2, 64 * MIB)]
+        .into_iter()
+        .chain(others.map(|call| sweep(call, &RANKS, 4, 64 * MIB)))
+        .chain([Ok(Series::new("2.5 GiB, against ten times 256 MiB", growth).least(1.0))])
+        .collect()
 }
 
 fn ctas(setting: &Setting) -> Result<Vec<Series>> {
