@@ -1,11 +1,28 @@
 // Moves a few units between a warp's registers and memory. All loads of a batch are in flight together.
 #pragma once
 
+#include <type_traits>
+
 #include "protocols.cuh"
 
-// How a buffer is accessed. Whole, aligned vectors are fastest. Words, too, are in flight together. What they leave out
-// takes a slow pass by bytes after them.
-enum class Grain { Vectors, Words, Rest };
+// How a buffer is accessed. Whole, aligned vectors are fastest. Words, too, are in flight together, as is half a word at
+// their end. What words leave out takes a slow pass by bytes after them.
+enum class Grain { Vectors, Words, WordsAndHalf, Rest };
+
+DEVICE Vector choose(bool first, Vector a, Vector b) { return {first ? a.low : b.low, first ? a.high : b.high}; }
+
+// These two take the half of a word with which `bytes` may end, if that is within the vector.
+DEVICE bool ends_in_half(int bytes) { return (bytes & ~12) == 2; }
+
+DEVICE void load_last_half(int bytes, u64 address, Vector& vector) {
+  const u64 half = u64(ends_in_half(bytes) ? load_own<u16>(address + u32(bytes) - 2) : 0) << (bytes & 4) * 8;
+  vector = {vector.low | (bytes & 8 ? 0 : half), vector.high | (bytes & 8 ? half : 0)};
+}
+
+DEVICE void store_last_half(int bytes, u64 address, Vector vector) {
+  const u16 half = (bytes & 8 ? vector.high : vector.low) >> (bytes & 4) * 8;
+  if (ends_in_half(bytes)) store_own(address + u32(bytes) - 2, half);
+}
 
 // Whether a vector, with `bytes` from its start on, has any that an access by whole words leaves out.
 DEVICE bool splits_words(u64 address, int bytes) { return bytes > 0 && (address % 4 != 0 || (bytes < 16 && bytes % 4 != 0)); }
@@ -31,35 +48,13 @@ OUT_OF_LINE void store_bytes(u64 address, int bytes, Vector vector) {
 struct Span {
   u32 thread, first_unit;
   int bytes;  // The payload that the whole warp moves.
+
+  DEVICE Span in_words(u64 buffer) const { return {thread, first_unit, buffer % 4 == 0 ? bytes : 0}; }
 };
 
-DEVICE i64 lesser(i64 a, i64 b) { return a < b ? a : b; }
-
-// Stores a unit's payload at any address. It shifts the bytes in the warp's `UNIT_BYTES` of
-// shared memory, so that all but the two ends still go by vectors. It reads up to a vector past the payload there.
-template <class Wire>
-OUT_OF_LINE void store_skewed(u64 address, int bytes, Vector first, Vector second) {
-  static_assert(Wire::PAYLOAD + sizeof(Vector) <= UNIT_BYTES);
-  const u32 thread = warp_thread();
-  u8* const room = block_memory() + thread_index() / WARP_THREADS * UNIT_BYTES;
-  const auto put = [&](u32 at, Vector vector) {
-    if (at < Wire::PAYLOAD) *reinterpret_cast<Vector*>(room + at) = vector;
-  };
-  warp_sync();
-  put(Wire::offset(0, thread), first);
-  if (Wire::VECTORS > 1) put(Wire::offset(1, thread), second);
-  warp_sync();
-
-  const int head = lesser(-address % 16, bytes), tail = bytes - (bytes - head) % 16, shift = head % 8 * 8;
-#pragma unroll
-  for (u32 v = 0; v < Wire::VECTORS; v++) {
-    const int at = head + (v * WARP_THREADS + thread) * 16;
-    const u64* const halves = reinterpret_cast<const u64*>(room + at / 8 * 8);
-    const auto joined = [&](u32 i) { return halves[i] >> shift | halves[i + 1] << 1 << (63 - shift); };
-    store_buffer(at < tail, address + at, at < tail ? Vector{joined(0), joined(1)} : Vector{});
-  }
-  const int at = thread < 16 ? thread : tail + thread - 16;
-  if (at < (thread < 16 ? head : bytes)) store_own(address + at, room[at]);
+template <class T = i64>
+DEVICE T lesser(std::common_type_t<T> a, std::common_type_t<T> b) {
+  return a < b ? a : b;
 }
 
 // The bytes of a chunk that lie in the `tile` bytes from `offset` on.
@@ -102,7 +97,9 @@ struct Batch {
   DEVICE void read_by(u64 buffer, Span span) {
     each_in_buffer(buffer, span, [&](Vector& vector, u64 address, int bytes) {
       if (GRAIN == Grain::Vectors) load_buffer(bytes > 0, address, vector);
-      if (GRAIN == Grain::Words) load_buffer_words(buffer % 4 == 0 ? bytes : 0, address, vector);
+      if (GRAIN == Grain::Words) load_buffer_words(bytes, address, vector);
+      if (GRAIN == Grain::WordsAndHalf) load_buffer_words(bytes, address, vector);
+      if (GRAIN == Grain::WordsAndHalf) load_last_half(bytes, address, vector);
       if (GRAIN == Grain::Rest && splits_words(buffer, bytes)) vector = load_bytes(address, bytes);
     });
   }
@@ -111,28 +108,22 @@ struct Batch {
   DEVICE void write_by(u64 buffer, Span span) {
     each_in_buffer(buffer, span, [&](Vector& vector, u64 address, int bytes) {
       if (GRAIN == Grain::Vectors) store_buffer(bytes > 0, address, vector);
-      if (GRAIN == Grain::Words) store_buffer_words(buffer % 4 == 0 ? bytes : 0, address, vector);
+      if (GRAIN == Grain::Words) store_buffer_words(bytes, address, vector);
+      if (GRAIN == Grain::WordsAndHalf) store_buffer_words(bytes, address, vector);
+      if (GRAIN == Grain::WordsAndHalf) store_last_half(bytes, address, vector);
       if (GRAIN == Grain::Rest && splits_words(buffer, bytes)) store_bytes(address, bytes, vector);
     });
   }
 
-  DEVICE void write_skewed(u64 buffer, Span span) const {
-#pragma unroll
-    for (u32 unit = 0; unit < UNITS; unit++) {
-      const int bytes = lesser(span.bytes - int(unit * Wire::PAYLOAD), Wire::PAYLOAD);
-      if (bytes > 0) store_skewed<Wire>(buffer + unit * Wire::PAYLOAD, bytes, units[unit].at[0], units[unit].at[1]);
-    }
-  }
-
   template <bool RAGGED>
   DEVICE void read_buffer(u64 buffer, Span span) {
-    read_by<RAGGED ? Grain::Words : Grain::Vectors>(buffer, span);
+    read_by<RAGGED ? Grain::Words : Grain::Vectors>(buffer, RAGGED ? span.in_words(buffer) : span);
     if (RAGGED && (buffer | span.bytes) % 4 != 0) read_by<Grain::Rest>(buffer, span);
   }
 
   template <bool RAGGED>
   DEVICE void write_buffer(u64 buffer, Span span) {
-    write_by<RAGGED ? Grain::Words : Grain::Vectors>(buffer, span);
+    write_by<RAGGED ? Grain::Words : Grain::Vectors>(buffer, RAGGED ? span.in_words(buffer) : span);
     if (RAGGED && (buffer | span.bytes) % 4 != 0) write_by<Grain::Rest>(buffer, span);
   }
 

@@ -7,9 +7,9 @@
 // Nobody writes a peer's leased buffer. So there an all-reduce has a second pass, which fetches the peers' results.
 #pragma once
 
-#include "batch.cuh"
 #include "elements.cuh"
 #include "handshake.cuh"
+#include "shifts.cuh"
 
 // Moves the tile at `offset`. A warp has as many loads in flight whatever the number of ranks.
 // A fold goes to the first `targets` places, and a copy to that of its rank.
@@ -37,20 +37,58 @@ DEVICE void move_tile(const Exchange& exchange, const Places& places, u32 target
   }
 }
 
-// Neighbouring tiles go to different blocks, so that a short call spreads over the multiprocessors.
+// Likewise for one unit of chunks at any address. It is counted from the vector in which its source starts, so only stores shift.
+// The sources of a fold start alike, and it has one target.
+template <class Element>
+DEVICE void move_skewed_unit(const Exchange& exchange, const Places& places, u64 offset) {
+  const u32 thread = warp_thread();
+  const int left = lesser(exchange.task.span - offset, UNIT_BYTES);
+  const auto exists = [&](u32 rank) { return rank < exchange.ranks; };
+  const auto moves = [&](u32 rank) { return exists(rank) && (FOLDS<Element> || places.to[rank] != places.from[rank]); };
+  const auto lead = [&](u32 rank) { return int(places.from[rank] % 16); };
+  const auto bytes = [&](u32 rank) { return moves(rank) ? lesser<int>(left + lead(rank), UNIT_BYTES) : 0; };
+  Batch<Simple, 1> units[EXCHANGE_RANKS] = {};
+  const auto read = [&](auto ragged) {
+#pragma unroll
+    for (u32 rank = 0; rank < EXCHANGE_RANKS; rank++) {
+      const int taken = ragged.value ? bytes(rank) : moves(rank) * UNIT_BYTES;
+      units[rank].template read_buffer<ragged.value>(places.from[rank] / 16 * 16 + offset, {thread, 0, taken});
+    }
+  };
+  if (left == UNIT_BYTES) read(std::false_type());
+  else read(std::true_type());
+  if constexpr (FOLDS<Element>) {
+    fold_ranks<Element, EXCHANGE_RANKS>(exchange.task, units[0], exists, [&](u32 rank, u32 v) { return units[rank].payload(v); });
+  }
+#pragma unroll
+  for (u32 rank = 0; rank < (FOLDS<Element> ? 1 : EXCHANGE_RANKS); rank++) {
+    if (!exists(rank)) break;
+    write_shifted(units[rank], places.to[rank] - lead(rank) + offset, offset == 0 ? lead(rank) : 0, bytes(rank), thread);
+  }
+}
+
+// Deals the pieces of `bytes` from `start` to `end` to the warps. Neighbours go to different blocks, so that a short call spreads
+// over the multiprocessors.
+template <class Move>
+DEVICE void each_piece(const Task& task, u64 start, u64 end, u32 bytes, bool from_last_warp, Move move) {
+  const u32 warps = block_threads() / WARP_THREADS * task.lanes, warp = thread_index() / WARP_THREADS * task.lanes + block_index();
+#pragma unroll 1
+  for (u64 offset = start + u64(from_last_warp ? warps - 1 - warp : warp) * bytes; offset < end; offset += u64(warps) * bytes) {
+    move(offset);
+  }
+}
+
 template <class Element>
 DEVICE void move_tiles(const Exchange& exchange, const Places& places, u32 targets) {
   const Task& task = exchange.task;
-  const u64 first = u64(thread_index() / WARP_THREADS * task.lanes + block_index()) * task.tile;
-#pragma unroll 1
-  for (u64 offset = first; offset < task.span; offset += u64(block_threads() / WARP_THREADS) * task.lanes * task.tile) {
-    if (offset + task.tile > task.plain) {
-#pragma unroll 1
-      for (u64 at = offset; at < offset + task.tile; at += UNIT_BYTES) move_tile<Element, 8, true>(exchange, places, targets, at);
-    } else {
-      with_ranks(exchange, [&](auto ranks) { move_tile<Element, ranks.value, false>(exchange, places, targets, offset); });
-    }
-  }
+  // A tile's size is a power of two.
+  const u64 plain = task.plain & -u64(task.tile), ragged = plain < task.span ? plain : task.span;
+  // The last warps have the fewest other tiles.
+  each_piece(task, ragged, task.span, UNIT_BYTES, true,
+             [&](u64 offset) { move_tile<Element, 8, true>(exchange, places, targets, offset); });
+  each_piece(task, 0, ragged, task.tile, false, [&](u64 offset) {
+    with_ranks(exchange, [&](auto ranks) { move_tile<Element, ranks.value, false>(exchange, places, targets, offset); });
+  });
   block_sync();
 }
 
@@ -58,6 +96,12 @@ DEVICE void move_tiles(const Exchange& exchange, const Places& places, u32 targe
 template <class Element>
 DEVICE bool move_all(const Direct& direct, const Places (&places)[2]) {
   const Exchange& exchange = direct.exchange;
+  if (exchange.skews) {
+    each_piece(exchange.task, 0, exchange.task.span + sizeof(Vector) - 1, UNIT_BYTES, false,
+               [&](u64 offset) { move_skewed_unit<Element>(exchange, places[0], offset); });
+    block_sync();
+    return true;
+  }
   const bool fetches = FOLDS<Element> && direct.output.word & LEASED;
   move_tiles<Element>(exchange, places[0], exchange.collects && !fetches ? exchange.ranks : 1);
   if (!fetches) return true;
@@ -77,7 +121,7 @@ template <class Element>
 DEVICE void run_direct(const Direct& direct) {
   const Exchange& exchange = direct.exchange;
   const Task& task = exchange.task;
-  auto& places = *reinterpret_cast<Places(*)[2]>(block_memory());
+  auto& places = *reinterpret_cast<Places(*)[2]>(block_memory() + BLOCK_THREADS / WARP_THREADS * SKEW_BYTES);
   const bool shakes = thread_index() < WARP_THREADS;
   count_task(task, block_index(), thread_index());
   // With nothing to offer it waits for no peer.

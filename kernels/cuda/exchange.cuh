@@ -11,7 +11,11 @@
 #include "link.cuh"
 #include "stamp.cuh"
 
-DEVICE Vector choose(bool first, Vector a, Vector b) { return {first ? a.low : b.low, first ? a.high : b.high}; }
+// For what is not whole vectors, unless the exchange skews.
+template <class Element>
+constexpr Grain FINE = sizeof(typename Element::Stored) == 2 ? Grain::WordsAndHalf : Grain::Words;
+template <>
+constexpr Grain FINE<Bytes> = Grain::Words;
 
 // A warp that serves up to `RANKS` ranks. Its runs of loads and stores have no branch, since the compiler
 // would make each access wait for the one before.
@@ -194,26 +198,19 @@ struct Lane {
   template <class Element>
   DEVICE bool run_tile(u64 offset) {
     const Task& task = exchange.task;
-    const bool ragged = offset + TILE > task.plain, has_rest = __builtin_expect(ragged && exchange.splits_words, false);
+    const bool ragged = offset + TILE > task.plain;
     Tiles tiles = {};
     // A lone vector goes by words whatever it is: a branch would cost the smallest calls more.
-    if (Data::VECTORS == 1 && !exchange.deals) read_input<Grain::Words>(tiles, false, offset);
-    else if (ragged) read_input<Grain::Words>(tiles, exchange.deals, offset);
+    if (Data::VECTORS == 1 && !exchange.deals) read_input<FINE<Element>>(tiles, false, offset);
+    else if (ragged) read_input<FINE<Element>>(tiles, exchange.deals, offset);
     else read_input<Grain::Vectors>(tiles, exchange.deals, offset);
     // Here, these loads are in flight together with those of the input.
     if (count == 0) load_ports();
-    if (has_rest) read_input<Grain::Rest>(tiles, exchange.deals, offset);
     if (count == BROKEN) return false;
     if (!trade<Element>(tiles, task.span > round_bytes(), offset + round_bytes() >= task.span)) return false;
-    if (__builtin_expect(ragged && exchange.skews, false)) {
-      each_chunk(tiles, task.output, true, offset,
-                 [](Data& data, u64 address, Span span) { data.write_skewed(address, span); });
-      return true;
-    }
-    if (Data::VECTORS == 1 && !exchange.collects) write_output<Grain::Words>(tiles, false, offset);
-    else if (ragged) write_output<Grain::Words>(tiles, exchange.collects, offset);
+    if (Data::VECTORS == 1 && !exchange.collects) write_output<FINE<Element>>(tiles, false, offset);
+    else if (ragged) write_output<FINE<Element>>(tiles, exchange.collects, offset);
     else write_output<Grain::Vectors>(tiles, exchange.collects, offset);
-    if (has_rest) write_output<Grain::Rest>(tiles, false, offset);
     return true;
   }
 
@@ -271,6 +268,7 @@ struct Lane {
     await_predecessor();
     count = load_uncached(port);
     load_buffer_words(bytes, task.input + offset, tiles[0].payload(0));
+    if (FINE<Element> == Grain::WordsAndHalf) load_last_half(bytes, task.input + offset, tiles[0].payload(0));
     const Links to = links(true), from = links(false);
     // The vote tells the compiler that the warp stays together.
     if (warp_any(count++ == BROKEN)) return true;
@@ -298,6 +296,7 @@ struct Lane {
       if (tile == exchange.rank) add(0);
     }
     store_buffer_words(bytes, task.output + offset, total.pack());
+    if (FINE<Element> == Grain::WordsAndHalf) store_last_half(bytes, task.output + offset, total.pack());
     return true;
   }
 };
@@ -328,14 +327,4 @@ DEVICE void run_exchange(const Exchange& exchange) {
       Wide{exchange, LONE, lane, warp_thread(), 0, 0}.template run<Element>();
     }
   });
-}
-
-template <class Element>
-DEVICE void run_series(const Series& series) {
-#pragma unroll 1
-  for (u32 index = block_row(); index < series.count; index += series.rows) {
-    run_exchange<Element, false>(series.exchanges[index]);
-    // One thread has stored the lane's count, and all load it.
-    warp_sync();
-  }
 }

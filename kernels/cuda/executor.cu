@@ -1,9 +1,9 @@
 // The GPU executor's kernels. They are instantiated by element type, and know no algorithm.
 
 #include "direct.cuh"
-#include "exchange.cuh"
 #include "gate.cuh"
 #include "interpreter.cuh"
+#include "series.cuh"
 
 #define INTERPRETER(name, ...) \
   KERNEL(allfold_##name, Launch, launch) { interpret<__VA_ARGS__>(launch); }
@@ -11,6 +11,7 @@
 #define EVERY_KIND(name, ...)                                                                                         \
   INTERPRETER(name, __VA_ARGS__)                                                                                      \
   KERNEL(allfold_exchange_##name, Exchanges, exchanges) { run_exchange<__VA_ARGS__>(exchanges.of_row[block_row()]); } \
+  KERNEL(allfold_skewed_##name, Exchanges, exchanges) { run_skewed<__VA_ARGS__>(exchanges.of_row[block_row()]); }     \
   KERNEL(allfold_series_##name, Series, series) { run_series<__VA_ARGS__>(series); }                                  \
   KERNEL(allfold_direct_##name, Directs, directs) { run_direct<__VA_ARGS__>(directs.of_row[block_row()]); }
 

@@ -8,18 +8,29 @@
 #include "protocols.cuh"
 #include "tally.cuh"
 
-// Tells the host of a wait and looks at the abort word, for a thread or with `TOGETHER` for a whole warp. A call that is
-// given up says so, so that its peers are not left waiting.
-template <bool TOGETHER>
-DEVICE bool gives_up(const Task& task) {
-  tell_of_wait(task.abort, task.ledger, task.label);
-  const bool is_raised = load_acquire(task.abort + RAISED) != 0;
-  if (!(TOGETHER ? warp_any(is_raised) : is_raised)) return false;
-  store_relaxed(task.abort + GAVE_UP, 1);
+// Tells the host of a wait and looks at the abort word. Accesses to one line of host memory queue up, and hold up every
+// kernel on the GPU. So one of a rank's waits does this for all, about twice a millisecond.
+DEVICE bool is_aborted(u64 abort, u64 ledger, u64 label) {
+  const u64 looked = ledger + offsetof(Ledger, looked), verdict = ledger + offsetof(Ledger, is_aborted);
+  const u64 now = nanoseconds() >> 19;
+  if (load_uncached(looked) == now) return load_acquire(verdict) != 0;
+  store_relaxed(looked, now);
+  tell_of_wait(abort, ledger, label);
+  if (load_acquire(abort + RAISED) == 0) return false;
+  // A call that is given up says so, so that its peers are not left waiting.
+  store_relaxed(abort + GAVE_UP, 1);
+  store_relaxed(verdict, 1);
   return true;
 }
 
-// Counts the turns of a wait. It looks at the abort word only now and then, since that lies in host memory.
+// For a thread, or with `TOGETHER` for a whole warp.
+template <bool TOGETHER>
+DEVICE bool gives_up(const Task& task) {
+  const bool is_over = is_aborted(task.abort, task.ledger, task.label);
+  return TOGETHER ? warp_any(is_over) : is_over;
+}
+
+// Counts the turns of a wait, which looks for an abort only now and then.
 struct Patience {
   u32 turns = 0;
 
@@ -46,11 +57,17 @@ DEVICE bool await_note(const Task& task, u64 address, u64 count, u64& word) {
   return false;
 }
 
+// If so, it tells the host.
+DEVICE bool is_another_call(const Task& task, u64 label) {
+  const bool one_lacks_history = u32(label) == 0 || u32(task.label) == 0;
+  if ((label ^ task.label) >> (one_lacks_history ? 32 : 0) == 0) return false;
+  store_relaxed(task.abort + MET_ANOTHER_CALL, task.label >> 32 << 32 | label >> 32);
+  return true;
+}
+
 // Returns false if aborted.
 DEVICE bool check_label(const Task& task, u64 label) {
-  const bool one_lacks_history = u32(label) == 0 || u32(task.label) == 0;
-  if ((label ^ task.label) >> (one_lacks_history ? 32 : 0) == 0) return true;
-  store_relaxed(task.abort + MET_ANOTHER_CALL, task.label >> 32 << 32 | label >> 32);
+  if (!is_another_call(task, label)) return true;
   while (load_acquire(task.abort + RAISED) == 0) {}
   return false;
 }

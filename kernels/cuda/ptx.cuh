@@ -10,7 +10,7 @@
 #define KERNEL(name, Argument, argument) \
   extern "C" __global__ __launch_bounds__(BLOCK_THREADS, 1) void name(const __grid_constant__ Argument argument)
 
-// The turns of a wait between two looks at host memory. They take under a millisecond.
+// The turns of a wait between two looks for an abort. They take under a millisecond.
 constexpr u32 PATIENT_TURNS = 1024;
 
 DEVICE u32 thread_index() { return threadIdx.x; }
@@ -24,6 +24,12 @@ DEVICE u32 warp_thread() {
   u32 thread;
   asm volatile("mov.u32 %0, %%laneid;" : "=r"(thread));
   return thread;
+}
+
+DEVICE u64 nanoseconds() {
+  u64 time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
 }
 
 DEVICE u8* block_memory() {

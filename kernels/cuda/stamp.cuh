@@ -26,6 +26,10 @@ OUT_OF_LINE bool check_stamps(const Task& task, bool watches, u64 last_vector, u
   load_slot(watches, last_vector, second);
   const u64 low = Wire::flag(first), high = Wire::flag(second);
   const bool has_arrived = watches && has_number(low, number) && has_number(high, number);
-  if (warp_any(has_arrived && !check_label(task, (low & LABEL_BITS) | (high & LABEL_BITS) >> 16))) return false;
-  return has_all || !gives_up<true>(task);
+  if (!warp_any(has_arrived && is_another_call(task, (low & LABEL_BITS) | (high & LABEL_BITS) >> 16))) {
+    return has_all || !gives_up<true>(task);
+  }
+  // A wait that some threads could leave early would make the assembler add a slow twin to each shuffle in the kernel.
+  while (!warp_any(load_acquire(task.abort + RAISED) != 0)) {}
+  return false;
 }

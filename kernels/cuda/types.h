@@ -17,6 +17,7 @@ constexpr u32 WARP_THREADS = 32;
 constexpr u32 BLOCK_THREADS = 512;
 constexpr u32 UNIT_BYTES = 1024;
 constexpr u32 LINE_BYTES = 128;
+constexpr u32 SKEW_BYTES = 128;
 constexpr u32 INLINE_WORDS = 252;
 constexpr u32 UPLOAD_WORDS = 1020;
 constexpr u32 EXCHANGE_RANKS = 8;
@@ -74,7 +75,7 @@ struct Launch {
 
 struct Exchange {
   Task task;
-  u8 rank, ranks, deals, collects, phases, is_brief, skews, splits_words;
+  u8 rank, ranks, deals, collects, phases, is_brief, skews, leads;
 };
 
 struct Exchanges {
@@ -106,6 +107,7 @@ struct alignas(16) Verdict {
 struct Ledger {
   Verdict verdict;
   u64 tallies[4];
+  u64 looked, is_aborted;
 };
 
 struct Claim {

@@ -10,6 +10,8 @@ pub const BLOCK_THREADS: usize = 512;
 pub const UNIT_BYTES: usize = 1024;
 /// A line of the GPU's cache. A counter, a label and a gate each have one to themselves.
 pub const LINE_BYTES: usize = 128;
+/// The shared memory of a warp that shifts its tiles.
+pub const SKEW_BYTES: usize = 128;
 /// Words of image that fit in a launch's arguments.
 pub const INLINE_WORDS: usize = 252;
 /// Words of image that one launch of the upload kernel carries.
@@ -176,12 +178,13 @@ pub struct Exchange {
     pub collects: u8,
     /// In a [`Direct`] task, the [`PHASES`] that the launch runs.
     pub phases: u8,
-    /// Whether it is a plain sum of whole inputs, in words, with one LL tile for each lane, and no fallback.
+    /// Whether it is a plain sum of whole inputs, with one LL tile for each lane, no skew and no fallback.
     pub is_brief: u8,
-    /// Whether the collected tiles that are not plain pass through `UNIT_BYTES` of shared memory for each warp.
+    /// Whether the tiles are shifted, so that they can lie anywhere. That takes [`SKEW_BYTES`]. Otherwise chunks start at whole
+    /// 4-byte words, and end at whole words or whole elements.
     pub skews: u8,
-    /// Whether any chunk starts or ends within a 4-byte word.
-    pub splits_words: u8,
+    /// For one that skews, whether a chunk's tiles are counted from the sector in which it starts. All ranks must agree on that.
+    pub leads: u8,
 }
 
 /// The most tasks of a [`Series`]: as many as a launch's arguments hold.
@@ -254,6 +257,9 @@ pub struct Ledger {
     pub verdict: Verdict,
     /// Of the tasks that have started, by [`Role`].
     pub tallies: [u64; 4],
+    /// When a wait has last looked at the [`AbortPage`], and whether it has found the word raised.
+    pub looked: u64,
+    pub is_aborted: u64,
 }
 
 /// What a rank's executor shares with its host.

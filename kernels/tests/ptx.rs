@@ -59,7 +59,7 @@ fn every_kernel_has_the_accesses_that_its_protocols_need() {
             "claim" => &[look],
             "gate" => &[acquire, look, word, store, release, "fence.sc.sys"],
             _ if name.starts_with("direct_") => &[acquire, look, word, store, release],
-            _ if name.starts_with("exchange_") || name.starts_with("series_") => {
+            _ if ["exchange_", "skewed_", "series_"].iter().any(|kind| name.starts_with(kind)) => {
                 &[acquire, load, word, store]
             }
             _ => &[acquire, load, look, word, store, release],

@@ -273,6 +273,10 @@ impl Catalogue {
             self.add("long_exchanges", processes(ranks), properties::long_exchanges)
                 .with(&[PROTOCOLS[1], ("NCCL_MAX_CTAS", "1")]);
         }
+        for ranks in [2, 3, 7] {
+            self.add("skewed_exchanges", processes(ranks), properties::skewed_exchanges)
+                .with(&[PROTOCOLS[1], ("NCCL_MAX_CTAS", "1")]);
+        }
         self.add("ll_flags_wrap", processes(2), properties::ll_flags_wrap).with(&[
             PROTOCOLS[0],
             ("NCCL_MAX_CTAS", "2"),

@@ -12,7 +12,7 @@ use nccl::code;
 use crate::catalogue::{Catalogue, ONE_GPU};
 use crate::scenario::{one_thread, processes, threads};
 use crate::staged::Staged;
-use crate::windows::{EXCHANGES, Pool, pooled};
+use crate::windows::{EXCHANGES, Pool, pooled, serve_skewed_chunks};
 use crate::world::{LIBRARY, Member, Team, World, assert_fails, capture, launch};
 use crate::{ok, raw};
 
@@ -58,7 +58,7 @@ pub fn until_no_copy(team: &Team, mut call: impl FnMut(u64) -> Result<()>) -> Re
     bail!("every call has made copies")
 }
 
-fn makes_no_copy(world: &mut World, team: &Team, case: Case) -> Result<()> {
+pub fn makes_no_copy(world: &mut World, team: &Team, case: Case) -> Result<()> {
     until_no_copy(team, |seed| world.check(team, &[Case { seed: case.seed + seed, ..case }]))
 }
 
@@ -91,7 +91,7 @@ fn every_exchange(world: &mut World, team: &Team) -> Result<()> {
         let count = world.scaled(1 << 20) / data_type.size() + ragged;
         makes_no_copy(world, team, Case { data_type, operator, ..team.case(Operation::ALL_REDUCE, count) })?;
     }
-    Ok(())
+    serve_skewed_chunks(world, team)
 }
 
 fn plain_memory(member: &Member) -> Result<Buffer> {

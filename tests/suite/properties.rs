@@ -8,6 +8,7 @@ use allfold_plan::{Algorithm, Placement};
 use anyhow::Result;
 
 use crate::staged::Staged;
+use crate::windows::SKEWED;
 use crate::world::{LIBRARY, World, asked_calls, set};
 
 /// Calls that are enqueued before any is waited for.
@@ -93,6 +94,24 @@ pub fn long_exchanges(world: &mut World) -> Result<()> {
         for count in [4 * ROUND * chunks - 1, 4 * ROUND * chunks, (5 * ROUND + 300) * chunks] {
             let case = team.case(Operation::Collective(collective), count);
             // Only aligned ranks take that loop, and the others must keep step with them.
+            let staged = [if world.own.start == 1 { Staged::new } else { Staged::aligned }(&team, case)?];
+            world.run(&staged, || staged[0].enqueue())?;
+        }
+    }
+    team.destroy()
+}
+
+/// Chunks that start anywhere in a sector, and whose leads do or do not take their ends into another tile or round. It needs
+/// LL128, and one block.
+pub fn skewed_exchanges(world: &mut World) -> Result<()> {
+    // The bytes in a tile of each of the block's warps.
+    let round = 16 * 960 * (8 / world.ranks.next_power_of_two());
+    let team = world.connect()?;
+    for (collective, data_type) in SKEWED.into_iter().chain([(Collective::AllReduce, DataType::Bf16)]) {
+        // Each seed puts other ranks in place.
+        for (seed, bytes) in (0..9).zip([round / 2 - 1, round - 3, 2 * round + 19].into_iter().cycle()) {
+            let case = team.case(Operation::Collective(collective), (bytes / data_type.size()) | 1);
+            let case = Case { data_type, seed, ..case };
             let staged = [if world.own.start == 1 { Staged::new } else { Staged::aligned }(&team, case)?];
             world.run(&staged, || staged[0].enqueue())?;
         }

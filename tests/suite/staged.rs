@@ -3,7 +3,8 @@
 use std::ffi::c_int;
 use std::ops::Range;
 
-use allfold_harness::{Buffer, Case, Operator};
+use allfold::Collective;
+use allfold_harness::{Buffer, Case, Operation, Operator};
 use anyhow::{Result, ensure};
 
 use crate::ok;
@@ -118,7 +119,10 @@ impl Share {
             _ => 256,
         };
         let guards = [[guard(), guard()], [guard(), guard()]];
-        let in_place = case.in_place_offsets(rank).filter(|_| random.u8(..3) == 0);
+        // Unlike NCCL, allfold also takes an all-to-all in place. It then makes copies, so that is rare in a pool.
+        let swaps = case.operation == Operation::Collective(Collective::AllToAll);
+        let all_to_all = (swaps && (member.pool.is_none() || random.u8(..8) == 0)).then_some((0, 0));
+        let in_place = case.in_place_offsets(rank).or(all_to_all).filter(|_| random.u8(..3) == 0);
 
         let data = case.input(rank);
         let (from, to) = in_place

@@ -11,7 +11,7 @@ use anyhow::{Result, ensure};
 use nccl::code;
 
 use crate::catalogue::{Catalogue, ONE_GPU};
-use crate::leases::until_no_copy;
+use crate::leases::{makes_no_copy, until_no_copy};
 use crate::scenario::{Scenario, Start, one_thread, processes};
 use crate::staged::Staged;
 use crate::world::{LIBRARY, Member, Team, World, assert_fails, capture, launch};
@@ -19,6 +19,15 @@ use crate::{ok, raw};
 
 pub const EXCHANGES: [Collective; 4] =
     [Collective::AllReduce, Collective::ReduceScatter, Collective::AllGather, Collective::AllToAll];
+
+/// With an odd count, the chunks of these start at different places in a vector.
+pub const SKEWED: [(Collective, DataType); 5] = [
+    (Collective::AllGather, DataType::U8),
+    (Collective::AllToAll, DataType::U8),
+    (Collective::AllToAll, DataType::F32),
+    (Collective::ReduceScatter, DataType::Bf16),
+    (Collective::ReduceScatter, DataType::F64),
+];
 
 impl Catalogue {
     /// Calls that outgrow their links try to make no copy.
@@ -106,8 +115,17 @@ pub fn serve_every_exchange(world: &mut World) -> Result<()> {
     }
     check(&plain, Collective::AllGather, U8, Sum, 0)?;
     check(&other, Collective::ReduceScatter, F32, Sum, 0)?;
+    serve_skewed_chunks(world, &pooled)?;
     world.check_tallies(&plain)?;
     plain.destroy()
+}
+
+pub fn serve_skewed_chunks(world: &mut World, team: &Team) -> Result<()> {
+    SKEWED.into_iter().try_for_each(|(collective, data_type)| {
+        // The chunks' leads take some of their ends into another unit.
+        let count = world.scaled(1 << 20) / team.ranks / 1024 * 1024 / data_type.size() - 1;
+        makes_no_copy(world, team, Case { data_type, ..team.case(Operation::Collective(collective), count) })
+    })
 }
 
 pub fn end_when_nothing_uses_them(world: &mut World) -> Result<()> {

@@ -36,8 +36,10 @@ impl Rank {
         };
         // In place, an all-to-all would overwrite what a peer has yet to read.
         let clashes = exchange.deals && !exchange.folds && work.input == work.output;
+        // The code for skewed chunks takes any address, except that the sources of a fold must lie alike.
+        let can_shift = task.has_skewed_chunks() && (!exchange.folds || work.input.is_multiple_of(16));
         let mut offers = None;
-        if task.is_aligned() && !clashes {
+        if (task.is_aligned() || can_shift) && !clashes {
             if windows {
                 offers = both(&mut |buffer| self.windows.offer(buffer, work))?;
             }

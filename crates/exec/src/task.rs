@@ -97,8 +97,13 @@ impl Task<'_> {
 
     /// Whether its buffers start at whole vectors, and all chunks do.
     pub fn is_aligned(&self) -> bool {
+        (self.input | self.output).is_multiple_of(16) && !self.has_skewed_chunks()
+    }
+
+    /// Whether its chunks start at different places in a vector. That holds for all ranks or none.
+    pub fn has_skewed_chunks(&self) -> bool {
         let Partition { stride, limit, .. } = self.partition;
-        (self.input | self.output).is_multiple_of(16) && (stride.is_multiple_of(16) || limit <= stride)
+        limit > stride && !stride.is_multiple_of(16)
     }
 }
 

@@ -2,6 +2,7 @@
 // hardware is a request to the emulator. src/gpu/thread.rs holds the same definitions.
 #define ALLFOLD_PTX
 
+#include <chrono>
 #include <cmath>
 #include <cstring>
 #include <string_view>
@@ -40,6 +41,7 @@ DEVICE u32 block_row() { return ask(Kind::Row); }
 DEVICE u32 block_threads() { return ask(Kind::Threads); }
 DEVICE u32 grid_blocks() { return ask(Kind::Blocks); }
 DEVICE u32 warp_thread() { return thread_index() % WARP_THREADS; }
+DEVICE u64 nanoseconds() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
 DEVICE u8* block_memory() { return reinterpret_cast<u8*>(ask(Kind::Memory)); }
 
 DEVICE bool warp_any(bool vote) { return ask(Kind::WarpAny, 0, vote); }

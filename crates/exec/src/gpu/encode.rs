@@ -1,6 +1,7 @@
 //! Tasks as the kernels read them.
 
 use allfold_kernels::{self as device, Claim, LEASED, Offer, PHASES, Protocol, Role, Rows};
+use allfold_plan::Exchange;
 use allfold_transports::Traffic;
 use bytemuck::Zeroable;
 
@@ -76,18 +77,11 @@ impl Executor {
     pub(super) fn encode_exchange(&self, task: &Task, role: Role) -> device::Exchange {
         let exchange = task.program.exchange().expect("only an exchange gets these links");
         let encoded = self.encode(task, role);
-        let device::Task { input, output, stride, limit, .. } = encoded;
-        let has_words = (input | output | stride | limit).is_multiple_of(4);
+        let (skews, leads) = skews_and_leads(task, exchange);
         let is_short = task.partition.stride <= task.partition.round_bytes();
         let is_small_sum = task.channel.protocol == Protocol::Ll
             && is_short
             && task.arithmetic.is_some_and(|it| it.is_plain_sum());
-        // Words have the shorter delay, and shifted vectors the higher rate.
-        let is_light = match task.channel.protocol {
-            Protocol::Ll => is_short,
-            _ => is_short && 3 * task.partition.lanes <= task.channel.queues.lanes,
-        };
-        let takes_words = has_words && (is_light || (output | stride).is_multiple_of(16));
         device::Exchange {
             task: device::Task {
                 ports: self.port_address(task.first_port(0)),
@@ -99,12 +93,11 @@ impl Executor {
             deals: exchange.deals.into(),
             collects: exchange.collects.into(),
             is_brief: (is_small_sum
-                && has_words
-                && !(exchange.deals || exchange.collects)
+                && !(skews || exchange.deals || exchange.collects)
                 && role != Role::Fallback)
                 .into(),
-            skews: (exchange.collects && !takes_words).into(),
-            splits_words: (!has_words).into(),
+            skews: skews.into(),
+            leads: leads.into(),
             ..Zeroable::zeroed()
         }
     }
@@ -112,7 +105,8 @@ impl Executor {
     /// With the claim that must be launched before it, if it has leases between processes.
     pub(super) fn encode_direct(&self, direct: &Direct, phases: u8) -> (device::Direct, Option<Claim>) {
         let role = if phases & PHASES[0] != 0 { Role::Opening } else { Role::Other };
-        let exchange = device::Exchange { phases, ..self.encode_exchange(&direct.task, role) };
+        let skews = direct.task.has_skewed_chunks().into();
+        let exchange = device::Exchange { phases, skews, ..self.encode_exchange(&direct.task, role) };
         let mut claim = Claim { lines: [0; 2], target: self.claims_address(), ranks: exchange.ranks.into() };
         let mut offers = direct.offers.unwrap_or_default();
         for (index, offer) in
@@ -126,6 +120,20 @@ impl Executor {
             (claim.lines != [0; 2]).then_some(claim),
         )
     }
+}
+
+/// Whether an exchange skews, and whether it leads. The second does not depend on the rank's addresses.
+fn skews_and_leads(task: &Task, exchange: Exchange) -> (bool, bool) {
+    let Partition { stride, limit, lanes, .. } = task.partition;
+    let is_wide = task.channel.protocol == Protocol::Ll128;
+    let starts = task.input | task.output | if limit > stride { stride as u64 } else { 0 };
+    let has_words = starts.is_multiple_of(4) && (limit.is_multiple_of(4) || exchange.folds);
+    // Words have the shorter delay, and vectors the higher rate, most of all in stores.
+    let stores_little = !(is_wide && exchange.collects) || 3 * lanes <= task.channel.queues.lanes;
+    let is_light = stride <= task.partition.round_bytes() && stores_little;
+    // In an all-to-all in place, a lane may write only what it has read itself.
+    let leads = is_wide && !is_light && task.has_skewed_chunks() && (exchange.folds || !exchange.deals);
+    (!(has_words && (is_light || task.is_aligned())), leads)
 }
 
 /// The first rounds of a long call in LL128. In them, and in one more, each lane has a whole, plain tile of every chunk.

@@ -19,6 +19,7 @@ const WITHOUT_EXCHANGE: [&str; 4] = ["int8", "int16", "e4m3", "e5m2"];
 pub(super) struct Kernels {
     interpreters: Vec<Function>,
     exchanges: Vec<Option<Function>>,
+    skewed: Vec<Option<Function>>,
     series: Vec<Option<Function>>,
     directs: Vec<Option<Function>>,
     pub upload: Function,
@@ -51,6 +52,7 @@ impl Kernels {
                 .map(|name| module.function(&format!("allfold_{name}")))
                 .collect::<Result<_, _>>()?,
             exchanges: straight("exchange")?,
+            skewed: straight("skewed")?,
             series: straight("series")?,
             directs: straight("direct")?,
             upload: module.function("allfold_upload")?,
@@ -68,8 +70,9 @@ impl Kernels {
     }
 
     /// Likewise, for a program that runs as an exchange.
-    pub fn exchange(&self, data_type: Option<DataType>) -> Function {
-        self.exchanges[element(data_type)].expect("the type folds in exchanges")
+    pub fn exchange(&self, data_type: Option<DataType>, skews: bool) -> Function {
+        (if skews { &self.skewed } else { &self.exchanges })[element(data_type)]
+            .expect("the type folds in exchanges")
     }
 
     /// Likewise, for several small ones.

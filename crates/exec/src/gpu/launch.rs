@@ -5,7 +5,7 @@
 
 use allfold_cuda::{Shape, Stream};
 use allfold_kernels::{
-    self as device, BLOCK_THREADS, EXCHANGE_RANKS, INLINE_WORDS, PHASES, Rows, UNIT_BYTES, UPLOAD_WORDS,
+    self as device, BLOCK_THREADS, EXCHANGE_RANKS, INLINE_WORDS, PHASES, Rows, SKEW_BYTES, UPLOAD_WORDS,
     WARP_THREADS,
 };
 use allfold_transports::Traffic;
@@ -117,8 +117,8 @@ impl Launch {
         // With nothing to offer, a block only tells its peers so.
         let threads =
             if self.directs.iter().any(|it| it.input.word != 0) { BLOCK_THREADS } else { WARP_THREADS };
-        let shape =
-            Shape { blocks, rows: self.directs.len(), threads, shared_bytes: size_of::<[Rows<u64>; 4]>() };
+        let shared_bytes = TEAMS_PER_BLOCK * SKEW_BYTES + size_of::<[Rows<u64>; 4]>();
+        let shape = Shape { blocks, rows: self.directs.len(), threads, shared_bytes };
         let (kernels, argument) = (&executor.kernels, take_rows(&mut self.directs));
         // SAFETY: the caller vouches for everything that the tasks address. A rank with a claim is its process's only one.
         unsafe {
@@ -134,9 +134,10 @@ impl Launch {
         stream: Stream,
     ) -> Result<(), Error> {
         let shape = exchange_shape(&self.exchanges, self.exchanges.len(), blocks);
+        let kernel = executor.kernels.exchange(self.exchange_type, any_skews(&self.exchanges));
         let argument = take_rows(&mut self.exchanges);
         // SAFETY: the caller vouches for everything that the tasks address.
-        Ok(unsafe { executor.kernels.exchange(self.exchange_type).launch(shape, stream, &argument) }?)
+        Ok(unsafe { kernel.launch(shape, stream, &argument) }?)
     }
 
     unsafe fn submit_tasks(
@@ -204,8 +205,12 @@ pub(super) fn exchange_shape(exchanges: &[device::Exchange], rows: usize, blocks
     const FEWEST_WARPS: usize = 4;
     let lanes = exchanges.iter().map(|it| usize::from(it.task.lanes)).fold(1, usize::max);
     let warps = lanes.div_ceil(blocks / rows).max(FEWEST_WARPS.min(lanes));
-    let shared_bytes = if exchanges.iter().any(|it| it.skews != 0) { warps * UNIT_BYTES } else { 0 };
+    let shared_bytes = if any_skews(exchanges) { warps * SKEW_BYTES } else { 0 };
     Shape { blocks: lanes.div_ceil(warps), rows, threads: warps * WARP_THREADS, shared_bytes }
+}
+
+fn any_skews(exchanges: &[device::Exchange]) -> bool {
+    exchanges.iter().any(|it| it.skews != 0)
 }
 
 fn take_rows<T: Zeroable + Copy>(tasks: &mut Vec<T>) -> Rows<T> {
