@@ -205,6 +205,18 @@ fn kernels_that_wait_differ_only_if_they_have_started_as_many_collectives() {
 }
 
 #[test]
+fn a_label_that_is_refused_a_little_later_goes_before_the_waits() {
+    for (_, mut job) in jobs() {
+        let [a, b] = job.choose(2).try_into().unwrap();
+        job.wait(a, 1, 7);
+        job.wait(b, 1, 8);
+        job.run(TICK);
+        job.sentries[b].as_mut().unwrap().refuse(job.now, Some("#8".into()), None, &job.journals[b]);
+        job.assert_all_fail(Kind::Different, "was sent data of another call than its own: it calls #8");
+    }
+}
+
+#[test]
 fn a_send_and_its_receive_are_compared_between_any_two_ranks() {
     for (_, mut job) in jobs() {
         let [a, b] = job.choose(2).try_into().unwrap();

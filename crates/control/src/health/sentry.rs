@@ -281,7 +281,10 @@ impl Sentry {
         if self.waits.add(rank, &wait) {
             self.tell_all(Message::Wait(rank, wait));
         }
-        self.waits.difference(rank).into_iter().for_each(|fault| self.suspect(now + GRACE, fault));
+        self.waits
+            .difference(rank)
+            .into_iter()
+            .for_each(|fault| self.suspect(now + GRACE + GRACE / 4, fault));
     }
 
     fn act_on_suspicion(&mut self, now: Duration) {
