@@ -33,6 +33,9 @@ DEVICE u64 load_uncached(u64 address) {
   return value;
 }
 
+// A wait's note of the time. The mark tells the emulator that this is no progress.
+DEVICE void store_time(u64 address, u64 time) { STORE_WORD("/* IDLE */ st.relaxed.sys.global.u64", address, time); }
+
 DEVICE void add_to_own(bool wanted, u64 address, u64 value) { ADD_IF("red.relaxed.sys.global.add.u64", wanted, address, value); }
 
 // Vectors. Each access takes its condition, so that a run of them has no branch and is in flight together.

@@ -71,7 +71,8 @@ DEVICE void move_skewed_unit(const Exchange& exchange, const Places& places, u64
 // over the multiprocessors.
 template <class Move>
 DEVICE void each_piece(const Task& task, u64 start, u64 end, u32 bytes, bool from_last_warp, Move move) {
-  const u32 warps = block_threads() / WARP_THREADS * task.lanes, warp = thread_index() / WARP_THREADS * task.lanes + block_index();
+  const u32 warps = block_threads() / WARP_THREADS * task.lanes;
+  const u32 warp = thread_index() / WARP_THREADS * task.lanes + block_index();
 #pragma unroll 1
   for (u64 offset = start + u64(from_last_warp ? warps - 1 - warp : warp) * bytes; offset < end; offset += u64(warps) * bytes) {
     move(offset);

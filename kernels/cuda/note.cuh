@@ -14,7 +14,7 @@ DEVICE bool is_aborted(u64 abort, u64 ledger, u64 label) {
   const u64 looked = ledger + offsetof(Ledger, looked), verdict = ledger + offsetof(Ledger, is_aborted);
   const u64 now = nanoseconds() >> 19;
   if (load_uncached(looked) == now) return load_acquire(verdict) != 0;
-  store_relaxed(looked, now);
+  store_time(looked, now);
   tell_of_wait(abort, ledger, label);
   if (load_acquire(abort + RAISED) == 0) return false;
   // A call that is given up says so, so that its peers are not left waiting.

@@ -13,7 +13,7 @@ enum class Kind : u8 { Thread, Block, Row, Threads, Blocks, Memory, WarpAny, War
 
 struct Request {
   Kind kind;
-  bool system, orders;
+  bool system, orders, is_idle;
   u8 bytes;
   u64 address;
   Vector value;
@@ -32,7 +32,7 @@ EXPORT Vector (*emulator_ask)(const Request&);
 constexpr u32 PATIENT_TURNS = 64;
 
 DEVICE u64 ask(Kind kind, u64 address = 0, u64 low = 0, u64 high = 0) {
-  return emulator_ask({kind, false, false, 0, address, {low, high}}).low;
+  return emulator_ask({kind, false, false, false, 0, address, {low, high}}).low;
 }
 
 DEVICE u32 thread_index() { return ask(Kind::Thread); }
@@ -58,7 +58,8 @@ DEVICE void admit_successor() {}
 #define NAMES(instruction, word) std::bool_constant<std::string_view(instruction).find(word) != std::string_view::npos>()
 #define ACCESS(kind, instruction, bytes, address, value)                                                  \
   emulator_ask({Kind::kind, NAMES(instruction, ".sys"),                                                   \
-                NAMES(instruction, ".acquire") || NAMES(instruction, ".release"), bytes, address, value})
+                NAMES(instruction, ".acquire") || NAMES(instruction, ".release"),                         \
+                NAMES(instruction, "IDLE"), bytes, address, value})
 
 #define LOAD_WORD(instruction, address, value) value = ACCESS(Load, instruction, 8, address, {}).low
 #define STORE_WORD(instruction, address, value) ACCESS(Store, instruction, 8, address, (Vector{value, 0}))

@@ -39,6 +39,8 @@ pub struct Request {
     pub system: bool,
     /// Whether it is an acquire or a release.
     pub orders: bool,
+    /// Whether it is a store with which a wait only keeps time.
+    pub is_idle: bool,
     pub bytes: u8,
     /// Or the thread that is read, or the barrier's number.
     pub address: u64,

@@ -170,9 +170,11 @@ impl View {
         let spot = memory.resolve(request.address, bytes, Some(self.gpu));
         let value = request.value.0.map(u64::to_ne_bytes);
         let value = &value.as_flattened()[..bytes];
-        let store = (request.address, request.value.0);
-        self.repeats = std::mem::replace(&mut self.last_store, store) == store;
-        self.changed |= !self.repeats;
+        if !request.is_idle {
+            let store = (request.address, request.value.0);
+            self.repeats = std::mem::replace(&mut self.last_store, store) == store;
+            self.changed |= !self.repeats;
+        }
         if request.orders {
             self.deliver(memory, |packet| if request.system || packet.local { u16::MAX } else { 0 });
         }
