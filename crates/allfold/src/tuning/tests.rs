@@ -88,6 +88,19 @@ fn the_measured_choices_hold() {
 }
 
 #[test]
+fn on_a_shared_gpu_sends_leave_ll_and_leases_begin_at_the_measured_sizes() {
+    const KIB: usize = 1 << 10;
+    for (ranks, in_ll, beyond_ll, leased) in
+        [(2, 128, 129, 16 << 10), (4, 32, 48, 7 << 10), (8, 12, 24, 2560)]
+    {
+        let tuning = together(ranks, true, &[]);
+        let protocols = [in_ll, beyond_ll].map(|size| tuning.transfer_channel(size * KIB).protocol);
+        assert_eq!(protocols, [Protocol::Ll, Protocol::Ll128], "among {ranks} ranks");
+        assert_eq!(tuning.least_lease_bytes(), leased * KIB, "among {ranks} ranks");
+    }
+}
+
+#[test]
 fn fully_connected_ranks_fold_in_rank_order_unless_told_otherwise() {
     assert_eq!(algorithms(&imagine(HGX, 1, &[]), Collective::AllReduce), [OneShot, TwoShot]);
     assert_eq!(algorithms(&imagine(HGX, 1, &[]), Collective::ReduceScatter), [OneShot]);

@@ -3,6 +3,7 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::path::Path;
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use allfold::{DataType, Location, Memory, UniqueId};
@@ -36,6 +37,13 @@ pub struct Footprint {
     pub init: f64,
     /// For each rank, after every kind of call and one of 2.5 GiB.
     pub mebibytes: f64,
+}
+
+/// What the rank does. Both libraries run in its process, so a rank that is stopped tells which has held it up.
+static STAGE: Mutex<String> = Mutex::new(String::new());
+
+fn begin(stage: impl Into<String>) {
+    *STAGE.lock().expect("nothing panics under this lock") = stage.into();
 }
 
 struct Counting;
@@ -75,6 +83,11 @@ pub fn launch(ranks: usize, nccl: Option<&Path>, variables: &[(&str, String)]) -
 
 /// One rank's part.
 pub fn serve(worker: Worker) -> Result<()> {
+    let rank = worker.index;
+    ranks::on_stop(0, move || {
+        eprintln!("rank {rank} is stopped in {}", STAGE.lock().expect("nothing panics under this lock"))
+    });
+    begin("CUDA's start");
     let (mut arguments, site) = (std::env::args().skip(1), Site::of_rank(worker.index)?);
     let (file, nccl) = (arguments.next().context("a file")?, arguments.next());
     let (_entered, (context, stream)) = (site.enter()?, site.gpu().context("a GPU")?);
@@ -84,17 +97,19 @@ pub fn serve(worker: Worker) -> Result<()> {
 
     let nccl = nccl.map(|path| Library::load(path.as_ref())).transpose()?;
     let mut peers = Vec::new();
-    for library in [Library::ALLFOLD].into_iter().chain(nccl) {
-        let (footprint, endpoint) = probe.start(&library)?;
+    for (library, name) in [Library::ALLFOLD].into_iter().chain(nccl).zip(["allfold", "NCCL"]) {
+        let (footprint, endpoint) = probe.start(&library, name)?;
         findings.libraries.push(footprint);
         peers.push((library, endpoint));
     }
+    begin("the timing of allfold's calls and of copies");
     probe.time_launches(peers[0].1, &mut findings)?;
     if probe.worker.index == 0 {
         probe.time_copies(&mut findings)?;
         std::fs::write(file, serde_json::to_string(&findings)?)?;
     }
     probe.worker.barrier()?;
+    begin("the end of the communicators");
     // SAFETY: each communicator is its library's.
     peers.iter().try_for_each(|(library, endpoint)| unsafe { library.destroy(endpoint.comm) })
 }
@@ -133,7 +148,8 @@ impl Probe<'_> {
         self.worker.barrier().map(|()| free)
     }
 
-    fn start(&mut self, library: &Library) -> Result<(Footprint, Endpoint)> {
+    fn start(&mut self, library: &Library, name: &str) -> Result<(Footprint, Endpoint)> {
+        begin(format!("{name}'s init and first call"));
         let (first, rank, ranks) =
             (self.case(Operation::ALL_REDUCE, 1024), self.worker.index, self.worker.workers);
         self.site.write(&self.buffers[0], 0, &first.input(rank))?;
@@ -148,6 +164,7 @@ impl Probe<'_> {
             "the first sum is wrong"
         );
 
+        begin(format!("{name}'s calls of every kind"));
         for operation in Operation::shared(0, 1) {
             [1024, MIB, 32 * MIB]
                 .iter()
