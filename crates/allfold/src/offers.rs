@@ -35,7 +35,7 @@ impl Rank {
             Ok(offers.iter().all(|it| it.word != 0).then_some(offers))
         };
         // In place, an all-to-all would overwrite what a peer has yet to read.
-        let clashes = exchange.deals && !exchange.folds && work.input == work.output;
+        let clashes = exchange.swaps() && work.input == work.output;
         // The code for skewed chunks takes any address, except that the sources of a fold must lie alike.
         let can_shift = task.has_skewed_chunks() && (!exchange.folds || work.input.is_multiple_of(16));
         let mut offers = None;

@@ -67,6 +67,16 @@ impl Partition {
         self.lanes * self.tile
     }
 
+    /// Whether no lane has a second tile.
+    pub(crate) fn is_short(&self) -> bool {
+        self.stride <= self.round_bytes()
+    }
+
+    /// From the start of one chunk to that of the next, or 0 if only the first has any bytes.
+    pub(crate) fn pitch(&self) -> u64 {
+        if self.limit > self.stride { self.stride as u64 } else { 0 }
+    }
+
     /// The bytes of a chunk that lie in a tile.
     pub(crate) fn bytes(&self, chunk: usize, tile: usize) -> usize {
         let in_chunk = self.limit.saturating_sub(chunk * self.stride).min(self.stride);
@@ -102,8 +112,7 @@ impl Task<'_> {
 
     /// Whether its chunks start at different places in a vector. That holds for all ranks or none.
     pub fn has_skewed_chunks(&self) -> bool {
-        let Partition { stride, limit, .. } = self.partition;
-        limit > stride && !stride.is_multiple_of(16)
+        !self.partition.pitch().is_multiple_of(16)
     }
 }
 

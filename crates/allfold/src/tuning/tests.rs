@@ -10,6 +10,7 @@ use crate::settings::tests::with;
 
 type Variables<'a> = &'a [(&'a str, &'a str)];
 
+const KIB: usize = 1 << 10;
 const HGX: &str = include_str!("../../../../topology/machines/8xh200.xml");
 const TWO_SOCKETS: &str = include_str!("../../../../topology/machines/8xrtx4090.xml");
 
@@ -53,7 +54,6 @@ fn the_measured_choices_hold() {
     use DataType::{F32, U8};
     use Protocol::*;
     use Traffic::{Collective as Interpreted, Exchange};
-    const KIB: usize = 1 << 10;
     let [one_ll, one_ll128, two_ll, two_ll128] =
         [(OneShot, Ll), (OneShot, Ll128), (TwoShot, Ll), (TwoShot, Ll128)];
     let [one_simple, two_simple] = [(OneShot, Simple), (TwoShot, Simple)];
@@ -89,7 +89,6 @@ fn the_measured_choices_hold() {
 
 #[test]
 fn on_a_shared_gpu_sends_leave_ll_and_leases_begin_at_the_measured_sizes() {
-    const KIB: usize = 1 << 10;
     for (ranks, in_ll, beyond_ll, leased) in
         [(2, 128, 129, 16 << 10), (4, 32, 48, 7 << 10), (8, 12, 24, 2560)]
     {

@@ -106,6 +106,7 @@ impl Node {
     }
 
     fn start() -> io::Result<&'static Self> {
+        // An errand's thread would linger for a second.
         std::thread::Builder::new().name("allfold-errand".into()).spawn(make_room_for_descriptors)?;
         let mut runtime = runtime::Builder::new_current_thread();
         let runtime = runtime

@@ -78,9 +78,8 @@ impl Executor {
         let exchange = task.program.exchange().expect("only an exchange gets these links");
         let encoded = self.encode(task, role);
         let (skews, leads) = skews_and_leads(task, exchange);
-        let is_short = task.partition.stride <= task.partition.round_bytes();
         let is_small_sum = task.channel.protocol == Protocol::Ll
-            && is_short
+            && task.partition.is_short()
             && task.arithmetic.is_some_and(|it| it.is_plain_sum());
         device::Exchange {
             task: device::Task {
@@ -124,15 +123,15 @@ impl Executor {
 
 /// Whether an exchange skews, and whether it leads. The second does not depend on the rank's addresses.
 fn skews_and_leads(task: &Task, exchange: Exchange) -> (bool, bool) {
-    let Partition { stride, limit, lanes, .. } = task.partition;
+    let Partition { limit, lanes, .. } = task.partition;
     let is_wide = task.channel.protocol == Protocol::Ll128;
-    let starts = task.input | task.output | if limit > stride { stride as u64 } else { 0 };
+    let starts = task.input | task.output | task.partition.pitch();
     let has_words = starts.is_multiple_of(4) && (limit.is_multiple_of(4) || exchange.folds);
     // Words have the shorter delay, and vectors the higher rate, most of all in stores.
     let stores_little = !(is_wide && exchange.collects) || 3 * lanes <= task.channel.queues.lanes;
-    let is_light = stride <= task.partition.round_bytes() && stores_little;
+    let is_light = task.partition.is_short() && stores_little;
     // In an all-to-all in place, a lane may write only what it has read itself.
-    let leads = is_wide && !is_light && task.has_skewed_chunks() && (exchange.folds || !exchange.deals);
+    let leads = is_wide && !is_light && task.has_skewed_chunks() && !exchange.swaps();
     (!(has_words && (is_light || task.is_aligned())), leads)
 }
 

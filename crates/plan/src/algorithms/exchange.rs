@@ -18,6 +18,11 @@ pub struct Exchange {
 }
 
 impl Exchange {
+    /// Whether it is an all-to-all.
+    pub fn swaps(self) -> bool {
+        self.deals && !self.folds
+    }
+
     pub(super) fn plan(self, place: Place) -> Plan {
         let Self { deals, folds, collects } = self;
         let Place { ranks, rank } = place;
