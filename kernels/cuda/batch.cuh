@@ -97,8 +97,7 @@ struct Batch {
   DEVICE void read_by(u64 buffer, Span span) {
     each_in_buffer(buffer, span, [&](Vector& vector, u64 address, int bytes) {
       if (GRAIN == Grain::Vectors) load_buffer(bytes > 0, address, vector);
-      if (GRAIN == Grain::Words) load_buffer_words(bytes, address, vector);
-      if (GRAIN == Grain::WordsAndHalf) load_buffer_words(bytes, address, vector);
+      if (GRAIN == Grain::Words || GRAIN == Grain::WordsAndHalf) load_buffer_words(bytes, address, vector);
       if (GRAIN == Grain::WordsAndHalf) load_last_half(bytes, address, vector);
       if (GRAIN == Grain::Rest && splits_words(buffer, bytes)) vector = load_bytes(address, bytes);
     });
@@ -108,8 +107,7 @@ struct Batch {
   DEVICE void write_by(u64 buffer, Span span) {
     each_in_buffer(buffer, span, [&](Vector& vector, u64 address, int bytes) {
       if (GRAIN == Grain::Vectors) store_buffer(bytes > 0, address, vector);
-      if (GRAIN == Grain::Words) store_buffer_words(bytes, address, vector);
-      if (GRAIN == Grain::WordsAndHalf) store_buffer_words(bytes, address, vector);
+      if (GRAIN == Grain::Words || GRAIN == Grain::WordsAndHalf) store_buffer_words(bytes, address, vector);
       if (GRAIN == Grain::WordsAndHalf) store_last_half(bytes, address, vector);
       if (GRAIN == Grain::Rest && splits_words(buffer, bytes)) store_bytes(address, bytes, vector);
     });

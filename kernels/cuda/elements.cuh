@@ -31,7 +31,7 @@ struct Bfloat {
   using Stored = u16;
   using Value = float;
   static DEVICE float decode(u16 bits) { return as_float(u32(bits) << 16); }
-  static DEVICE u16 encode(float value) { return value == value ? round_off<16>(as_bits(value)) : 0x7fff; }
+  static DEVICE u16 encode(float value) { return to_bfloat(value, value == value ? round_off<16>(as_bits(value)) : 0x7fff); }
 };
 
 // e4m3 (no infinities) and e5m2. Encoding saturates at the largest finite value.

@@ -19,8 +19,10 @@ constexpr Grain FINE<Bytes> = Grain::Words;
 
 // A warp that serves up to `RANKS` ranks. Its runs of loads and stores have no branch, since the compiler
 // would make each access wait for the one before.
-template <class Wire, u32 UNITS, u32 RANKS>
+template <class SlotFormat, u32 TILE_UNITS, u32 MOST_RANKS>
 struct Lane {
+  using Wire = SlotFormat;
+  static constexpr u32 UNITS = TILE_UNITS, RANKS = MOST_RANKS;
   using Data = Batch<Wire, UNITS>;
   // This rank's tile, and then those of its peers in rank order.
   using Tiles = Data[RANKS];
@@ -301,7 +303,18 @@ struct Lane {
   }
 };
 
-// A series has LL only.
+// Calls `run(lane)` with a lane for the exchange's protocol and ranks. A series has LL only.
+template <bool LONE, class Run>
+DEVICE void with_lane(const Exchange& exchange, u32 lane, Run run) {
+  with_ranks(exchange, [&](auto ranks) {
+    if (!LONE || exchange.task.protocol == Protocol::Ll) {
+      run(Lane<Ll, 1, ranks.value>{exchange, LONE, lane, warp_thread(), 0, 0});
+    } else if constexpr (LONE) {
+      run(Lane<Ll128, EXCHANGE_RANKS / ranks.value, ranks.value>{exchange, LONE, lane, warp_thread(), 0, 0});
+    }
+  });
+}
+
 template <class Element, bool LONE = true>
 DEVICE void run_exchange(const Exchange& exchange) {
   const u32 lane = (block_index() * block_threads() + thread_index()) / WARP_THREADS;
@@ -316,15 +329,12 @@ DEVICE void run_exchange(const Exchange& exchange) {
     }
   }
   if (!exchange.is_brief) count_task(exchange.task, lane, warp_thread());
-  with_ranks(exchange, [&](auto ranks) {
-    if (!LONE || exchange.task.protocol == Protocol::Ll) {
-      Lane<Ll, 1, ranks.value>{exchange, LONE, lane, warp_thread(), 0, 0}.template run<Element>();
-    } else {
-      using Wide = Lane<Ll128, EXCHANGE_RANKS / ranks.value, ranks.value>;
-      if (ranks.value > 4 && __builtin_expect(exchange.task.bulk_rounds != 0, false)) {
-        Wide{exchange, LONE, lane, warp_thread(), 0, 0}.template run_bulk<Element>();
-      }
-      Wide{exchange, LONE, lane, warp_thread(), 0, 0}.template run<Element>();
+  with_lane<LONE>(exchange, lane, [&](auto fresh) {
+    if (fresh.RANKS > 4 && fresh.TILE > Ll::PAYLOAD && __builtin_expect(exchange.task.bulk_rounds != 0, false)) {
+      decltype(fresh)(fresh).template run_bulk<Element>();
+      // What derives from the old value would stay in registers throughout.
+      fresh.thread = warp_thread();
     }
+    fresh.template run<Element>();
   });
 }

@@ -22,13 +22,27 @@ struct Team {
   }
 };
 
-// Deals the pieces of a stage's steps to the team's warps, the first piece of every step first.
+template <class Wire>
+DEVICE u32 tile_units(const Task& task) {
+  return (task.tile + Wire::PAYLOAD - 1) / Wire::PAYLOAD;
+}
+
+// The first units of a ragged tile that go as plain pieces. A ragged piece is small, so a warp would otherwise have many in a row.
+template <class Wire>
+DEVICE u32 plain_units(const Task& task, const Team& team, u64 offset) {
+  const bool are_many = Wire::COPY_UNITS > 1 && task.plain > offset + team.threads / WARP_THREADS * Wire::PAYLOAD;
+  return are_many ? u32(task.plain - offset) / (Wire::COPY_UNITS * Wire::PAYLOAD) * Wire::COPY_UNITS : 0;
+}
+
+// Deals the pieces of a stage's steps to the team's warps, the first piece of every step first. It takes the tile's first `split`
+// units or, if `RAGGED`, the others. Those go to the last warps, which have the fewest of the first.
 template <class Element, class Wire, u32 UNITS, u32 GROUP, bool RAGGED = false>
-DEVICE bool deal(const Task& task, const Team& team, Stage stage, u64 offset) {
+DEVICE bool deal(const Task& task, const Team& team, Stage stage, u64 offset, u32 split) {
   constexpr int PIECE_BYTES = UNITS * Wire::PAYLOAD;
-  const u32 turns = stage.steps() * ((task.tile + PIECE_BYTES - 1) / PIECE_BYTES);
+  const u32 warps = team.threads / WARP_THREADS, warp = team.thread / WARP_THREADS;
+  const u32 turns = stage.steps() * (RAGGED ? tile_units<Wire>(task) : (split + UNITS - 1) / UNITS);
 #pragma unroll 1
-  for (u32 turn = team.thread / WARP_THREADS; turn < turns; turn += team.threads / WARP_THREADS) {
+  for (u32 turn = RAGGED ? stage.steps() * split + warps - 1 - warp : warp; turn < turns; turn += warps) {
     const u32 number = stage.over_steps(turn);
     const Step step = stage.step(turn - number * stage.steps());
     const int left = tile_bytes(task, step.chunk(), offset, task.tile) - int(number * PIECE_BYTES);
@@ -48,17 +62,19 @@ DEVICE bool deal(const Task& task, const Team& team, Stage stage, u64 offset) {
 template <class Element, class Wire>
 DEVICE bool run_steps(const Task& task, const Team& team, Stage stage, u64 offset) {
   const bool ragged = offset + task.tile > task.plain;
+  const u32 split = ragged ? plain_units<Wire>(task, team, offset) : tile_units<Wire>(task);
   if constexpr (FOLDS<Element>) {
     // Narrow elements widen, so fewer of them fit in registers.
     constexpr bool NARROW = sizeof(typename Element::Stored) == 1;
     if (stage.action() != Action::Copy || task.scaling >= Scaling::Immediate) {
-      if (ragged) return deal<Element, Wire, 1, 2, true>(task, team, stage, offset);
-      if (!NARROW && stage.most_sources() > 2) return deal<Element, Wire, 1, Wire::WIDE_GROUP>(task, team, stage, offset);
-      return deal<Element, Wire, NARROW ? 1 : Wire::PAIR_UNITS, 2>(task, team, stage, offset);
+      if (ragged && !deal<Element, Wire, 1, 2, true>(task, team, stage, offset, split)) return false;
+      if (split == 0) return true;
+      if (!NARROW && stage.most_sources() > 2) return deal<Element, Wire, 1, Wire::WIDE_GROUP>(task, team, stage, offset, split);
+      return deal<Element, Wire, NARROW ? 1 : Wire::PAIR_UNITS, 2>(task, team, stage, offset, split);
     }
   }
-  if (ragged) return deal<Bytes, Wire, 1, 1, true>(task, team, stage, offset);
-  return deal<Bytes, Wire, Wire::COPY_UNITS, 1>(task, team, stage, offset);
+  if (ragged && !deal<Bytes, Wire, 1, 1, true>(task, team, stage, offset, split)) return false;
+  return split == 0 || deal<Bytes, Wire, Wire::COPY_UNITS, 1>(task, team, stage, offset, split);
 }
 
 // Runs the plan on the tile that starts at `offset` in each chunk. Returns false, on all threads of the

@@ -65,10 +65,17 @@ DEVICE bool is_another_call(const Task& task, u64 label) {
   return true;
 }
 
+// Follows a label that was refused. For a thread, or with `TOGETHER` for a whole warp.
+template <bool TOGETHER>
+DEVICE void await_abort(const Task& task) {
+  const auto is_raised = [&] { return load_acquire(task.abort + RAISED) != 0; };
+  while (!(TOGETHER ? warp_any(is_raised()) : is_raised())) {}
+}
+
 // Returns false if aborted.
 DEVICE bool check_label(const Task& task, u64 label) {
   if (!is_another_call(task, label)) return true;
-  while (load_acquire(task.abort + RAISED) == 0) {}
+  await_abort<false>(task);
   return false;
 }
 

@@ -1,15 +1,17 @@
 // Runs the small exchanges of a group, one after the other.
 #pragma once
 
-#include "skewed.cuh"
+#include "shifted.cuh"
+#include "striped.cuh"
 
 template <class Element>
 DEVICE void run_series(const Series& series) {
 #pragma unroll 1
   for (u32 index = block_row(); index < series.count; index += series.rows) {
     const Exchange& exchange = series.exchanges[index];
-    if (__builtin_expect(exchange.skews, false)) run_skewed<Element, false>(exchange);
-    else run_exchange<Element, false>(exchange);
+    if (__builtin_expect(exchange.skew == Skew::None, true)) run_exchange<Element, false>(exchange);
+    else if (ELEMENT_BYTES<Element> <= 4 && exchange.skew == Skew::Stripes) run_with<Striped, Element, false>(exchange);
+    else run_with<Shifted, Element, false>(exchange);
     // One thread has stored the lane's count, and all load it.
     warp_sync();
   }

@@ -3,6 +3,8 @@
 
 #include "batch.cuh"
 
+constexpr u32 SECTOR_BYTES = 32;
+
 // The 16 bytes from byte `shift` of `own` on, which end in `next`.
 DEVICE Vector shifted(Vector own, Vector next, u32 shift) {
   u32 words[8] = {u32(own.low),  u32(own.low >> 32),  u32(own.high),  u32(own.high >> 32),

@@ -30,6 +30,6 @@ OUT_OF_LINE bool check_stamps(const Task& task, bool watches, u64 last_vector, u
     return has_all || !gives_up<true>(task);
   }
   // A wait that some threads could leave early would make the assembler add a slow twin to each shuffle in the kernel.
-  while (!warp_any(load_acquire(task.abort + RAISED) != 0)) {}
+  await_abort<true>(task);
   return false;
 }

@@ -32,6 +32,7 @@ enum class Protocol : u8 { Ll, Ll128, Simple };
 enum class Operator : u8 { Sum, Product, Min, Max };
 enum class Scaling : u8 { None, Average, Immediate, Indirect };
 enum class Role : u8 { Opening, Fallback, Other };
+enum class Skew : u8 { None, Shifts, Leads, Stripes };
 enum class Action : u32 { Copy, Fold, Finish };
 enum class Place : u32 { Input, Output, Link, Partial };
 enum Phase : u8 { ANNOUNCES = 1, MOVES = 2, CLOSES = 4 };
@@ -75,7 +76,9 @@ struct Launch {
 
 struct Exchange {
   Task task;
-  u8 rank, ranks, deals, collects, phases, is_brief, skews, leads;
+  u8 rank, ranks, deals, collects, phases, is_brief;
+  Skew skew;
+  u8 stripe;
 };
 
 struct Exchanges {

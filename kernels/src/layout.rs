@@ -180,11 +180,23 @@ pub struct Exchange {
     pub phases: u8,
     /// Whether it is a plain sum of whole inputs, with one LL tile for each lane, no skew and no fallback.
     pub is_brief: u8,
-    /// Whether the tiles are shifted, so that they can lie anywhere. That takes [`SKEW_BYTES`]. Otherwise chunks start at whole
-    /// 4-byte words, and end at whole words or whole elements.
-    pub skews: u8,
-    /// For one that skews, whether a chunk's tiles are counted from the sector in which it starts. All ranks must agree on that.
-    pub leads: u8,
+    /// A [`Skew`].
+    pub skew: u8,
+    /// The bytes that lie together in [`Skew::Stripes`]: the most of 4, 2 and 1 that divides a chunk.
+    pub stripe: u8,
+}
+
+/// How an [`Exchange`] reaches chunks that are not aligned.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Skew {
+    /// Chunks start at whole 4-byte words, and end at whole words or whole elements.
+    None,
+    /// The tiles are shifted, so that they can lie anywhere. That takes [`SKEW_BYTES`].
+    Shifts,
+    /// Likewise, but a chunk's tiles are counted from the sector in which it starts. All ranks must agree on that.
+    Leads,
+    /// Neighbouring words go to neighbouring threads, so no element may be wider than a word. All ranks must agree on that.
+    Stripes,
 }
 
 /// The most tasks of a [`Series`]: as many as a launch's arguments hold.

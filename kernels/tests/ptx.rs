@@ -59,7 +59,10 @@ fn every_kernel_has_the_accesses_that_its_protocols_need() {
             "claim" => &[look],
             "gate" => &[acquire, look, word, store, release, "fence.sc.sys"],
             _ if name.starts_with("direct_") => &[acquire, look, word, store, release],
-            _ if ["exchange_", "skewed_", "series_"].iter().any(|kind| name.starts_with(kind)) => {
+            _ if ["exchange_", "shifted_", "striped_", "series_"]
+                .iter()
+                .any(|kind| name.starts_with(kind)) =>
+            {
                 &[acquire, load, word, store]
             }
             _ => &[acquire, load, look, word, store, release],

@@ -274,8 +274,10 @@ impl Catalogue {
                 .with(&[PROTOCOLS[1], ("NCCL_MAX_CTAS", "1")]);
         }
         for ranks in [2, 3, 7] {
-            self.add("skewed_exchanges", processes(ranks), properties::skewed_exchanges)
-                .with(&[PROTOCOLS[1], ("NCCL_MAX_CTAS", "1")]);
+            for protocol in [PROTOCOLS[0], PROTOCOLS[1]] {
+                self.add("skewed_exchanges", processes(ranks), properties::skewed_exchanges)
+                    .with(&[protocol, ("NCCL_MAX_CTAS", "1")]);
+            }
         }
         self.add("ll_flags_wrap", processes(2), properties::ll_flags_wrap).with(&[
             PROTOCOLS[0],

@@ -101,15 +101,19 @@ pub fn long_exchanges(world: &mut World) -> Result<()> {
     team.destroy()
 }
 
-/// Chunks that start anywhere in a sector, and whose leads do or do not take their ends into another tile or round. It needs
-/// LL128, and one block.
+/// Chunks that start anywhere in a sector, and whose leads do or do not take their ends into another tile or round. The longest
+/// are too long for stripes. It needs one block, and `NCCL_PROTO`.
 pub fn skewed_exchanges(world: &mut World) -> Result<()> {
     // The bytes in a tile of each of the block's warps.
-    let round = 16 * 960 * (8 / world.ranks.next_power_of_two());
+    let round = match std::env::var("NCCL_PROTO")?.as_str() {
+        "LL" => 16 * 512,
+        _ => 16 * 960 * (8 / world.ranks.next_power_of_two()),
+    };
     let team = world.connect()?;
     for (collective, data_type) in SKEWED.into_iter().chain([(Collective::AllReduce, DataType::Bf16)]) {
         // Each seed puts other ranks in place.
-        for (seed, bytes) in (0..9).zip([round / 2 - 1, round - 3, 2 * round + 19].into_iter().cycle()) {
+        let sizes = [round / 2 - 1, round - 3, 2 * round + 19].repeat(3);
+        for (seed, bytes) in (0..).zip(sizes.into_iter().chain([6 * round + 19])) {
             let case = team.case(Operation::Collective(collective), (bytes / data_type.size()) | 1);
             let case = Case { data_type, seed, ..case };
             let staged = [if world.own.start == 1 { Staged::new } else { Staged::aligned }(&team, case)?];

@@ -101,7 +101,18 @@ pub fn connect(builder: &Builder, meeting: &mut Rendezvous, mut laps: Laps) -> R
         Some((context, stream)) => {
             let executor = holdings
                 .executor
-                .insert(gpu::Executor::new(context, rank, &ports, abort, gate.as_ref(), stream)?.into())
+                .insert(
+                    gpu::Executor::new(
+                        context,
+                        rank,
+                        agreement.sharers > 1,
+                        &ports,
+                        abort,
+                        gate.as_ref(),
+                        stream,
+                    )?
+                    .into(),
+                )
                 .clone();
             let events = holdings.events.insert(Events::new(context)?.into()).clone();
             _ = brake.events.set(Arc::downgrade(&events));

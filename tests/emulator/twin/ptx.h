@@ -71,14 +71,14 @@ DEVICE void admit_successor() {}
 // It is not atomic here. Only a change counts in the one tally that threads add to at once.
 #define ADD_IF(instruction, wanted, address, value) \
   if (wanted) store_own(address, load_own<u64>(address) + (value))
-#define LOAD_WORDS(instruction, bytes, address, value) \
-  for (int at = 0; at < 16 && at + 4 <= bytes; at += 4) { \
-    const Vector word = ACCESS(Load, instruction, 4, address + at, {}); \
-    std::memcpy(reinterpret_cast<u8*>(&value) + at, &word, 4); \
+#define LOAD_WORDS(instruction, PIECE, PITCH, bytes, address, value) \
+  for (int at = 0; at < 4 && at * PITCH + PIECE <= bytes; at++) { \
+    const u32 word = ACCESS(Load, instruction, PIECE, address + at * PITCH, {}).low & ~0u >> (32 - 8 * PIECE); \
+    std::memcpy(reinterpret_cast<u8*>(&value) + 4 * at, &word, 4); \
   }
-#define STORE_WORDS(instruction, bytes, address, value) \
-  for (int at = 0; at < 16 && at + 4 <= bytes; at += 4) { \
-    ACCESS(Store, instruction, 4, address + at, (Vector{u32((at < 8 ? value.low : value.high) >> at % 8 * 8), 0})); \
+#define STORE_WORDS(instruction, PIECE, PITCH, bytes, address, value) \
+  for (int at = 0; at < 4 && at * PITCH + PIECE <= bytes; at++) { \
+    ACCESS(Store, instruction, PIECE, address + at * PITCH, (Vector{u32((at < 2 ? value.low : value.high) >> at % 2 * 32), 0})); \
   }
 
 template <class T>
@@ -104,6 +104,7 @@ DEVICE float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 DEVICE double as_float(u64 bits) { return __builtin_bit_cast(double, bits); }
 DEVICE u32 as_bits(float value) { return __builtin_bit_cast(u32, value); }
 DEVICE u64 as_bits(double value) { return __builtin_bit_cast(u64, value); }
+DEVICE u16 to_bfloat(float, u32 rounded) { return rounded; }
 #ifdef __aarch64__
 #define _Float16 __fp16  // There g++ knows the first name only from version 13 on.
 #endif

@@ -45,7 +45,9 @@ impl Tuning {
             false => (parts * bytes).div_ceil(program.chunks()).saturating_mul((ranks - 1).max(1)),
         };
         let exchanges = self.has_exchanges() && program.runs_as_exchange(arithmetic);
-        let exchange = exchanges.then(|| self.most_for_ll_exchange(collective, algorithm));
+        // Parts that are not whole words are slow in LL128, so they take a second round in LL.
+        let rounds = if parts > 1 && !bytes.is_multiple_of(4) { 2 } else { 1 };
+        let exchange = exchanges.then(|| rounds * self.most_for_ll_exchange(collective, algorithm));
         (algorithm, self.channel(algorithm, self.protocol(Some(collective), pushed, exchange), exchanges))
     }
 

@@ -59,7 +59,7 @@ fn the_measured_choices_hold() {
     let [one_simple, two_simple] = [(OneShot, Simple), (TwoShot, Simple)];
     // The last size of one choice, and the choices on both sides of it.
     for (ranks, on_gpu, collective, data_type, last, traffic, expected) in [
-        (2, true, AllReduce, F32, 128 * KIB, Exchange, [one_ll, one_ll128]),
+        (2, true, AllReduce, F32, 256 * KIB, Exchange, [one_ll, one_ll128]),
         (2, true, AllReduce, F32, 3072 * KIB, Exchange, [one_ll128, two_ll128]),
         (4, true, AllReduce, F32, 128 * KIB, Exchange, [one_ll, two_ll]),
         (4, true, AllReduce, F32, 512 * KIB, Exchange, [two_ll, two_ll128]),
@@ -67,6 +67,7 @@ fn the_measured_choices_hold() {
         (8, true, AllReduce, F32, 240 * KIB / 7 * 8, Exchange, [two_ll, two_ll128]),
         (8, true, AllReduce, F32, 1 << 34, Exchange, [two_ll128; 2]),
         (4, true, ReduceScatter, F32, 128 * KIB, Exchange, [one_ll, one_ll128]),
+        (4, true, AllToAll, U8, 256 * KIB - 1, Exchange, [one_ll, one_ll128]),
         (5, true, ReduceScatter, F32, 60 * KIB, Exchange, [one_ll, one_ll128]),
         (5, true, AllGather, F32, 48 * KIB, Exchange, [one_ll, one_ll128]),
         (2, true, AllReduce, U8, 128 * KIB, Interpreted, [one_ll, one_ll128]),
@@ -84,6 +85,16 @@ fn the_measured_choices_hold() {
             expected.map(|(algorithm, protocol)| (algorithm, protocol, traffic)),
             "{collective:?} among {ranks} ranks"
         );
+    }
+}
+
+#[test]
+fn with_more_blocks_few_ranks_keep_to_ll_for_longer() {
+    for (ranks, last) in [(2, 512 * KIB), (4, 224 * KIB)] {
+        let tuning = together(ranks, true, &[("NCCL_MAX_CTAS", "64")]);
+        let protocols =
+            [last, last + 4].map(|bytes| tuning.choose(Collective::AllGather, bytes, None).1.protocol);
+        assert_eq!(protocols, [Protocol::Ll, Protocol::Ll128], "among {ranks} ranks");
     }
 }
 

@@ -76,7 +76,7 @@ pub fn launch(ranks: usize, nccl: Option<&Path>, variables: &[(&str, String)]) -
         command.arg(file.path()).args(nccl).envs(variables.iter().cloned());
         Ok(command)
     };
-    let ending = Ending { limit: Duration::from_secs(120), with_kills: false };
+    let ending = Ending { limit: Duration::from_secs(60), with_kills: false };
     ranks::launch(UniqueId::fresh(false)?, (0..ranks).map(command).collect::<Result<_>>()?, 1, ending)?;
     Ok(serde_json::from_reader(file)?)
 }

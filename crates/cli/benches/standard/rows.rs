@@ -166,9 +166,8 @@ fn init(setting: &Setting) -> Result<Vec<Series>> {
 }
 
 /// Each size against 1.2 times the fastest larger one. They are the powers of two, and between them sizes with an odd count.
-fn cliffs(setting: &Setting, call: &str, ranks: usize, element: usize, largest: usize) -> Result<Vec<Point>> {
-    let has_parts = ["all_gather", "reduce_scatter", "alltoall"].iter().any(|it| call.starts_with(it));
-    let step = element * if has_parts { ranks } else { 1 };
+/// `step` is the size for a count of 1.
+fn cliffs(setting: &Setting, call: &str, ranks: usize, step: usize, largest: usize) -> Result<Vec<Point>> {
     let sizes = (0..).map(|power| step << power).flat_map(|size| [size, ((size / step * 3 / 2) | 1) * step]);
     let sizes = Vec::from_iter(sizes.take_while(|&size| size <= largest).map(|it| it.to_string()));
     let points =
@@ -182,18 +181,22 @@ fn cliffs(setting: &Setting, call: &str, ranks: usize, element: usize, largest: 
 }
 
 fn sizes(setting: &Setting) -> Result<Vec<Series>> {
-    let sweep = |call, counts: &[usize], element, largest| {
-        let points = counts.iter().map(|&ranks| cliffs(setting, call, ranks, element, largest));
+    let sweep = |call, counts: &[usize], step: fn(usize) -> usize, largest| {
+        let points = counts.iter().map(|&ranks| cliffs(setting, call, ranks, step(ranks), largest));
         Ok(Series::new(call, points.collect::<Result<Vec<_>>>()?.concat()).least(1.0))
     };
-    let others = ["all_gather", "reduce_scatter", "alltoall", "broadcast", "sendrecv"];
+    let (with_parts, others) = (["all_gather", "reduce_scatter", "alltoall"], ["broadcast", "sendrecv"]);
     let large = setting.alone("", 2, "--sizes 256M,2560M").points()?;
     let growth = vec![Point { other: 10.0 * large[0].own, ..large[1].clone() }];
-    [sweep("all_reduce", &[2, 3, 4, 8], 4, 256 * MIB), sweep("all_reduce -d bfloat16", &RANKS, 2, 64 * MIB)]
-        .into_iter()
-        .chain(others.map(|call| sweep(call, &RANKS, 4, 64 * MIB)))
-        .chain([Ok(Series::new("2.5 GiB, against ten times 256 MiB", growth).least(1.0))])
-        .collect()
+    [
+        sweep("all_reduce", &[2, 3, 4, 8], |_| 4, 256 * MIB),
+        sweep("all_reduce -d bfloat16", &RANKS, |_| 2, 64 * MIB),
+    ]
+    .into_iter()
+    .chain(with_parts.map(|call| sweep(call, &RANKS, |ranks| 4 * ranks, 64 * MIB)))
+    .chain(others.map(|call| sweep(call, &RANKS, |_| 4, 64 * MIB)))
+    .chain([Ok(Series::new("2.5 GiB, against ten times 256 MiB", growth).least(1.0))])
+    .collect()
 }
 
 fn ctas(setting: &Setting) -> Result<Vec<Series>> {

@@ -1,11 +1,11 @@
 //! Tasks as the kernels read them.
 
-use allfold_kernels::{self as device, Claim, LEASED, Offer, PHASES, Protocol, Role, Rows};
+use allfold_kernels::{self as device, Claim, LEASED, Offer, PHASES, Protocol, Role, Rows, Skew};
 use allfold_plan::Exchange;
 use allfold_transports::Traffic;
 use bytemuck::Zeroable;
 
-use super::Executor;
+use super::{Executor, kernels};
 use crate::{Arithmetic, DataType, Partition, Task};
 
 /// A rank's work for one call.
@@ -77,7 +77,7 @@ impl Executor {
     pub(super) fn encode_exchange(&self, task: &Task, role: Role) -> device::Exchange {
         let exchange = task.program.exchange().expect("only an exchange gets these links");
         let encoded = self.encode(task, role);
-        let (skews, leads) = skews_and_leads(task, exchange);
+        let skew = skew(task, exchange);
         let is_small_sum = task.channel.protocol == Protocol::Ll
             && task.partition.is_short()
             && task.arithmetic.is_some_and(|it| it.is_plain_sum());
@@ -92,11 +92,12 @@ impl Executor {
             deals: exchange.deals.into(),
             collects: exchange.collects.into(),
             is_brief: (is_small_sum
-                && !(skews || exchange.deals || exchange.collects)
+                && skew == Skew::None
+                && !(exchange.deals || exchange.collects)
                 && role != Role::Fallback)
                 .into(),
-            skews: skews.into(),
-            leads: leads.into(),
+            skew: skew as u8,
+            stripe: 1 << (encoded.stride | 4).trailing_zeros(),
             ..Zeroable::zeroed()
         }
     }
@@ -104,8 +105,8 @@ impl Executor {
     /// With the claim that must be launched before it, if it has leases between processes.
     pub(super) fn encode_direct(&self, direct: &Direct, phases: u8) -> (device::Direct, Option<Claim>) {
         let role = if phases & PHASES[0] != 0 { Role::Opening } else { Role::Other };
-        let skews = direct.task.has_skewed_chunks().into();
-        let exchange = device::Exchange { phases, skews, ..self.encode_exchange(&direct.task, role) };
+        let skew = if direct.task.has_skewed_chunks() { Skew::Shifts } else { Skew::None } as u8;
+        let exchange = device::Exchange { phases, skew, ..self.encode_exchange(&direct.task, role) };
         let mut claim = Claim { lines: [0; 2], target: self.claims_address(), ranks: exchange.ranks.into() };
         let mut offers = direct.offers.unwrap_or_default();
         for (index, offer) in
@@ -121,18 +122,29 @@ impl Executor {
     }
 }
 
-/// Whether an exchange skews, and whether it leads. The second does not depend on the rank's addresses.
-fn skews_and_leads(task: &Task, exchange: Exchange) -> (bool, bool) {
-    let Partition { limit, lanes, .. } = task.partition;
+/// Only the choice between [`Skew::None`] and [`Skew::Shifts`] depends on the rank's addresses.
+fn skew(task: &Task, exchange: Exchange) -> Skew {
+    /// Beyond these, the sectors that stripes fill in part cost more than the instructions that they save.
+    const STRIPED_ROUNDS: usize = 6;
+    let Partition { stride, limit, lanes, .. } = task.partition;
     let is_wide = task.channel.protocol == Protocol::Ll128;
+    if task.has_skewed_chunks() {
+        // In an all-to-all in place, a lane may write only what it has read itself.
+        let can_lead = is_wide && !exchange.swaps();
+        let is_long = stride > STRIPED_ROUNDS * task.partition.round_bytes();
+        let suits_stripes = !is_wide || (stride.is_multiple_of(4) && !(can_lead && is_long));
+        if suits_stripes && kernels::has_stripes(task.arithmetic.map(|it| it.data_type)) {
+            return Skew::Stripes;
+        } else if can_lead && !(task.partition.is_short() && stride.is_multiple_of(4)) {
+            return Skew::Leads;
+        }
+    }
     let starts = task.input | task.output | task.partition.pitch();
     let has_words = starts.is_multiple_of(4) && (limit.is_multiple_of(4) || exchange.folds);
     // Words have the shorter delay, and vectors the higher rate, most of all in stores.
     let stores_little = !(is_wide && exchange.collects) || 3 * lanes <= task.channel.queues.lanes;
     let is_light = task.partition.is_short() && stores_little;
-    // In an all-to-all in place, a lane may write only what it has read itself.
-    let leads = is_wide && !is_light && task.has_skewed_chunks() && !exchange.swaps();
-    (!(has_words && (is_light || task.is_aligned())), leads)
+    if has_words && (is_light || task.is_aligned()) { Skew::None } else { Skew::Shifts }
 }
 
 /// The first rounds of a long call in LL128. In them, and in one more, each lane has a whole, plain tile of every chunk.

@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 
 use allfold_cuda::{Context, Function, Module, version_text};
-use allfold_kernels::{ARCHITECTURES, CUDA_VERSION};
+use allfold_kernels::{ARCHITECTURES, CUDA_VERSION, Skew};
 
 use super::Error;
 use crate::DataType;
@@ -14,12 +14,14 @@ const ELEMENTS: [&str; 15] = [
     "int16", "bytes",
 ];
 const WITHOUT_EXCHANGE: [&str; 4] = ["int8", "int16", "e4m3", "e5m2"];
+const WITHOUT_STRIPES: [&str; 2] = ["int64", "f64"];
 
 #[derive(Clone)]
 pub(super) struct Kernels {
     interpreters: Vec<Function>,
     exchanges: Vec<Option<Function>>,
-    skewed: Vec<Option<Function>>,
+    shifted: Vec<Option<Function>>,
+    striped: Vec<Option<Function>>,
     series: Vec<Option<Function>>,
     directs: Vec<Option<Function>>,
     pub upload: Function,
@@ -41,9 +43,10 @@ impl Kernels {
         // SAFETY: the check has shown that the build made an image.
         let module = unsafe { Module::load(context, allfold_kernels::image(architecture)) }?;
         let straight = |kind| {
-            let function = |name| {
-                (!WITHOUT_EXCHANGE.contains(name)).then(|| module.function(&format!("allfold_{kind}_{name}")))
+            let lacks = |name| {
+                WITHOUT_EXCHANGE.contains(name) || (kind == "striped" && WITHOUT_STRIPES.contains(name))
             };
+            let function = |name| (!lacks(name)).then(|| module.function(&format!("allfold_{kind}_{name}")));
             ELEMENTS.iter().map(|name| function(name).transpose()).collect::<Result<_, _>>()
         };
         let kernels = Self {
@@ -52,7 +55,8 @@ impl Kernels {
                 .map(|name| module.function(&format!("allfold_{name}")))
                 .collect::<Result<_, _>>()?,
             exchanges: straight("exchange")?,
-            skewed: straight("skewed")?,
+            shifted: straight("shifted")?,
+            striped: straight("striped")?,
             series: straight("series")?,
             directs: straight("direct")?,
             upload: module.function("allfold_upload")?,
@@ -70,9 +74,13 @@ impl Kernels {
     }
 
     /// Likewise, for a program that runs as an exchange.
-    pub fn exchange(&self, data_type: Option<DataType>, skews: bool) -> Function {
-        (if skews { &self.skewed } else { &self.exchanges })[element(data_type)]
-            .expect("the type folds in exchanges")
+    pub fn exchange(&self, data_type: Option<DataType>, skew: Skew) -> Function {
+        let kernels = match skew {
+            Skew::None => &self.exchanges,
+            Skew::Shifts | Skew::Leads => &self.shifted,
+            Skew::Stripes => &self.striped,
+        };
+        kernels[element(data_type)].expect("the type folds in such exchanges")
     }
 
     /// Likewise, for several small ones.
@@ -84,6 +92,10 @@ impl Kernels {
     pub fn direct(&self, data_type: Option<DataType>) -> Function {
         self.directs[element(data_type)].expect("the type folds in exchanges")
     }
+}
+
+pub(super) fn has_stripes(data_type: Option<DataType>) -> bool {
+    !WITHOUT_STRIPES.contains(&ELEMENTS[element(data_type)])
 }
 
 fn element(data_type: Option<DataType>) -> usize {

@@ -5,8 +5,8 @@
 
 use allfold_cuda::{Shape, Stream};
 use allfold_kernels::{
-    self as device, BLOCK_THREADS, EXCHANGE_RANKS, INLINE_WORDS, PHASES, Rows, SKEW_BYTES, UPLOAD_WORDS,
-    WARP_THREADS,
+    self as device, BLOCK_THREADS, EXCHANGE_RANKS, INLINE_WORDS, PHASES, Protocol, Rows, SKEW_BYTES, Skew,
+    UPLOAD_WORDS, WARP_THREADS,
 };
 use allfold_transports::Traffic;
 use bytemuck::Zeroable;
@@ -133,8 +133,11 @@ impl Launch {
         blocks: usize,
         stream: Stream,
     ) -> Result<(), Error> {
-        let shape = exchange_shape(&self.exchanges, self.exchanges.len(), blocks);
-        let kernel = executor.kernels.exchange(self.exchange_type, any_skews(&self.exchanges));
+        let first = &self.exchanges[0];
+        let has_two_hops = self.exchange_type.is_some() && first.collects != 0;
+        let crowds = executor.shares_gpu && first.task.protocol == Protocol::Ll128 as u8 && !has_two_hops;
+        let shape = exchange_shape(&self.exchanges, self.exchanges.len(), blocks, crowds);
+        let kernel = executor.kernels.exchange(self.exchange_type, skew_for_all(&self.exchanges));
         let argument = take_rows(&mut self.exchanges);
         // SAFETY: the caller vouches for everything that the tasks address.
         Ok(unsafe { kernel.launch(shape, stream, &argument) }?)
@@ -199,18 +202,31 @@ impl Launch {
     }
 }
 
-/// A warp for each lane of the widest exchange, in at most `blocks` blocks for all rows.
-pub(super) fn exchange_shape(exchanges: &[device::Exchange], rows: usize, blocks: usize) -> Shape {
+/// A warp for each lane of the widest exchange, in at most `blocks` blocks for all rows. It `crowds` if other ranks move as much
+/// on the GPU, and its time is that of a multiprocessor's traffic.
+pub(super) fn exchange_shape(
+    exchanges: &[device::Exchange],
+    rows: usize,
+    blocks: usize,
+    crowds: bool,
+) -> Shape {
     /// A multiprocessor runs this many warps at once, so fewer are not worth a block.
     const FEWEST_WARPS: usize = 4;
     let lanes = exchanges.iter().map(|it| usize::from(it.task.lanes)).fold(1, usize::max);
-    let warps = lanes.div_ceil(blocks / rows).max(FEWEST_WARPS.min(lanes));
-    let shared_bytes = if any_skews(exchanges) { warps * SKEW_BYTES } else { 0 };
+    let warps = match lanes.div_ceil(blocks / rows).max(FEWEST_WARPS.min(lanes)) {
+        // Two such blocks fit on a multiprocessor, and take longer there than a larger one that has it alone.
+        7 | 8 if crowds => 9,
+        warps => warps,
+    };
+    let shifts = exchanges.iter().any(|it| it.skew != Skew::None as u8);
+    let shared_bytes = if shifts { warps * SKEW_BYTES } else { 0 };
     Shape { blocks: lanes.div_ceil(warps), rows, threads: warps * WARP_THREADS, shared_bytes }
 }
 
-fn any_skews(exchanges: &[device::Exchange]) -> bool {
-    exchanges.iter().any(|it| it.skews != 0)
+/// The kernel for shifts serves any exchange. Ranks whose calls are alike all have stripes, or none has.
+fn skew_for_all(exchanges: &[device::Exchange]) -> Skew {
+    let all_have = |&skew: &Skew| exchanges.iter().all(|it| it.skew == skew as u8);
+    [Skew::None, Skew::Stripes].into_iter().find(all_have).unwrap_or(Skew::Shifts)
 }
 
 fn take_rows<T: Zeroable + Copy>(tasks: &mut Vec<T>) -> Rows<T> {

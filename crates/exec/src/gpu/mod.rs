@@ -58,6 +58,7 @@ pub unsafe fn store_word(
 pub struct Executor {
     context: Context,
     rank: usize,
+    shares_gpu: bool,
     kernels: Kernels,
     /// Room for an uploaded image, a line each for the ledger and for the claims of a direct task, and then the ports.
     memory: DeviceMemory,
@@ -70,6 +71,7 @@ impl Executor {
     pub fn new(
         context: Context,
         rank: usize,
+        shares_gpu: bool,
         ports: &[Port],
         abort: &AbortWord,
         gate: Option<&Gate>,
@@ -78,7 +80,8 @@ impl Executor {
         let kernels = Kernels::of(context)?;
         let memory = DeviceMemory::new(context, launch::SHARED_BYTES + 2 * LINE_BYTES + size_of_val(ports))?;
         let gates = gate.map(|gate| gate.view(context)).transpose()?;
-        let executor = Self { context, rank, kernels, memory, abort: abort.view(context)?, gates };
+        let executor =
+            Self { context, rank, shares_gpu, kernels, memory, abort: abort.view(context)?, gates };
         // SAFETY: the ranges hold a ledger and the ports, and the stream is idle before any can end.
         unsafe {
             stream.fill(executor.ledger_address(), 0, size_of::<Ledger>())?;

@@ -58,7 +58,7 @@ impl Series {
         if count == 0 {
             return Ok(());
         }
-        let shape = exchange_shape(&self.exchanges, rows, blocks);
+        let shape = exchange_shape(&self.exchanges, rows, blocks, false);
         let mut argument = device::Series { count: count as u32, rows: rows as u32, ..Zeroable::zeroed() };
         argument.exchanges[..count].copy_from_slice(self.exchanges.drain(..).as_slice());
         // SAFETY: the caller vouches for everything that the tasks address.

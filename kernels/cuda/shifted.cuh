@@ -1,30 +1,28 @@
-// Runs an exchange whose chunks lie at any address. It has a kernel of its own, since it would take registers from the others.
+// Moves the tiles of any exchange, at any address. It has a kernel of its own, since it would take registers from the others.
 //
-// Shifting a tile takes more time than moving it. So in an exchange that `leads`, a chunk's tiles are counted from the 32-byte
+// Shifting a tile takes more time than moving it. So in an exchange with leads, a chunk's tiles are counted from the 32-byte
 // sector in which it starts, and most need no shift. The bytes before the chunk are its lead. That of a collected chunk follows
 // from its place in the output, and that of a dealt one from its place in the input.
 #pragma once
 
-#include "exchange.cuh"
+#include "rounds.cuh"
 #include "shifts.cuh"
 
-constexpr u32 SECTOR_BYTES = 32;
-
-template <class Wire, u32 UNITS, u32 RANKS>
-struct SkewedLane {
-  using Base = Lane<Wire, UNITS, RANKS>;
+template <class, class Base>
+struct Shifted {
   using Data = typename Base::Data;
   using Tiles = typename Base::Tiles;
-  static constexpr bool IS_WIDE = Wire::VECTORS > 1;
+  static constexpr bool IS_WIDE = Base::Wire::VECTORS > 1;
 
   Base base;
   const Exchange& exchange = base.exchange;
   const Task& task = exchange.task;
   const u32 thread = base.thread;
-  const bool leads = IS_WIDE && exchange.leads;
+  const bool leads = IS_WIDE && exchange.skew == Skew::Leads;
   // Each of the first threads works out what lies in one tile.
-  const u32 peer = base.rank_of(thread % RANKS);
+  const u32 peer = base.rank_of(thread % Base::RANKS);
 
+  DEVICE u64 end() const { return task.span + (leads ? SECTOR_BYTES - 1 : 0); }
   DEVICE u32 lead_of(u32 rank) const { return leads ? rank * u32(task.stride) % SECTOR_BYTES : 0; }
 
   DEVICE int bytes_at(bool chunked, u64 offset) const {
@@ -88,40 +86,4 @@ struct SkewedLane {
       write_shifted(data, at, IS_WIDE ? word % SECTOR_BYTES : 0, word / SECTOR_BYTES, thread);
     });
   }
-
-  template <class Element>
-  DEVICE void run() {
-    const u64 end = task.span + (leads ? SECTOR_BYTES - 1 : 0), round = base.round_bytes();
-    await_predecessor();
-    if (warp_any(is_done_already(task))) return;
-    base.load_ports();
-    // The votes tell the assembler that the warp stays together.
-#pragma unroll 1
-    for (u64 offset = u64(base.lane) * Base::TILE; warp_any(offset < end); offset += round) {
-      Tiles tiles = {};
-      read(tiles, offset);
-      if (warp_any(base.count == BROKEN) || !base.template trade<Element>(tiles, end > round, offset + round >= end)) {
-        return base.store_count(false);
-      }
-      write(tiles, offset);
-    }
-    base.store_count(true);
-  }
 };
-
-// It serves any exchange. A series has LL only.
-template <class Element, bool LONE = true>
-DEVICE void run_skewed(const Exchange& exchange) {
-  // Read from one thread, it is known to be the same for all.
-  const u32 lane = warp_read((block_index() * block_threads() + thread_index()) / WARP_THREADS, 0);
-  if (lane >= exchange.task.lanes) return;
-  count_task(exchange.task, lane, warp_thread());
-  with_ranks(exchange, [&](auto ranks) {
-    if (!LONE || exchange.task.protocol == Protocol::Ll) {
-      SkewedLane<Ll, 1, ranks.value>{{exchange, LONE, lane, warp_thread(), 0, 0}}.template run<Element>();
-    } else {
-      using Wide = SkewedLane<Ll128, EXCHANGE_RANKS / ranks.value, ranks.value>;
-      Wide{{exchange, LONE, lane, warp_thread(), 0, 0}}.template run<Element>();
-    }
-  });
-}
