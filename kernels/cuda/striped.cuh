@@ -27,8 +27,8 @@ struct Striped {
   using Wire = typename Base::Wire;
   using Data = typename Base::Data;
   using Tiles = typename Base::Tiles;
-  // There are registers for the loads of so many pieces of each word.
-  static constexpr int TOGETHER = 16 / (Base::RANKS * Data::VECTORS);
+  // The pieces of a word that are in flight together. With more vectors, to fetch that code takes longer than to wait for each.
+  static constexpr int TOGETHER = Base::RANKS * Data::VECTORS <= 4 ? 4 : 1;
 
   Base base;
   const Exchange& exchange = base.exchange;
