@@ -111,6 +111,22 @@ fn on_a_shared_gpu_sends_leave_ll_and_leases_begin_at_the_measured_sizes() {
 }
 
 #[test]
+fn the_choices_for_eight_h100_on_nvswitch_hold() {
+    use Protocol::*;
+    let (tuning, sum) = (imagine(HGX, 1, &[]), Some(Arithmetic::new(DataType::F32, Reduction::Sum, 8)));
+    let choices = [1, 64, 1 << 10, 16 << 10, 256 << 10].map(|size| {
+        let (algorithm, channel) = tuning.choose(Collective::AllReduce, size * KIB, sum);
+        (algorithm, channel.protocol)
+    });
+    assert_eq!(
+        choices,
+        [(OneShot, Ll), (OneShot, Ll), (TwoShot, Ll128), (TwoShot, Ll128), (TwoShot, Simple)]
+    );
+    assert_eq!(tuning.agreement.ctas, 32);
+    assert_eq!([tuning.least_window_bytes(), tuning.least_lease_bytes()], [16 << 20, 64 << 20]);
+}
+
+#[test]
 fn fully_connected_ranks_fold_in_rank_order_unless_told_otherwise() {
     assert_eq!(algorithms(&imagine(HGX, 1, &[]), Collective::AllReduce), [OneShot, TwoShot]);
     assert_eq!(algorithms(&imagine(HGX, 1, &[]), Collective::ReduceScatter), [OneShot]);
