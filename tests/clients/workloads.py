@@ -10,6 +10,7 @@ import statistics
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -18,6 +19,8 @@ from launching import run_all
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+TIMEOUT = datetime.timedelta(seconds=60)
+
 
 def meet():
     """Waits for the other ranks, with nothing on the GPU."""
@@ -25,16 +28,34 @@ def meet():
     dist.all_reduce(torch.zeros(1))
 
 
-def milliseconds(work, times):
-    def round_time():
+class Turns:
+    """The jobs of the two libraries use the GPU in turn, so that a slow spell of the host hits both."""
+
+    def __init__(self, folder, job):
+        self.store, self.number = dist.FileStore(f"{folder}/turns"), job
+
+    def take(self):
+        if self.number > 0:
+            self.store.wait([str(self.number)], TIMEOUT)
         meet()
+
+    def give(self):
+        meet()
+        self.store.set(str(self.number + 1), "given")
+        self.number += 2
+
+
+def milliseconds(turns, work, times):
+    def round_time():
+        turns.give()
+        turns.take()
         start = time.perf_counter()
         for _ in range(times):
             work()
         torch.cuda.synchronize()
         return (time.perf_counter() - start) * 1000 / times
 
-    return statistics.median([round_time() for _ in range(6)][1:])
+    return statistics.median([round_time() for _ in range(12)][1:])
 
 
 class Gpt2(nn.Module):
@@ -53,7 +74,7 @@ class Gpt2(nn.Module):
         return states @ self.words.weight.T
 
 
-def training(rank):
+def training(turns, rank):
     """Returns the time of a step, and the loss at the third."""
     torch.manual_seed(0)
     with torch.device("cuda"):
@@ -75,10 +96,10 @@ def training(rank):
     model = DistributedDataParallel(model, gradient_as_bucket_view=True)
     optimizer.param_groups[0]["lr"] = 1e-4
     losses = [step().item() for _ in range(3)]
-    return milliseconds(step, 4), losses[-1]
+    return milliseconds(turns, step, 4), losses[-1]
 
 
-def decoding(rank, ranks):
+def decoding(turns, rank, ranks):
     """Returns the time of a token for each of 8 sequences. Each of 48 blocks ends in an all-reduce."""
     torch.manual_seed(0)
     with torch.device("cuda"):
@@ -99,27 +120,30 @@ def decoding(rank, ranks):
     token(ranks, rank, dist.all_reduce)
     with torch.cuda.graph(graph):
         result = token(ranks, rank, dist.all_reduce)
-    taken = milliseconds(graph.replay, 20)
+    taken = milliseconds(turns, graph.replay, 20)
     assert (result - expected).float().norm() < 0.05 * expected.float().norm(), "the token is wrong"
     return taken
 
 
-def run_rank(rank, ranks, folder):
+def run_rank(folder, job, ranks, rank):
     torch.cuda.set_device(rank % torch.cuda.device_count())
     dist.init_process_group(
         "cpu:gloo,cuda:nccl",
-        init_method=f"file://{folder}/store",
+        init_method=f"file://{folder}/store{job}",
         rank=rank,
         world_size=ranks,
-        timeout=datetime.timedelta(seconds=60),
+        timeout=TIMEOUT,
     )
-    results = [*training(rank), decoding(rank, ranks)]
+    turns = Turns(folder, job)
+    turns.take()
+    results = [*training(turns, rank), decoding(turns, rank, ranks)]
+    turns.give()
     if rank == 0:
-        Path(folder, "results").write_text(json.dumps(results))
+        Path(folder, f"results{job}").write_text(json.dumps(results))
     dist.destroy_process_group()
 
 
-def launch(library, ranks):
+def launch(folder, job, library, ranks):
     variables = {
         "LD_PRELOAD": str(Path(library).resolve()),
         "NCCL_SOCKET_IFNAME": "lo",
@@ -128,14 +152,15 @@ def launch(library, ranks):
     if ranks > torch.cuda.device_count():
         # The ranks that wait must leave room for the kernels of the one that they wait for.
         variables |= {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_MAX_CTAS": str(64 // ranks)}
-    with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, __file__, "--rank", str(ranks), folder]
-        run_all([[*command, str(rank)] for rank in range(ranks)], variables)
-        return json.loads(Path(folder, "results").read_text())
+    command = [sys.executable, __file__, "--rank", folder, str(job), str(ranks)]
+    run_all([[*command, str(rank)] for rank in range(ranks)], variables)
+    return json.loads(Path(folder, f"results{job}").read_text())
 
 
 def compare(libraries, ranks):
-    steps, losses, tokens = zip(*(launch(library, ranks) for library in libraries), strict=True)
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(libraries)) as pool:
+        jobs = [pool.submit(launch, folder, job, library, ranks) for job, library in enumerate(libraries)]
+        steps, losses, tokens = zip(*(job.result() for job in jobs), strict=True)
     assert math.isclose(*losses, rel_tol=0.01), f"the losses differ: {losses}"
     for name, (own, other) in [("DDP step", steps), ("decoded token", tokens)]:
         print(f"{ranks} processes, {name}: {own:.2f} ms on allfold, {other:.2f} on NCCL ({other / own:.2f})")
@@ -143,8 +168,8 @@ def compare(libraries, ranks):
 
 if __name__ == "__main__":
     match sys.argv[1:]:
-        case ["--rank", ranks, folder, rank]:
-            run_rank(int(rank), int(ranks), folder)
+        case ["--rank", folder, *numbers]:
+            run_rank(folder, *map(int, numbers))
         case [allfold, nccl, *counts] if counts:
             for count in counts:
                 compare([allfold, nccl], int(count))
