@@ -279,6 +279,13 @@ impl Catalogue {
                     .with(&[protocol, ("NCCL_MAX_CTAS", "1")]);
             }
         }
+        for protocol in [PROTOCOLS[1], PROTOCOLS[2]] {
+            self.add("ragged_tiles", processes(2), properties::ragged_tiles).with(&[
+                protocol,
+                ("NCCL_MAX_CTAS", "1"),
+                ("NCCL_BUFFSIZE", "1048576"),
+            ]);
+        }
         self.add("ll_flags_wrap", processes(2), properties::ll_flags_wrap).with(&[
             PROTOCOLS[0],
             ("NCCL_MAX_CTAS", "2"),

@@ -111,12 +111,31 @@ pub fn skewed_exchanges(world: &mut World) -> Result<()> {
     };
     let team = world.connect()?;
     for (collective, data_type) in SKEWED.into_iter().chain([(Collective::AllReduce, DataType::Bf16)]) {
+        let odd_count = |bytes: usize, step: usize| ((bytes / step) | 1) * step / data_type.size();
+        let sizes = [round / 2 - 1, round - 3, 2 * round + 19].repeat(3).into_iter().chain([6 * round + 19]);
+        // With whole halves or words, the second rank's buffers may start within a stripe.
+        let steps = [2, 4].repeat(6).into_iter().filter(|&step| step > data_type.size());
+        let counts = (sizes.map(|bytes| odd_count(bytes, data_type.size())))
+            .chain(steps.map(|step| odd_count(round / 4, step)));
         // Each seed puts other ranks in place.
-        let sizes = [round / 2 - 1, round - 3, 2 * round + 19].repeat(3);
-        for (seed, bytes) in (0..).zip(sizes.into_iter().chain([6 * round + 19])) {
-            let case = team.case(Operation::Collective(collective), (bytes / data_type.size()) | 1);
+        for (seed, count) in (0..).zip(counts) {
+            let case = team.case(Operation::Collective(collective), count);
             let case = Case { data_type, seed, ..case };
             let staged = [if world.own.start == 1 { Staged::new } else { Staged::aligned }(&team, case)?];
+            world.run(&staged, || staged[0].enqueue())?;
+        }
+    }
+    team.destroy()
+}
+
+/// The interpreter's last tile is long, and only its end is not whole vectors. It needs one block, and large slots.
+pub fn ragged_tiles(world: &mut World) -> Result<()> {
+    let team = world.connect()?;
+    let rooted = [Collective::Broadcast(0), Collective::Reduce(1)].map(Operation::Collective);
+    for operation in rooted.into_iter().chain([Operation::Shift(1)]) {
+        // Around the end of a plain piece, in LL128 and in Simple.
+        for count in [30 * 960 - 1, 30 * 960 + 1, 30 * 1024 - 1, 30 * 1024 + 1] {
+            let staged = [Staged::aligned(&team, team.case(operation, count))?];
             world.run(&staged, || staged[0].enqueue())?;
         }
     }
