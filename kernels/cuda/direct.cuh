@@ -14,7 +14,9 @@ template <class Element>
 DEVICE bool move_all(const Direct& direct, const Places (&places)[2]) {
   const Exchange& exchange = direct.exchange;
   if (exchange.skew != Skew::None) {
-    move_skewed_chunks<Element>(exchange, places[0]);
+    if constexpr (FOLDS<Element>) fold_skewed_chunks<Element>(exchange, places[0]);
+    else copy_skewed_chunks(exchange, places[0]);
+    block_sync();
     return true;
   }
   const bool fetches = FOLDS<Element> && direct.output.word & LEASED;

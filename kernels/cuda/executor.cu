@@ -8,26 +8,21 @@
 #define INTERPRETER(name, ...) \
   KERNEL(allfold_##name, Launch, launch) { interpret<__VA_ARGS__>(launch); }
 
-#define UNSTRIPED(name, ...)                                                                                              \
+#define EVERY_KIND(name, ...)                                                                                             \
   INTERPRETER(name, __VA_ARGS__)                                                                                          \
   KERNEL(allfold_exchange_##name, Exchanges, exchanges) { run_exchange<__VA_ARGS__>(exchanges.of_row[block_row()]); }     \
   KERNEL(allfold_shifted_##name, Exchanges, exchanges) { run_with<Shifted, __VA_ARGS__>(exchanges.of_row[block_row()]); } \
+  KERNEL(allfold_framed_##name, Exchanges, exchanges) { run_with<Framed, __VA_ARGS__>(exchanges.of_row[block_row()]); }   \
   KERNEL(allfold_series_##name, Series, series) { run_series<__VA_ARGS__>(series); }                                      \
   KERNEL(allfold_direct_##name, Directs, directs) { run_direct<__VA_ARGS__>(directs.of_row[block_row()]); }
 
-#define EVERY_KIND(name, ...)  \
-  UNSTRIPED(name, __VA_ARGS__) \
-  KERNEL(allfold_striped_##name, Exchanges, exchanges) { run_with<Striped, __VA_ARGS__>(exchanges.of_row[block_row()]); }
-
 EVERY_KIND(bytes, Bytes)
 EVERY_KIND(int32, Integer<u32, u32>)
+EVERY_KIND(int64, Integer<u64, u64>)
 EVERY_KIND(f16, Float<Half>)
 EVERY_KIND(f32, Float<Ieee<u32, float>>)
+EVERY_KIND(f64, Float<Ieee<u64, double>>)
 EVERY_KIND(bf16, Float<Bfloat>)
-
-// Stripes would part the two words of an element.
-UNSTRIPED(int64, Integer<u64, u64>)
-UNSTRIPED(f64, Float<Ieee<u64, double>>)
 
 // Widened, a tile of one-byte elements is too much for a warp's registers.
 INTERPRETER(int8, Integer<u8, u32>)

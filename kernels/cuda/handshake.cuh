@@ -6,6 +6,8 @@
 // For each rank, where this one reads and writes. It lies in shared memory.
 struct Places {
   u64 from[EXCHANGE_RANKS], to[EXCHANGE_RANKS];
+
+  DEVICE bool differ(u32 rank) const { return from[rank] != to[rank]; }
 };
 
 // What a block's first warp does. It has four threads for each rank: one for each note, and one for the barriers.

@@ -14,7 +14,7 @@ DEVICE void move_tile(const Exchange& exchange, const Places& places, u32 target
   const Task& task = exchange.task;
   const auto exists = [&](u32 rank) { return (!RAGGED && rank <= RANKS / 2) || rank < exchange.ranks; };
   const auto span = [&](u32 rank) {
-    const bool moves = exists(rank) && (FOLDS<Element> || places.to[rank] != places.from[rank]);
+    const bool moves = exists(rank) && (FOLDS<Element> || places.differ(rank));
     const int bytes = tile_bytes(task, FOLDS<Element> ? exchange.rank : rank, offset, UNITS * UNIT_BYTES);
     return Span{warp_thread(), 0, moves ? bytes : 0};
   };
@@ -28,36 +28,6 @@ DEVICE void move_tile(const Exchange& exchange, const Places& places, u32 target
   } else {
 #pragma unroll
     for (u32 rank = 0; rank < RANKS; rank++) tiles[rank].template write_buffer<RAGGED>(places.to[rank] + offset, span(rank));
-  }
-}
-
-// Likewise for one unit of chunks at any address. It is counted from the vector in which its source starts, so only stores shift.
-// The sources of a fold start alike, and it has one target.
-template <class Element>
-DEVICE void move_skewed_unit(const Exchange& exchange, const Places& places, u64 offset) {
-  const u32 thread = warp_thread();
-  const int left = lesser(exchange.task.span - offset, UNIT_BYTES);
-  const auto exists = [&](u32 rank) { return rank < exchange.ranks; };
-  const auto moves = [&](u32 rank) { return exists(rank) && (FOLDS<Element> || places.to[rank] != places.from[rank]); };
-  const auto lead = [&](u32 rank) { return int(places.from[rank] % 16); };
-  const auto bytes = [&](u32 rank) { return moves(rank) ? lesser<int>(left + lead(rank), UNIT_BYTES) : 0; };
-  Batch<Simple, 1> units[EXCHANGE_RANKS] = {};
-  const auto read = [&](auto ragged) {
-#pragma unroll
-    for (u32 rank = 0; rank < EXCHANGE_RANKS; rank++) {
-      const int taken = ragged.value ? bytes(rank) : moves(rank) * UNIT_BYTES;
-      units[rank].template read_buffer<ragged.value>(places.from[rank] / 16 * 16 + offset, {thread, 0, taken});
-    }
-  };
-  if (left == UNIT_BYTES) read(std::false_type());
-  else read(std::true_type());
-  if constexpr (FOLDS<Element>) {
-    fold_ranks<Element, EXCHANGE_RANKS>(exchange.task, units[0], exists, [&](u32 rank, u32 v) { return units[rank].payload(v); });
-  }
-#pragma unroll
-  for (u32 rank = 0; rank < (FOLDS<Element> ? 1 : EXCHANGE_RANKS); rank++) {
-    if (!exists(rank)) break;
-    write_shifted(units[rank], places.to[rank] - lead(rank) + offset, offset == 0 ? lead(rank) : 0, bytes(rank), thread);
   }
 }
 
@@ -87,35 +57,69 @@ DEVICE void move_tiles(const Exchange& exchange, const Places& places, u32 targe
   block_sync();
 }
 
-// Copies chunks that lie whole words away from their targets. A store that fills part of a sector is slow, so each unit is
-// counted from the target's first whole sector. The first and last bytes go by themselves, and some are copied twice.
-DEVICE void copy_by_words(const Exchange& exchange, const Places& places) {
+// Folds chunks at any address into one target. The sources start alike. Units are counted from the vector in which they do, so
+// only stores shift.
+template <class Element>
+DEVICE void fold_skewed_chunks(const Exchange& exchange, const Places& places) {
   const Task& task = exchange.task;
-  const u64 body = (task.span - lesser(task.span, SECTOR_BYTES)) / UNIT_BYTES * UNIT_BYTES;
-  each_piece(task, body, task.span + UNIT_BYTES, UNIT_BYTES, true,
-             [&](u64 offset) { move_tile<Bytes, 8, true>(exchange, places, 0, offset < task.span ? offset : 0); });
-  each_piece(task, 0, body, UNIT_BYTES, false, [&](u64 offset) {
-    const auto start = [&](u32 rank) { return offset + -places.to[rank] % SECTOR_BYTES; };
-    const auto span = [&](u32 rank) {
-      const bool moves = rank < exchange.ranks && places.to[rank] != places.from[rank];
-      return Span{warp_thread() % WARP_THREADS, 0, moves ? int(UNIT_BYTES) : 0};
-    };
+  const u32 thread = warp_thread(), lead = places.from[0] % 16;
+  const auto exists = [&](u32 rank) { return rank < exchange.ranks; };
+  each_piece(task, 0, task.span + lead, UNIT_BYTES, false, [&](u64 offset) {
+    const int bytes = lesser(task.span + lead - offset, UNIT_BYTES);
     Batch<Simple, 1> units[EXCHANGE_RANKS] = {};
+    const auto read = [&](auto ragged) {
 #pragma unroll
-    for (u32 i = 0; i < EXCHANGE_RANKS; i++) units[i].read_by<Grain::Words>(places.from[i] + start(i), span(i));
-#pragma unroll
-    for (u32 i = 0; i < EXCHANGE_RANKS; i++) units[i].write_by<Grain::Vectors>(places.to[i] + start(i), span(i));
+      for (u32 rank = 0; rank < EXCHANGE_RANKS; rank++) {
+        const int taken = !exists(rank) ? 0 : ragged.value ? bytes : UNIT_BYTES;
+        units[rank].template read_buffer<ragged.value>(places.from[rank] - lead + offset, {thread, 0, taken});
+      }
+    };
+    if (bytes == UNIT_BYTES) read(std::false_type());
+    else read(std::true_type());
+    fold_ranks<Element, EXCHANGE_RANKS>(task, units[0], exists, [&](u32 rank, u32 v) { return units[rank].payload(v); });
+    write_shifted(units[0], places.to[0] - lead + offset, offset == 0 ? lead : 0, bytes, thread);
   });
 }
 
-template <class Element>
-DEVICE void move_skewed_chunks(const Exchange& exchange, const Places& places) {
-  const u32 rank = warp_thread() % exchange.ranks;
-  if (!FOLDS<Element> && !warp_any((places.from[rank] - places.to[rank]) % 4 != 0)) {
-    copy_by_words(exchange, places);
-  } else {
-    each_piece(exchange.task, 0, exchange.task.span + sizeof(Vector) - 1, UNIT_BYTES, false,
-               [&](u64 offset) { move_skewed_unit<Element>(exchange, places, offset); });
-  }
-  block_sync();
+// Copies chunks between any addresses. A store that fills part of a sector is slow, so units are counted from a sector of the
+// target. The first and last bytes have a thread each, and some are copied twice.
+DEVICE void copy_skewed_chunks(const Exchange& exchange, const Places& places) {
+  constexpr u32 SECTOR_BYTES = 32, VECTORS = Simple::VECTORS;
+  const Task& task = exchange.task;
+  const u32 thread = warp_thread() % WARP_THREADS;
+  const auto moves = [&](u32 rank) { return rank < exchange.ranks && places.differ(rank); };
+  const auto each = [&](auto visit) {
+#pragma unroll
+    for (u32 rank = 0; rank < EXCHANGE_RANKS; rank++) visit(rank);
+  };
+  each_piece(task, 0, 3 * WARP_THREADS, WARP_THREADS, true, [&](u64 piece) {
+    const u64 at = (piece < 2 * WARP_THREADS ? piece : task.span - WARP_THREADS) + thread;
+    u32 bytes[EXCHANGE_RANKS];
+    each([&](u32 rank) { bytes[rank] = load_buffer_piece<1>(moves(rank) && at < task.span, places.from[rank] + at); });
+    each([&](u32 rank) { store_buffer_byte(moves(rank) && at < task.span, places.to[rank] + at, bytes[rank]); });
+  });
+  each_piece(task, 0, task.span, UNIT_BYTES, false, [&](u64 offset) {
+    // One thread works out each rank's unit. It has only vectors whose words all lie in the chunk.
+    const u32 own = thread % EXCHANGE_RANKS;
+    const u64 start = offset + 3 + -(u32(places.to[own]) + 3) % SECTOR_BYTES;
+    const int last = moves(own) ? lesser(task.span - start - sizeof(Words), UNIT_BYTES) : -1;
+    const u64 source = places.from[own] + start, target = places.to[own] + start;
+    Words words[EXCHANGE_RANKS][VECTORS];
+    each([&](u32 rank) {
+      const u64 from = warp_read(source, rank);
+      const int left = int(warp_read(last, rank)) - thread * 16;
+#pragma unroll
+      for (int v = 0; v < VECTORS; v++) {
+        const bool wanted = left >= v * 512;
+        words[rank][v].load(from / 4 * 4 + thread * 16 + v * 512, wanted, wanted, wanted && from % 4 != 0);
+      }
+    });
+    each([&](u32 rank) {
+      Batch<Simple, 1> unit;
+      const u32 from = warp_read(u32(source), rank);
+#pragma unroll
+      for (u32 v = 0; v < VECTORS; v++) unit.payload(v) = words[rank][v].from(from);
+      unit.write_by<Grain::Vectors>(warp_read(target, rank), {thread, 0, int(warp_read(last, rank)) + 1});
+    });
+  });
 }

@@ -72,21 +72,24 @@ DEVICE void admit_successor() { asm volatile("// sm_90: griddepcontrol.launch_de
 #define ADD_IF(instruction, wanted, address, value) \
   asm volatile("{ .reg .pred wanted; setp.ne.u32 wanted, %2, 0; @wanted " instruction " [%0], %1; }" ::"l"(address), \
                "l"(value), "r"(u32(wanted)))
-// Loads and stores of a vector's 4-byte words, or of the low `PIECE` bytes of each. They lie `PITCH` bytes apart, and those
-// beyond the first `bytes` are left out.
-#define EACH_WORD(first, second, third, fourth)                                                                   \
-  ".reg .b32 a, b, c, d; .reg .pred wanted; mov.b64 {a, b}, %0; mov.b64 {c, d}, %1;"                              \
-  "setp.ge.s32 wanted, %3, %5; @wanted " first "; setp.ge.s32 wanted, %3, %5+%6; @wanted " second ";"             \
-  "setp.ge.s32 wanted, %3, %5+2*%6; @wanted " third "; setp.ge.s32 wanted, %3, %5+3*%6; @wanted " fourth ";"
-#define LOAD_WORDS(instruction, PIECE, PITCH, bytes, address, value)                                              \
-  asm volatile("{" EACH_WORD(instruction ".u%4 a, [%2]", instruction ".u%4 b, [%2+%6]",                           \
-                             instruction ".u%4 c, [%2+2*%6]", instruction ".u%4 d, [%2+3*%6]")                    \
-               "mov.b64 %0, {a, b}; mov.b64 %1, {c, d}; }"                                                        \
-               : "+l"(value.low), "+l"(value.high) : "l"(address), "r"(bytes), "n"(8 * PIECE), "n"(PIECE), "n"(PITCH))
-#define STORE_WORDS(instruction, PIECE, PITCH, bytes, address, value)                                             \
-  asm volatile("{" EACH_WORD(instruction ".u%4 [%2], a", instruction ".u%4 [%2+%6], b",                           \
-                             instruction ".u%4 [%2+2*%6], c", instruction ".u%4 [%2+3*%6], d") "}"                \
-               ::"l"(value.low), "l"(value.high), "l"(address), "r"(bytes), "n"(8 * PIECE), "n"(PIECE), "n"(PITCH))
+#define LOAD_PIECE(instruction, BYTES, wanted, address, value) \
+  asm volatile(WHEN_WANTED(instruction ".u%2 %0, [%1]") : "+r"(value) : "l"(address), "n"(8 * BYTES), "r"(u32(wanted)))
+#define STORE_BYTE(instruction, wanted, address, value) \
+  asm volatile("{ .reg .pred wanted; setp.ne.u32 wanted, %2, 0; @wanted " instruction " [%0], %1; }" ::"l"(address), \
+               "r"(value), "r"(u32(wanted)) : "memory")
+// Loads and stores of a vector's 4-byte words. Those beyond the first `bytes` are left out.
+#define EACH_WORD(first, second, third, fourth)                                                          \
+  ".reg .b32 a, b, c, d; .reg .pred wanted; mov.b64 {a, b}, %0; mov.b64 {c, d}, %1;"                     \
+  "setp.ge.s32 wanted, %3, 4; @wanted " first "; setp.ge.s32 wanted, %3, 8; @wanted " second ";"         \
+  "setp.ge.s32 wanted, %3, 12; @wanted " third "; setp.ge.s32 wanted, %3, 16; @wanted " fourth ";"
+#define LOAD_WORDS(instruction, bytes, address, value)                                                   \
+  asm volatile("{" EACH_WORD(instruction " a, [%2]", instruction " b, [%2+4]", instruction " c, [%2+8]", \
+                             instruction " d, [%2+12]") "mov.b64 %0, {a, b}; mov.b64 %1, {c, d}; }"      \
+               : "+l"(value.low), "+l"(value.high) : "l"(address), "r"(bytes))
+#define STORE_WORDS(instruction, bytes, address, value)                                                  \
+  asm volatile("{" EACH_WORD(instruction " [%2], a", instruction " [%2+4], b", instruction " [%2+8], c", \
+                             instruction " [%2+12], d") "}"                                              \
+               ::"l"(value.low), "l"(value.high), "l"(address), "r"(bytes))
 
 // Memory that only this rank touches.
 

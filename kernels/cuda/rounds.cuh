@@ -1,5 +1,4 @@
-// Runs an exchange whose chunks are not aligned. A `Mover` has the lane as its `base`, reads and writes the buffers, and says
-// where the tiles `end`.
+// Runs an exchange whose chunks are not aligned. A `Mover` has the lane as its `base`, and reads and writes a `TILE` of each chunk.
 #pragma once
 
 #include "exchange.cuh"
@@ -7,13 +6,13 @@
 template <class Element, class Mover>
 DEVICE void run_rounds(Mover mover) {
   auto& lane = mover.base;
-  const u64 end = mover.end(), round = lane.round_bytes();
+  const u64 end = lane.exchange.task.span, round = u64(lane.exchange.task.lanes) * Mover::TILE;
   await_predecessor();
   if (warp_any(is_done_already(lane.exchange.task))) return;
   lane.load_ports();
   // The votes tell the assembler that the warp stays together.
 #pragma unroll 1
-  for (u64 offset = u64(lane.lane) * lane.TILE; warp_any(offset < end); offset += round) {
+  for (u64 offset = u64(lane.lane) * Mover::TILE; warp_any(offset < end); offset += round) {
     typename Mover::Tiles tiles = {};
     mover.read(tiles, offset);
     if (warp_any(lane.count == BROKEN) || !lane.template trade<Element>(tiles, end > round, offset + round >= end)) {

@@ -17,7 +17,7 @@ constexpr u32 WARP_THREADS = 32;
 constexpr u32 BLOCK_THREADS = 512;
 constexpr u32 UNIT_BYTES = 1024;
 constexpr u32 LINE_BYTES = 128;
-constexpr u32 SKEW_BYTES = 128;
+constexpr u32 SKEW_BYTES = 256;
 constexpr u32 INLINE_WORDS = 252;
 constexpr u32 UPLOAD_WORDS = 1020;
 constexpr u32 EXCHANGE_RANKS = 8;
@@ -32,7 +32,7 @@ enum class Protocol : u8 { Ll, Ll128, Simple };
 enum class Operator : u8 { Sum, Product, Min, Max };
 enum class Scaling : u8 { None, Average, Immediate, Indirect };
 enum class Role : u8 { Opening, Fallback, Other };
-enum class Skew : u8 { None, Shifts, Leads, Stripes };
+enum class Skew : u8 { None, Shifts, Frames };
 enum class Action : u32 { Copy, Fold, Finish };
 enum class Place : u32 { Input, Output, Link, Partial };
 enum Phase : u8 { ANNOUNCES = 1, MOVES = 2, CLOSES = 4 };
@@ -78,7 +78,7 @@ struct Exchange {
   Task task;
   u8 rank, ranks, deals, collects, phases, is_brief;
   Skew skew;
-  u8 stripe;
+  u8 spare;
 };
 
 struct Exchanges {

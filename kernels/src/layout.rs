@@ -10,8 +10,10 @@ pub const BLOCK_THREADS: usize = 512;
 pub const UNIT_BYTES: usize = 1024;
 /// A line of the GPU's cache. A counter, a label and a gate each have one to themselves.
 pub const LINE_BYTES: usize = 128;
-/// The shared memory of a warp that shifts its tiles.
-pub const SKEW_BYTES: usize = 128;
+/// The shared memory of a warp whose tiles have a [`Skew`].
+pub const SKEW_BYTES: usize = 256;
+/// What a tile with [`Skew::Frames`] is shorter than its slot's payload.
+pub const FRAME_SPARE_BYTES: usize = 16;
 /// Words of image that fit in a launch's arguments.
 pub const INLINE_WORDS: usize = 252;
 /// Words of image that one launch of the upload kernel carries.
@@ -182,8 +184,7 @@ pub struct Exchange {
     pub is_brief: u8,
     /// A [`Skew`].
     pub skew: u8,
-    /// The bytes that lie together in [`Skew::Stripes`]: the most of 4, 2 and 1 that divides a chunk.
-    pub stripe: u8,
+    pub spare: u8,
 }
 
 /// How an [`Exchange`] reaches chunks that are not aligned.
@@ -191,12 +192,10 @@ pub struct Exchange {
 pub enum Skew {
     /// Chunks start at whole 4-byte words, and end at whole words or whole elements.
     None,
-    /// The tiles are shifted, so that they can lie anywhere. That takes [`SKEW_BYTES`].
+    /// The tiles are shifted, so that they can lie anywhere.
     Shifts,
-    /// Likewise, but a chunk's tiles are counted from the sector in which it starts. All ranks must agree on that.
-    Leads,
-    /// Neighbouring words go to neighbouring threads, so no element may be wider than a word. All ranks must agree on that.
-    Stripes,
+    /// Chunks are not whole vectors, and a tile's ends travel apart from the rest. All ranks must agree on that.
+    Frames,
 }
 
 /// The most tasks of a [`Series`]: as many as a launch's arguments hold.

@@ -101,22 +101,20 @@ pub fn long_exchanges(world: &mut World) -> Result<()> {
     team.destroy()
 }
 
-/// Chunks that start anywhere in a sector, and whose leads do or do not take their ends into another tile or round. The longest
-/// are too long for stripes. It needs one block, and `NCCL_PROTO`.
+/// Chunks that start anywhere in a vector. Their last tiles are from one element, which is less than a frame, to nearly whole, and may
+/// start another round. It needs one block, and `NCCL_PROTO`.
 pub fn skewed_exchanges(world: &mut World) -> Result<()> {
-    // The bytes in a tile of each of the block's warps.
-    let round = match std::env::var("NCCL_PROTO")?.as_str() {
-        "LL" => 16 * 512,
-        _ => 16 * 960 * (8 / world.ranks.next_power_of_two()),
+    let tile = match std::env::var("NCCL_PROTO")?.as_str() {
+        "LL" => 512 - 16,
+        _ => 960 * (8 / world.ranks.next_power_of_two()) - 16,
     };
+    // A tile for each of the block's warps.
+    let round = 16 * tile;
     let team = world.connect()?;
     for (collective, data_type) in SKEWED.into_iter().chain([(Collective::AllReduce, DataType::Bf16)]) {
-        let odd_count = |bytes: usize, step: usize| ((bytes / step) | 1) * step / data_type.size();
-        let sizes = [round / 2 - 1, round - 3, 2 * round + 19].repeat(3).into_iter().chain([6 * round + 19]);
-        // With whole halves or words, the second rank's buffers may start within a stripe.
-        let steps = [2, 4].repeat(6).into_iter().filter(|&step| step > data_type.size());
-        let counts = (sizes.map(|bytes| odd_count(bytes, data_type.size())))
-            .chain(steps.map(|step| odd_count(round / 4, step)));
+        let size = data_type.size();
+        let odd_counts = [round / 2 - 1, round - 3, round + 1, 2 * round + 19].map(|bytes| (bytes / size) | 1);
+        let counts = odd_counts.repeat(2).into_iter().chain((1..=36 / size).map(|last| tile / size + last));
         // Each seed puts other ranks in place.
         for (seed, count) in (0..).zip(counts) {
             let case = team.case(Operation::Collective(collective), count);

@@ -81,8 +81,8 @@ fn has_exchanges(agreement: &Agreement) -> bool {
     agreement.hosts == 1 && agreement.host_ranks == 0 && (2..=EXCHANGE_RANKS).contains(&agreement.ranks)
 }
 
-/// Every warp is a lane. LL serves small calls, so it needs fewer. Among few ranks a tile in LL128 is long, and LL is the quicker
-/// for more bytes.
+/// Every warp is a lane. LL serves small calls, so it needs fewer. Among few ranks a tile in LL128 is long. So on one GPU,
+/// where LL's extra traffic is cheap, it is the quicker for more bytes.
 fn exchange_queues(agreement: &Agreement, protocol: Protocol) -> Queues {
     if !has_exchanges(agreement) || agreement.take_turns || protocol == Protocol::Simple {
         return Queues::default();
@@ -91,8 +91,8 @@ fn exchange_queues(agreement: &Agreement, protocol: Protocol) -> Queues {
     let (slots, slot_bytes) = (2, exchange_units(protocol, ranks) * UNIT_BYTES);
     let in_cache = POLLED_BYTES / (sharers * (ranks - 1) * slots * slot_bytes);
     let most = match (protocol, ranks) {
-        (Protocol::Ll, 2) => 1024,
-        (Protocol::Ll, 3 | 4) => 448,
+        (Protocol::Ll, 2) if sharers == ranks => 1024,
+        (Protocol::Ll, 3 | 4) if sharers == ranks => 448,
         (Protocol::Ll, _) => 256,
         _ => in_cache,
     };

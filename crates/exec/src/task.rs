@@ -1,6 +1,6 @@
 //! A program bound to one call.
 
-use allfold_kernels::{Label, Protocol, UNIT_BYTES, exchange_units};
+use allfold_kernels::{FRAME_SPARE_BYTES, Label, Protocol, UNIT_BYTES, exchange_units};
 use allfold_transports::{Channel, Traffic};
 
 use crate::{Arithmetic, Program};
@@ -30,20 +30,21 @@ impl Partition {
             let lanes = stride.div_ceil(2 * tile).clamp(1, channel.queues.lanes);
             return Self { stride, limit: parts * part_bytes, tile, lanes, first_lane: 0 };
         }
-        let unit = channel.protocol.unit_payload();
+        // An exchange's tile is always as large as it can be.
+        let unit = match channel.traffic {
+            Traffic::Exchange if Self::has_frames(part_bytes, parts) => channel.slot_payload() - FRAME_SPARE_BYTES,
+            Traffic::Exchange => channel.slot_payload(),
+            _ => channel.protocol.unit_payload(),
+        };
         let (units, slot_units) = (stride.div_ceil(unit).max(1), channel.slot_payload() / unit);
         // Less than this is not worth a lane. With LL, it gives each of a block's warps one unit.
-        let smallest_tile_units = match (channel.traffic, channel.protocol) {
-            (Traffic::Exchange, _) => slot_units,
-            (_, Protocol::Ll) => (16 / chunks).clamp(1, 4),
-            _ => 4,
-        };
+        let smallest_tile_units = if channel.protocol == Protocol::Ll { (16 / chunks).clamp(1, 4) } else { 4 };
         // Each division waits for the one before, and a small call can do without most.
         let per = |each: usize| if units <= each { 1 } else { units.div_ceil(each) };
         let lanes = per(smallest_tile_units.min(slot_units)).min(channel.queues.lanes);
         // All lanes get about the same number of tiles, so the last round is not left to a few.
         let rounds = per(lanes * slot_units);
-        let tile_units = if channel.traffic == Traffic::Exchange { slot_units } else { per(lanes * rounds) };
+        let tile_units = per(lanes * rounds);
         Self {
             stride,
             limit: parts * part_bytes,
@@ -51,6 +52,11 @@ impl Partition {
             lanes: per(tile_units * rounds),
             first_lane: 0,
         }
+    }
+
+    /// Whether an exchange of such parts has [`Skew::Frames`](allfold_kernels::Skew::Frames).
+    pub fn has_frames(part_bytes: usize, parts: usize) -> bool {
+        parts > 1 && !part_bytes.is_multiple_of(16)
     }
 
     /// For so many messages with no data, on one lane.

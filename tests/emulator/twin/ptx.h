@@ -71,14 +71,18 @@ DEVICE void admit_successor() {}
 // It is not atomic here. Only a change counts in the one tally that threads add to at once.
 #define ADD_IF(instruction, wanted, address, value) \
   if (wanted) store_own(address, load_own<u64>(address) + (value))
-#define LOAD_WORDS(instruction, PIECE, PITCH, bytes, address, value) \
-  for (int at = 0; at < 4 && at * PITCH + PIECE <= bytes; at++) { \
-    const u32 word = ACCESS(Load, instruction, PIECE, address + at * PITCH, {}).low & ~0u >> (32 - 8 * PIECE); \
-    std::memcpy(reinterpret_cast<u8*>(&value) + 4 * at, &word, 4); \
+#define LOAD_PIECE(instruction, BYTES, wanted, address, value) \
+  if (wanted) value = ACCESS(Load, instruction, BYTES, address, {}).low & ~0u >> (32 - 8 * BYTES)
+#define STORE_BYTE(instruction, wanted, address, value) \
+  if (wanted) ACCESS(Store, instruction, 1, address, (Vector{u8(value), 0}))
+#define LOAD_WORDS(instruction, bytes, address, value) \
+  for (int at = 0; at < 16 && at + 4 <= bytes; at += 4) { \
+    const u32 word = ACCESS(Load, instruction, 4, address + at, {}).low; \
+    std::memcpy(reinterpret_cast<u8*>(&value) + at, &word, 4); \
   }
-#define STORE_WORDS(instruction, PIECE, PITCH, bytes, address, value) \
-  for (int at = 0; at < 4 && at * PITCH + PIECE <= bytes; at++) { \
-    ACCESS(Store, instruction, PIECE, address + at * PITCH, (Vector{u32((at < 2 ? value.low : value.high) >> at % 2 * 32), 0})); \
+#define STORE_WORDS(instruction, bytes, address, value) \
+  for (int at = 0; at < 16 && at + 4 <= bytes; at += 4) { \
+    ACCESS(Store, instruction, 4, address + at, (Vector{u32((at < 8 ? value.low : value.high) >> at % 8 * 8), 0})); \
   }
 
 template <class T>

@@ -1,7 +1,7 @@
 //! The choice by sizes that were measured: for one host on which ranks share a GPU or have none, and for sends.
 
-use allfold_exec::Arithmetic;
-use allfold_kernels::Protocol;
+use allfold_exec::{Arithmetic, Partition};
+use allfold_kernels::{FRAME_SPARE_BYTES, Protocol};
 use allfold_plan::{Algorithm, Collective};
 use allfold_transports::{Channel, Traffic};
 
@@ -45,9 +45,11 @@ impl Tuning {
             false => (parts * bytes).div_ceil(program.chunks()).saturating_mul((ranks - 1).max(1)),
         };
         let exchanges = self.has_exchanges() && program.runs_as_exchange(arithmetic);
-        // Parts that are not whole words are slow in LL128, so they take a second round in LL.
-        let rounds = if parts > 1 && !bytes.is_multiple_of(4) { 2 } else { 1 };
-        let exchange = exchanges.then(|| rounds * self.most_for_ll_exchange(collective, algorithm));
+        let exchange = exchanges.then(|| {
+            let (most, tile) = (self.most_for_ll_exchange(collective, algorithm), Protocol::Ll.unit_payload());
+            static KNOB: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| std::env::var("AF_LL").map_or(100, |it| it.parse().unwrap()));
+            if Partition::has_frames(bytes, parts) { most / tile * (tile - FRAME_SPARE_BYTES) * *KNOB / 100 } else { most }
+        });
         (algorithm, self.channel(algorithm, self.protocol(Some(collective), pushed, exchange), exchanges))
     }
 

@@ -5,7 +5,7 @@ use allfold_plan::Exchange;
 use allfold_transports::Traffic;
 use bytemuck::Zeroable;
 
-use super::{Executor, kernels};
+use super::Executor;
 use crate::{Arithmetic, DataType, Partition, Task};
 
 /// A rank's work for one call.
@@ -97,7 +97,6 @@ impl Executor {
                 && role != Role::Fallback)
                 .into(),
             skew: skew as u8,
-            stripe: 1 << (encoded.stride | 4).trailing_zeros(),
             ..Zeroable::zeroed()
         }
     }
@@ -124,23 +123,12 @@ impl Executor {
 
 /// Only the choice between [`Skew::None`] and [`Skew::Shifts`] depends on the rank's addresses.
 fn skew(task: &Task, exchange: Exchange) -> Skew {
-    /// Beyond these, the sectors that stripes fill in part cost more than the instructions that they save.
-    const STRIPED_ROUNDS: usize = 6;
-    let Partition { stride, limit, lanes, .. } = task.partition;
-    let is_wide = task.channel.protocol == Protocol::Ll128;
     if task.has_skewed_chunks() {
-        // In an all-to-all in place, a lane may write only what it has read itself.
-        let can_lead = is_wide && !exchange.swaps();
-        let is_long = stride > STRIPED_ROUNDS * task.partition.round_bytes();
-        let suits_stripes = !is_wide || (stride.is_multiple_of(4) && !(can_lead && is_long));
-        if suits_stripes && kernels::has_stripes(task.arithmetic.map(|it| it.data_type)) {
-            return Skew::Stripes;
-        } else if can_lead && !(task.partition.is_short() && stride.is_multiple_of(4)) {
-            return Skew::Leads;
-        }
+        return Skew::Frames;
     }
-    let starts = task.input | task.output | task.partition.pitch();
-    let has_words = starts.is_multiple_of(4) && (limit.is_multiple_of(4) || exchange.folds);
+    let Partition { limit, lanes, .. } = task.partition;
+    let is_wide = task.channel.protocol == Protocol::Ll128;
+    let has_words = (task.input | task.output).is_multiple_of(4) && (limit.is_multiple_of(4) || exchange.folds);
     // Words have the shorter delay, and vectors the higher rate, most of all in stores.
     let stores_little = !(is_wide && exchange.collects) || 3 * lanes <= task.channel.queues.lanes;
     let is_light = task.partition.is_short() && stores_little;

@@ -14,14 +14,13 @@ const ELEMENTS: [&str; 15] = [
     "int16", "bytes",
 ];
 const WITHOUT_EXCHANGE: [&str; 4] = ["int8", "int16", "e4m3", "e5m2"];
-const WITHOUT_STRIPES: [&str; 2] = ["int64", "f64"];
 
 #[derive(Clone)]
 pub(super) struct Kernels {
     interpreters: Vec<Function>,
     exchanges: Vec<Option<Function>>,
     shifted: Vec<Option<Function>>,
-    striped: Vec<Option<Function>>,
+    framed: Vec<Option<Function>>,
     series: Vec<Option<Function>>,
     directs: Vec<Option<Function>>,
     pub upload: Function,
@@ -43,10 +42,7 @@ impl Kernels {
         // SAFETY: the check has shown that the build made an image.
         let module = unsafe { Module::load(context, allfold_kernels::image(architecture)) }?;
         let straight = |kind| {
-            let lacks = |name| {
-                WITHOUT_EXCHANGE.contains(name) || (kind == "striped" && WITHOUT_STRIPES.contains(name))
-            };
-            let function = |name| (!lacks(name)).then(|| module.function(&format!("allfold_{kind}_{name}")));
+            let function = |name| (!WITHOUT_EXCHANGE.contains(name)).then(|| module.function(&format!("allfold_{kind}_{name}")));
             ELEMENTS.iter().map(|name| function(name).transpose()).collect::<Result<_, _>>()
         };
         let kernels = Self {
@@ -56,7 +52,7 @@ impl Kernels {
                 .collect::<Result<_, _>>()?,
             exchanges: straight("exchange")?,
             shifted: straight("shifted")?,
-            striped: straight("striped")?,
+            framed: straight("framed")?,
             series: straight("series")?,
             directs: straight("direct")?,
             upload: module.function("allfold_upload")?,
@@ -77,8 +73,8 @@ impl Kernels {
     pub fn exchange(&self, data_type: Option<DataType>, skew: Skew) -> Function {
         let kernels = match skew {
             Skew::None => &self.exchanges,
-            Skew::Shifts | Skew::Leads => &self.shifted,
-            Skew::Stripes => &self.striped,
+            Skew::Shifts => &self.shifted,
+            Skew::Frames => &self.framed,
         };
         kernels[element(data_type)].expect("the type folds in such exchanges")
     }
@@ -92,10 +88,6 @@ impl Kernels {
     pub fn direct(&self, data_type: Option<DataType>) -> Function {
         self.directs[element(data_type)].expect("the type folds in exchanges")
     }
-}
-
-pub(super) fn has_stripes(data_type: Option<DataType>) -> bool {
-    !WITHOUT_STRIPES.contains(&ELEMENTS[element(data_type)])
 }
 
 fn element(data_type: Option<DataType>) -> usize {

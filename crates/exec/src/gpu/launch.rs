@@ -36,6 +36,8 @@ pub struct Launch {
     claim: Option<device::Claim>,
     /// That of the exchanges, direct or not.
     exchange_type: Option<DataType>,
+    /// As in [`exchange_shape`].
+    crowds: bool,
     series: Series,
 }
 
@@ -52,6 +54,8 @@ impl Launch {
         }
         if task.channel.traffic == Traffic::Exchange {
             self.exchange_type = task.arithmetic.map(|it| it.data_type);
+            let has_two_hops = task.program.exchange().is_some_and(|it| it.folds && it.collects);
+            self.crowds = executor.shares_gpu && task.channel.protocol == Protocol::Ll128 && !has_two_hops;
             self.exchanges.push(executor.encode_exchange(task, job.role()));
         } else {
             self.add_encoded(task, executor.encode(task, job.role()), first_team);
@@ -133,10 +137,7 @@ impl Launch {
         blocks: usize,
         stream: Stream,
     ) -> Result<(), Error> {
-        let first = &self.exchanges[0];
-        let has_two_hops = self.exchange_type.is_some() && first.collects != 0;
-        let crowds = executor.shares_gpu && first.task.protocol == Protocol::Ll128 as u8 && !has_two_hops;
-        let shape = exchange_shape(&self.exchanges, self.exchanges.len(), blocks, crowds);
+        let shape = exchange_shape(&self.exchanges, self.exchanges.len(), blocks, self.crowds);
         let kernel = executor.kernels.exchange(self.exchange_type, skew_for_all(&self.exchanges));
         let argument = take_rows(&mut self.exchanges);
         // SAFETY: the caller vouches for everything that the tasks address.
@@ -218,15 +219,15 @@ pub(super) fn exchange_shape(
         7 | 8 if crowds => 9,
         warps => warps,
     };
-    let shifts = exchanges.iter().any(|it| it.skew != Skew::None as u8);
-    let shared_bytes = if shifts { warps * SKEW_BYTES } else { 0 };
+    let skews = exchanges.iter().any(|it| it.skew != Skew::None as u8);
+    let shared_bytes = if skews { warps * SKEW_BYTES } else { 0 };
     Shape { blocks: lanes.div_ceil(warps), rows, threads: warps * WARP_THREADS, shared_bytes }
 }
 
-/// The kernel for shifts serves any exchange. Ranks whose calls are alike all have stripes, or none has.
+/// The kernel for shifts also serves aligned buffers. Ranks whose calls are alike all have frames, or none has.
 fn skew_for_all(exchanges: &[device::Exchange]) -> Skew {
     let all_have = |&skew: &Skew| exchanges.iter().all(|it| it.skew == skew as u8);
-    [Skew::None, Skew::Stripes].into_iter().find(all_have).unwrap_or(Skew::Shifts)
+    [Skew::None, Skew::Frames].into_iter().find(all_have).unwrap_or(Skew::Shifts)
 }
 
 fn take_rows<T: Zeroable + Copy>(tasks: &mut Vec<T>) -> Rows<T> {
