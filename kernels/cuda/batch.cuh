@@ -4,52 +4,16 @@
 #include <type_traits>
 
 #include "protocols.cuh"
+#include "vectors.cuh"
 
 // How a buffer is accessed. Whole, aligned vectors are fastest. Words, too, are in flight together, as is half a word at
-// their end. What words leave out takes a slow pass by bytes after them.
-enum class Grain { Vectors, Words, WordsAndHalf, Rest };
-
-DEVICE Vector choose(bool first, Vector a, Vector b) { return {first ? a.low : b.low, first ? a.high : b.high}; }
-
-// These two take the half of a word with which `bytes` may end, if that is within the vector.
-DEVICE bool ends_in_half(int bytes) { return (bytes & ~12) == 2; }
-
-DEVICE void load_last_half(int bytes, u64 address, Vector& vector) {
-  const u64 half = u64(ends_in_half(bytes) ? load_own<u16>(address + u32(bytes) - 2) : 0) << (bytes & 4) * 8;
-  vector = {vector.low | (bytes & 8 ? 0 : half), vector.high | (bytes & 8 ? half : 0)};
-}
-
-DEVICE void store_last_half(int bytes, u64 address, Vector vector) {
-  const u16 half = (bytes & 8 ? vector.high : vector.low) >> (bytes & 4) * 8;
-  if (ends_in_half(bytes)) store_own(address + u32(bytes) - 2, half);
-}
-
-// Whether a vector, with `bytes` from its start on, has any that an access by whole words leaves out.
-DEVICE bool splits_words(u64 address, int bytes) { return bytes > 0 && (address % 4 != 0 || (bytes < 16 && bytes % 4 != 0)); }
-
-// Up to 16 bytes at any address. Nothing outside them is touched.
-OUT_OF_LINE Vector load_bytes(u64 address, int bytes) {
-  Vector vector{};
-#pragma unroll
-  for (int byte = 0; byte < 16; byte++) {
-    if (byte < bytes) (byte < 8 ? vector.low : vector.high) |= u64(load_own<u8>(address + byte)) << byte % 8 * 8;
-  }
-  return vector;
-}
-
-OUT_OF_LINE void store_bytes(u64 address, int bytes, Vector vector) {
-#pragma unroll
-  for (int byte = 0; byte < 16; byte++) {
-    if (byte < bytes) store_own(address + byte, u8((byte < 8 ? vector.low : vector.high) >> byte % 8 * 8));
-  }
-}
+// their end.
+enum class Grain { Vectors, Words, WordsAndHalf };
 
 // Consecutive units of a tile, and a thread of the warp that moves them.
 struct Span {
   u32 thread, first_unit;
   int bytes;  // The payload that the whole warp moves.
-
-  DEVICE Span in_words(u64 buffer) const { return {thread, first_unit, buffer % 4 == 0 ? bytes : 0}; }
 };
 
 template <class T = i64>
@@ -99,7 +63,6 @@ struct Batch {
       if (GRAIN == Grain::Vectors) load_buffer(bytes > 0, address, vector);
       if (GRAIN == Grain::Words || GRAIN == Grain::WordsAndHalf) load_buffer_words(bytes, address, vector);
       if (GRAIN == Grain::WordsAndHalf) load_last_half(bytes, address, vector);
-      if (GRAIN == Grain::Rest && splits_words(buffer, bytes)) vector = load_bytes(address, bytes);
     });
   }
 
@@ -109,20 +72,78 @@ struct Batch {
       if (GRAIN == Grain::Vectors) store_buffer(bytes > 0, address, vector);
       if (GRAIN == Grain::Words || GRAIN == Grain::WordsAndHalf) store_buffer_words(bytes, address, vector);
       if (GRAIN == Grain::WordsAndHalf) store_last_half(bytes, address, vector);
-      if (GRAIN == Grain::Rest && splits_words(buffer, bytes)) store_bytes(address, bytes, vector);
     });
   }
 
+  // These two are out of line, since code that lies between the parts of an aligned call slows that.
+
+  // By the words that cover each vector. The two that may stick out of the span come by bytes.
+  static OUT_OF_LINE Batch read_anywhere(u64 buffer, Span span) {
+    Batch data{};
+    const int shift = buffer % 4, end = shift + span.bytes;
+    const u64 start = buffer - shift + span.first_unit * Wire::PAYLOAD;
+    const Span cover{span.thread, span.first_unit, end};
+    const bool has_first = span.thread == 0 && shift != 0;
+    const auto each_word = [&](auto visit) {
+      data.each_in_buffer(buffer - shift, cover, [&, v = 0](Vector&, u64 address, int bytes) mutable {
+#pragma unroll
+        for (int i = 0; i < 5; i++) visit(v, i, address + 4 * i, v + i == 0 && has_first, bytes >= 4 * i + 4);
+        v++;
+      });
+    };
+    Words words[VECTORS];
+    each_word([&](int v, int i, u64 address, bool is_first, bool is_whole) {
+      words[v].at[i] = load_buffer_piece<4>(is_whole && !is_first, address);
+    });
+    const u32 first = load_word_part<1>(start, shift, shift == 0 ? 0 : end);
+    const u32 last = load_word_part<0>(start + (end & -4), end < 4 ? shift : 0, end % 4);
+    // A choice among the loads would part them.
+    each_word([&](int v, int i, u64, bool is_first, bool is_whole) {
+      words[v].at[i] = is_first ? first : is_whole ? words[v].at[i] : last;
+    });
+#pragma unroll
+    for (u32 v = 0; v < VECTORS; v++) data.payload(v) = words[v].from(shift);
+    return data;
+  }
+
+  // By aligned vectors, of which a thread gets the rest from the one that holds the next. The whole warp must take part.
+  static OUT_OF_LINE void write_anywhere(Batch data, u64 buffer, Span span) {
+    const int head = -buffer % 16;
+    Vector last{};
+    int last_bytes = 0;
+    u32 i = 0;
+    const Span rest{span.thread, span.first_unit, span.bytes - head};
+    data.each_in_buffer(buffer + head, rest, [&](Vector& vector, u64 address, int bytes) {
+      const u32 follower = span.thread + 1 + (i % Wire::VECTORS == 1 && Wire::holds_flag(span.thread + 1));
+      const Vector next = warp_read(choose(span.thread == 0, data.payload(++i % VECTORS), vector), follower % WARP_THREADS);
+      const Vector aligned = shifted(vector, next, head);
+      store_buffer(bytes >= 16, address, aligned);
+      if (u32(bytes) < 16) {
+        last = aligned;
+        last_bytes = bytes;
+      }
+    });
+    const u64 start = buffer + span.first_unit * Wire::PAYLOAD;
+    if (span.thread == 0 && head != 0) store_bytes(start, lesser<int>(head, span.bytes), data.payload(0));
+    if (last_bytes != 0) store_bytes(start + span.bytes - last_bytes, last_bytes, last);
+  }
+
+  // A lone ragged unit is quickest by words, and several by vectors.
   template <bool RAGGED>
   DEVICE void read_buffer(u64 buffer, Span span) {
-    read_by<RAGGED ? Grain::Words : Grain::Vectors>(buffer, RAGGED ? span.in_words(buffer) : span);
-    if (RAGGED && (buffer | span.bytes) % 4 != 0) read_by<Grain::Rest>(buffer, span);
+    constexpr bool BY_WORDS = RAGGED && UNITS == 1;
+    if (RAGGED && (buffer | span.bytes) % (BY_WORDS ? 4 : 16) != 0) *this = read_anywhere(buffer, span);
+    else read_by<BY_WORDS ? Grain::Words : Grain::Vectors>(buffer, span);
   }
 
   template <bool RAGGED>
   DEVICE void write_buffer(u64 buffer, Span span) {
-    write_by<RAGGED ? Grain::Words : Grain::Vectors>(buffer, RAGGED ? span.in_words(buffer) : span);
-    if (RAGGED && (buffer | span.bytes) % 4 != 0) write_by<Grain::Rest>(buffer, span);
+    constexpr bool BY_WORDS = RAGGED && UNITS == 1;
+    if (RAGGED && (BY_WORDS ? buffer % 4 : (buffer | span.bytes) % 16) != 0) return write_anywhere(*this, buffer, span);
+    write_by<BY_WORDS ? Grain::Words : Grain::Vectors>(buffer, span);
+    if (BY_WORDS && span.bytes % 4 != 0) {
+      each_in_buffer(buffer, span, [](Vector& vector, u64 address, int bytes) { store_last_part(bytes, address, vector); });
+    }
   }
 
   // The warp must be converged for an access to a slot: LL128 needs the threads of a line in one access.

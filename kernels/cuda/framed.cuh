@@ -61,7 +61,7 @@ struct Framed {
     u32 frames[CHUNKS];
 #pragma unroll
     for (u32 tile = 0; tile < CHUNKS; tile++) {
-      frames[tile] = load_buffer_piece<1>(edge < bytes, addresses[tile] + edge);
+      frames[tile] = load_buffer_piece<1>(edge < u32(bytes), addresses[tile] + edge);
 #pragma unroll
       for (u32 v = 0; v < Data::VECTORS; v++) {
         const u32 at = head + Wire::offset(v % Wire::VECTORS, thread), unit = v / Wire::VECTORS * Wire::PAYLOAD;
@@ -73,7 +73,7 @@ struct Framed {
 #pragma unroll
     for (u32 tile = 0; tile < CHUNKS; tile++) {
 #pragma unroll
-      for (u32 v = 0; v < Data::VECTORS; v++) tiles[tile].payload(v) = words[tile][v].from(addresses[tile] + head + thread * 16);
+      for (u32 v = 0; v < Data::VECTORS; v++) tiles[tile].payload(v) = words[tile][v].from(addresses[tile] + head);
       skew_room()[tile * FRAME + thread] = frames[tile];
     }
     with_frames<CHUNKS>(tiles, [](Vector& vector, Vector& room) { vector = room; });
@@ -94,7 +94,9 @@ struct Framed {
     const bool stays = !FOLDS<Element> && task.input == task.output + (exchange.deals ? 0 : exchange.rank * task.stride);
     const auto each = [&](auto visit) {
 #pragma unroll
-      for (u32 tile = 0; tile < CHUNKS; tile++) visit(tile, addresses[tile], base.exists(tile) && !(tile == 0 && stays) ? bytes : 0);
+      for (u32 tile = 0; tile < CHUNKS; tile++) {
+        visit(tile, addresses[tile], base.exists(tile) && !(tile == 0 && stays) ? bytes : 0);
+      }
     };
     if (__builtin_expect(task.output % 16 == 0, true)) {
       each([&](u32 tile, u64 address, int bytes) {
@@ -108,6 +110,8 @@ struct Framed {
       });
     }
     with_frames<CHUNKS>(tiles, [](Vector& vector, Vector& room) { room = vector; });
-    each([&](u32 tile, u64 address, int bytes) { store_buffer_byte(edge < bytes, address + edge, skew_room()[tile * FRAME + thread]); });
+    each([&](u32 tile, u64 address, int bytes) {
+      store_buffer_byte(edge < u32(bytes), address + edge, skew_room()[tile * FRAME + thread]);
+    });
   }
 };

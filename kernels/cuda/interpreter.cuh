@@ -40,7 +40,7 @@ template <class Element, class Wire, u32 UNITS, u32 GROUP, bool RAGGED = false>
 DEVICE bool deal(const Task& task, const Team& team, Stage stage, u64 offset, u32 split) {
   constexpr int PIECE_BYTES = UNITS * Wire::PAYLOAD;
   const u32 warps = team.threads / WARP_THREADS, warp = team.thread / WARP_THREADS;
-  const u32 turns = stage.steps() * (RAGGED ? tile_units<Wire>(task) : (split + UNITS - 1) / UNITS);
+  const u32 turns = stage.steps() * (((RAGGED ? tile_units<Wire>(task) : split) + UNITS - 1) / UNITS);
 #pragma unroll 1
   for (u32 turn = RAGGED ? stage.steps() * split + warps - 1 - warp : warp; turn < turns; turn += warps) {
     const u32 number = stage.over_steps(turn);
@@ -72,6 +72,10 @@ DEVICE bool run_steps(const Task& task, const Team& team, Stage stage, u64 offse
       if (!NARROW && stage.most_sources() > 2) return deal<Element, Wire, 1, Wire::WIDE_GROUP>(task, team, stage, offset, split);
       return deal<Element, Wire, NARROW ? 1 : Wire::PAIR_UNITS, 2>(task, team, stage, offset, split);
     }
+  }
+  // With no plain part and more units than warps, ragged pieces are as large as plain ones.
+  if (Wire::COPY_UNITS > 1 && task.plain == 0 && stage.steps() * tile_units<Wire>(task) > team.threads / WARP_THREADS) {
+    return deal<Bytes, Wire, Wire::COPY_UNITS, 1, true>(task, team, stage, offset, 0);
   }
   if (ragged && !deal<Bytes, Wire, 1, 1, true>(task, team, stage, offset, split)) return false;
   return split == 0 || deal<Bytes, Wire, Wire::COPY_UNITS, 1>(task, team, stage, offset, split);

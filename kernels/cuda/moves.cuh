@@ -98,28 +98,34 @@ DEVICE void copy_skewed_chunks(const Exchange& exchange, const Places& places) {
     each([&](u32 rank) { bytes[rank] = load_buffer_piece<1>(moves(rank) && at < task.span, places.from[rank] + at); });
     each([&](u32 rank) { store_buffer_byte(moves(rank) && at < task.span, places.to[rank] + at, bytes[rank]); });
   });
-  each_piece(task, 0, task.span, UNIT_BYTES, false, [&](u64 offset) {
-    // One thread works out each rank's unit. It has only vectors whose words all lie in the chunk.
-    const u32 own = thread % EXCHANGE_RANKS;
-    const u64 start = offset + 3 + -(u32(places.to[own]) + 3) % SECTOR_BYTES;
+  // The ranks' tiles together have a unit for each of the first threads, which works out where that lies and where its last vector
+  // may start. All words of a vector must lie in the chunk.
+  const u32 each_has = task.tile / UNIT_BYTES, own = thread % EXCHANGE_RANKS / each_has;
+  each_piece(task, 0, task.span, task.tile, false, [&](u64 offset) {
+    const u64 start = offset + thread % each_has * UNIT_BYTES + 3 + -(u32(places.to[own]) + 3) % SECTOR_BYTES;
     const int last = moves(own) ? lesser(task.span - start - sizeof(Words), UNIT_BYTES) : -1;
     const u64 source = places.from[own] + start, target = places.to[own] + start;
-    Words words[EXCHANGE_RANKS][VECTORS];
-    each([&](u32 rank) {
-      const u64 from = warp_read(source, rank);
-      const int left = int(warp_read(last, rank)) - thread * 16;
-#pragma unroll
-      for (int v = 0; v < VECTORS; v++) {
-        const bool wanted = left >= v * 512;
-        words[rank][v].load(from / 4 * 4 + thread * 16 + v * 512, wanted, wanted, wanted && from % 4 != 0);
-      }
+    // A shuffle among the accesses would part them.
+    u64 addresses[EXCHANGE_RANKS];
+    int lasts_and_shifts[EXCHANGE_RANKS];
+    each([&](u32 i) {
+      addresses[i] = warp_read(source / 4 * 4, i);
+      lasts_and_shifts[i] = warp_read(last * 4 + source % 4, i);
     });
-    each([&](u32 rank) {
-      Batch<Simple, 1> unit;
-      const u32 from = warp_read(u32(source), rank);
+    Words words[EXCHANGE_RANKS][VECTORS];
+    Batch<Simple, 1> units[EXCHANGE_RANKS];
+    const auto span = [&](u32 i) { return Span{thread, 0, (lasts_and_shifts[i] >> 2) + 1}; };
+    each([&](u32 i) {
+      Words* next = words[i];
+      units[i].each_in_buffer(addresses[i], span(i), [&](Vector&, u64 address, int bytes) {
+        next++->load(address, bytes > 0, bytes > 0, bytes > 0 && lasts_and_shifts[i] % 4 != 0);
+      });
+    });
+    each([&](u32 i) { addresses[i] = warp_read(target, i); });
+    each([&](u32 i) {
 #pragma unroll
-      for (u32 v = 0; v < VECTORS; v++) unit.payload(v) = words[rank][v].from(from);
-      unit.write_by<Grain::Vectors>(warp_read(target, rank), {thread, 0, int(warp_read(last, rank)) + 1});
+      for (u32 v = 0; v < VECTORS; v++) units[i].payload(v) = words[i][v].from(lasts_and_shifts[i]);
+      units[i].write_by<Grain::Vectors>(addresses[i], span(i));
     });
   });
 }

@@ -25,14 +25,17 @@ struct Shifted {
   // Calls `visit(data, address, word)` with the word of the tile's thread.
   template <class Visit>
   DEVICE void each_tile(Tiles& tiles, u64 address, bool chunked, u32 word, Visit visit) const {
-    base.each_whole_chunk(tiles, address, chunked, [&](Data& data, u64 at, Span) { visit(data, at, warp_read(word, &data - tiles)); });
+    base.each_whole_chunk(tiles, address, chunked,
+                          [&](Data& data, u64 at, Span) { visit(data, at, warp_read(word, &data - tiles)); });
   }
 
   DEVICE void read(Tiles& tiles, u64 offset) const {
     const bool chunked = exchange.deals;
     const int bytes = bytes_at(chunked, offset);
     const u64 address = task.input + offset;
-    if (Base::Wire::VECTORS > 1 && exchange.collects && task.input % 4 == 0 && !warp_any(peer < exchange.ranks && bytes != TILE)) {
+    // Whole tiles at whole words need no shifts.
+    const bool may_take_words = Base::Wire::VECTORS > 1 && exchange.collects && (task.input | task.stride) % 4 == 0;
+    if (may_take_words && !warp_any(peer < exchange.ranks && bytes != TILE)) {
       return base.each_whole_chunk(tiles, address, chunked,
                                    [](Data& data, u64 at, Span span) { data.template read_by<Grain::Words>(at, span); });
     }

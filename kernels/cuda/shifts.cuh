@@ -1,36 +1,7 @@
-// Moves a tile of any length at any address by aligned accesses. A thread loads the words that cover its vector, or gets the rest
-// of it from its neighbour.
+// Moves a tile of any length at any address by aligned vectors. A thread gets the rest of its vector from its neighbour.
 #pragma once
 
 #include "batch.cuh"
-
-// The aligned words that cover a vector at any address. The first and the last may stick out of it by up to 3 and 4 bytes.
-struct Words {
-  u32 at[5];
-
-  DEVICE void load(u64 address, bool first, bool middle, bool last) {
-#pragma unroll
-    for (u32 i = 0; i < 5; i++) at[i] = load_buffer_piece<4>(i == 0 ? first : i < 4 ? middle : last, address + 4 * i);
-  }
-
-  DEVICE Vector from(u32 address) const {
-    const auto word = [&](u32 i) -> u64 { return u32((u64(at[i + 1]) << 32 | at[i]) >> address % 4 * 8); };
-    return {word(1) << 32 | word(0), word(3) << 32 | word(2)};
-  }
-};
-
-// The 16 bytes from byte `shift` of `own` on, which end in `next`.
-DEVICE Vector shifted(Vector own, Vector next, u32 shift) {
-  u32 words[8] = {u32(own.low),  u32(own.low >> 32),  u32(own.high),  u32(own.high >> 32),
-                  u32(next.low), u32(next.low >> 32), u32(next.high), u32(next.high >> 32)};
-#pragma unroll
-  for (u32 i = 0; i < 6; i++) words[i] = shift & 8 ? words[i + 2] : words[i];
-#pragma unroll
-  for (u32 i = 0; i < 5; i++) words[i] = shift & 4 ? words[i + 1] : words[i];
-  return Words{{words[0], words[1], words[2], words[3], words[4]}}.from(shift);
-}
-
-DEVICE Vector warp_read(Vector vector, u32 thread) { return {warp_read(vector.low, thread), warp_read(vector.high, thread)}; }
 
 // Drops the first `shift` bytes of a unit. `follower` is the thread whose second vector follows this one's.
 template <class Wire>

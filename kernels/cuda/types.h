@@ -78,7 +78,6 @@ struct Exchange {
   Task task;
   u8 rank, ranks, deals, collects, phases, is_brief;
   Skew skew;
-  u8 spare;
 };
 
 struct Exchanges {

@@ -184,7 +184,7 @@ pub struct Exchange {
     pub is_brief: u8,
     /// A [`Skew`].
     pub skew: u8,
-    pub spare: u8,
+    pub padding: u8,
 }
 
 /// How an [`Exchange`] reaches chunks that are not aligned.

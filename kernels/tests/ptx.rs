@@ -59,7 +59,7 @@ fn every_kernel_has_the_accesses_that_its_protocols_need() {
             "claim" => &[look],
             "gate" => &[acquire, look, word, store, release, "fence.sc.sys"],
             _ if name.starts_with("direct_") => &[acquire, look, word, store, release],
-            _ if ["exchange_", "shifted_", "striped_", "series_"]
+            _ if ["exchange_", "shifted_", "framed_", "series_"]
                 .iter()
                 .any(|kind| name.starts_with(kind)) =>
             {

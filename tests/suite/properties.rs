@@ -113,7 +113,8 @@ pub fn skewed_exchanges(world: &mut World) -> Result<()> {
     let team = world.connect()?;
     for (collective, data_type) in SKEWED.into_iter().chain([(Collective::AllReduce, DataType::Bf16)]) {
         let size = data_type.size();
-        let odd_counts = [round / 2 - 1, round - 3, round + 1, 2 * round + 19].map(|bytes| (bytes / size) | 1);
+        let odd_counts =
+            [round / 2 - 1, round - 3, round + 1, 2 * round + 19].map(|bytes| (bytes / size) | 1);
         let counts = odd_counts.repeat(2).into_iter().chain((1..=36 / size).map(|last| tile / size + last));
         // Each seed puts other ranks in place.
         for (seed, count) in (0..).zip(counts) {
@@ -126,7 +127,8 @@ pub fn skewed_exchanges(world: &mut World) -> Result<()> {
     team.destroy()
 }
 
-/// The interpreter's last tile is long, and only its end is not whole vectors. It needs one block, and large slots.
+/// The interpreter's tiles are long. First only the end of the last is not whole vectors, and then chunks or buffers start anywhere.
+/// It needs one block, and large slots.
 pub fn ragged_tiles(world: &mut World) -> Result<()> {
     let team = world.connect()?;
     let rooted = [Collective::Broadcast(0), Collective::Reduce(1)].map(Operation::Collective);
@@ -134,6 +136,15 @@ pub fn ragged_tiles(world: &mut World) -> Result<()> {
         // Around the end of a plain piece, in LL128 and in Simple.
         for count in [30 * 960 - 1, 30 * 960 + 1, 30 * 1024 - 1, 30 * 1024 + 1] {
             let staged = [Staged::aligned(&team, team.case(operation, count))?];
+            world.run(&staged, || staged[0].enqueue())?;
+        }
+    }
+    for collective in [Collective::Gather(0), Collective::Scatter(1), Collective::ReduceScatter] {
+        // Each of the 16 places in a vector, with last pieces from one byte on.
+        for (seed, count) in (0..).zip([20 * 3840, 20 * 4096].into_iter().flat_map(|it| it + 1..=it + 16)) {
+            let case =
+                Case { data_type: DataType::U8, seed, ..team.case(Operation::Collective(collective), count) };
+            let staged = [if seed % 3 == 0 { Staged::new } else { Staged::aligned }(&team, case)?];
             world.run(&staged, || staged[0].enqueue())?;
         }
     }

@@ -98,3 +98,28 @@ fn exchange_queues(agreement: &Agreement, protocol: Protocol) -> Queues {
     };
     Queues { lanes: most.min(ctas * TEAMS_PER_BLOCK), slots, slot_bytes }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_ranks_on_one_gpu_get_the_ll_lanes_that_were_measured_there() {
+        for (ranks, sharers, lanes) in [(2, 2, 1024), (4, 4, 448), (2, 1, 256), (4, 1, 256), (4, 2, 256)] {
+            let agreement = Agreement {
+                ranks,
+                hosts: 1,
+                host_ranks: 0,
+                sharers,
+                take_turns: false,
+                ctas: 64,
+                link_bytes: usize::MAX,
+            };
+            assert_eq!(
+                exchange_queues(&agreement, Protocol::Ll).lanes,
+                lanes,
+                "{ranks} ranks, {sharers} on a GPU"
+            );
+        }
+    }
+}

@@ -32,13 +32,16 @@ impl Partition {
         }
         // An exchange's tile is always as large as it can be.
         let unit = match channel.traffic {
-            Traffic::Exchange if Self::has_frames(part_bytes, parts) => channel.slot_payload() - FRAME_SPARE_BYTES,
+            Traffic::Exchange if Self::has_frames(part_bytes, parts) => {
+                channel.slot_payload() - FRAME_SPARE_BYTES
+            }
             Traffic::Exchange => channel.slot_payload(),
             _ => channel.protocol.unit_payload(),
         };
         let (units, slot_units) = (stride.div_ceil(unit).max(1), channel.slot_payload() / unit);
         // Less than this is not worth a lane. With LL, it gives each of a block's warps one unit.
-        let smallest_tile_units = if channel.protocol == Protocol::Ll { (16 / chunks).clamp(1, 4) } else { 4 };
+        let smallest_tile_units =
+            if channel.protocol == Protocol::Ll { (16 / chunks).clamp(1, 4) } else { 4 };
         // Each division waits for the one before, and a small call can do without most.
         let per = |each: usize| if units <= each { 1 } else { units.div_ceil(each) };
         let lanes = per(smallest_tile_units.min(slot_units)).min(channel.queues.lanes);

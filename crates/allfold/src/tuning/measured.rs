@@ -46,9 +46,9 @@ impl Tuning {
         };
         let exchanges = self.has_exchanges() && program.runs_as_exchange(arithmetic);
         let exchange = exchanges.then(|| {
-            let (most, tile) = (self.most_for_ll_exchange(collective, algorithm), Protocol::Ll.unit_payload());
-            static KNOB: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| std::env::var("AF_LL").map_or(100, |it| it.parse().unwrap()));
-            if Partition::has_frames(bytes, parts) { most / tile * (tile - FRAME_SPARE_BYTES) * *KNOB / 100 } else { most }
+            let (most, tile) =
+                (self.most_for_ll_exchange(collective, algorithm), Protocol::Ll.unit_payload());
+            if Partition::has_frames(bytes, parts) { most / tile * (tile - FRAME_SPARE_BYTES) } else { most }
         });
         (algorithm, self.channel(algorithm, self.protocol(Some(collective), pushed, exchange), exchanges))
     }

@@ -67,7 +67,7 @@ fn the_measured_choices_hold() {
         (8, true, AllReduce, F32, 240 * KIB / 7 * 8, Exchange, [two_ll, two_ll128]),
         (8, true, AllReduce, F32, 1 << 34, Exchange, [two_ll128; 2]),
         (4, true, ReduceScatter, F32, 128 * KIB, Exchange, [one_ll, one_ll128]),
-        (4, true, AllToAll, U8, 256 * KIB - 1, Exchange, [one_ll, one_ll128]),
+        (4, true, AllToAll, U8, 256 * (512 - 16) - 1, Exchange, [one_ll, one_ll128]),
         (5, true, ReduceScatter, F32, 60 * KIB, Exchange, [one_ll, one_ll128]),
         (5, true, AllGather, F32, 48 * KIB, Exchange, [one_ll, one_ll128]),
         (2, true, AllReduce, U8, 128 * KIB, Interpreted, [one_ll, one_ll128]),

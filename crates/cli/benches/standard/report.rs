@@ -1,5 +1,6 @@
 //! The table, the JSON document and the plot.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::Result;
@@ -139,8 +140,11 @@ impl Report {
             .x_label_formatter(&f64::to_string);
         mesh.y_labels(lines.len() + 2).y_label_formatter(&name).draw()?;
         for (line, (_, series)) in (0..).zip(&lines) {
-            let dot = |point: &Point| Circle::new((point.other / point.own, line), 3, BLUE.mix(0.5).filled());
-            chart.draw_series(series.points.iter().map(dot))?;
+            // Points within a hundredth of each other share a dot.
+            let ratios =
+                BTreeSet::from_iter(series.points.iter().map(|it| (100.0 * it.other / it.own) as u32));
+            let dot = |ratio| Circle::new((f64::from(ratio) / 100.0, line), 3, BLUE.mix(0.5).filled());
+            chart.draw_series(ratios.into_iter().map(dot))?;
             chart.draw_series(series.target_least.map(|target| Cross::new((target, line), 5, RED)))?;
         }
         Ok(area.present()?)

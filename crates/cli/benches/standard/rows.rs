@@ -170,8 +170,8 @@ fn init(setting: &Setting) -> Result<Vec<Series>> {
 fn cliffs(setting: &Setting, call: &str, ranks: usize, step: usize, largest: usize) -> Result<Vec<Point>> {
     let sizes = (0..).map(|power| step << power).flat_map(|size| [size, ((size / step * 3 / 2) | 1) * step]);
     let sizes = Vec::from_iter(sizes.take_while(|&size| size <= largest).map(|it| it.to_string()));
-    let points =
-        setting.alone(GRAPH.0, ranks, &format!("{call} --sizes {} {}", sizes.join(","), GRAPH.1)).points()?;
+    let flags = format!("{call} --sizes {} {}", sizes.join(","), GRAPH.1);
+    let points = setting.alone(&format!(", {call}"), ranks, &flags).points()?;
     let fastest_beyond =
         |bytes| points.iter().filter(|it| it.bytes > bytes).map(|it| it.own).reduce(f64::min);
     Ok(points
@@ -181,22 +181,29 @@ fn cliffs(setting: &Setting, call: &str, ranks: usize, step: usize, largest: usi
 }
 
 fn sizes(setting: &Setting) -> Result<Vec<Series>> {
-    let sweep = |call, counts: &[usize], step: fn(usize) -> usize, largest| {
-        let points = counts.iter().map(|&ranks| cliffs(setting, call, ranks, step(ranks), largest));
-        Ok(Series::new(call, points.collect::<Result<Vec<_>>>()?.concat()).least(1.0))
+    const TYPES: [(&str, usize); 3] = [("float", 4), ("bfloat16", 2), ("int8", 1)];
+    let sweep = |label, calls: &[&str], types: &[(&str, usize)]| {
+        let mut points = Vec::new();
+        for (&call, &(data_type, bytes)) in calls.iter().flat_map(|it| types.iter().map(move |of| (it, of))) {
+            let is_headline = (call, data_type) == ("all_reduce", "float");
+            let has_parts = !["all_reduce", "reduce", "broadcast", "sendrecv"].contains(&call);
+            for ranks in RANKS.into_iter().chain(is_headline.then_some(3)) {
+                let step = if has_parts { ranks * bytes } else { bytes };
+                let largest = if is_headline { 256 * MIB } else { 64 * MIB };
+                points.extend(cliffs(setting, &format!("{call} -d {data_type}"), ranks, step, largest)?);
+            }
+        }
+        Ok(Series::new(label, points).least(1.0))
     };
-    let (with_parts, others) = (["all_gather", "reduce_scatter", "alltoall"], ["broadcast", "sendrecv"]);
+    let folds = ["all_reduce", "reduce_scatter", "reduce"];
+    let moves = ["all_gather", "alltoall", "broadcast", "sendrecv", "gather", "scatter"];
     let large = setting.alone("", 2, "--sizes 256M,2560M").points()?;
     let growth = vec![Point { other: 10.0 * large[0].own, ..large[1].clone() }];
-    [
-        sweep("all_reduce", &[2, 3, 4, 8], |_| 4, 256 * MIB),
-        sweep("all_reduce -d bfloat16", &RANKS, |_| 2, 64 * MIB),
-    ]
-    .into_iter()
-    .chain(with_parts.map(|call| sweep(call, &RANKS, |ranks| 4 * ranks, 64 * MIB)))
-    .chain(others.map(|call| sweep(call, &RANKS, |_| 4, 64 * MIB)))
-    .chain([Ok(Series::new("2.5 GiB, against ten times 256 MiB", growth).least(1.0))])
-    .collect()
+    (folds.map(|call| sweep(call, &[call], &TYPES[..2])).into_iter())
+        .chain([sweep("folds of int8", &folds, &TYPES[2..])])
+        .chain(moves.map(|call| sweep(call, &[call], &TYPES)))
+        .chain([Ok(Series::new("2.5 GiB, against ten times 256 MiB", growth).least(1.0))])
+        .collect()
 }
 
 fn ctas(setting: &Setting) -> Result<Vec<Series>> {

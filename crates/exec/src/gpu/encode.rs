@@ -128,7 +128,8 @@ fn skew(task: &Task, exchange: Exchange) -> Skew {
     }
     let Partition { limit, lanes, .. } = task.partition;
     let is_wide = task.channel.protocol == Protocol::Ll128;
-    let has_words = (task.input | task.output).is_multiple_of(4) && (limit.is_multiple_of(4) || exchange.folds);
+    let has_words =
+        (task.input | task.output).is_multiple_of(4) && (limit.is_multiple_of(4) || exchange.folds);
     // Words have the shorter delay, and vectors the higher rate, most of all in stores.
     let stores_little = !(is_wide && exchange.collects) || 3 * lanes <= task.channel.queues.lanes;
     let is_light = task.partition.is_short() && stores_little;

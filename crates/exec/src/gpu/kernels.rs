@@ -42,7 +42,9 @@ impl Kernels {
         // SAFETY: the check has shown that the build made an image.
         let module = unsafe { Module::load(context, allfold_kernels::image(architecture)) }?;
         let straight = |kind| {
-            let function = |name| (!WITHOUT_EXCHANGE.contains(name)).then(|| module.function(&format!("allfold_{kind}_{name}")));
+            let function = |name| {
+                (!WITHOUT_EXCHANGE.contains(name)).then(|| module.function(&format!("allfold_{kind}_{name}")))
+            };
             ELEMENTS.iter().map(|name| function(name).transpose()).collect::<Result<_, _>>()
         };
         let kernels = Self {
