@@ -194,7 +194,7 @@ pub enum Skew {
     None,
     /// The tiles are shifted, so that they can lie anywhere.
     Shifts,
-    /// Chunks are not whole vectors, and a tile's ends travel apart from the rest. All ranks must agree on that.
+    /// A tile's ends travel apart from the rest, so chunks need not be whole vectors. All ranks must agree on that.
     Frames,
 }
 

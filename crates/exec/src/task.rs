@@ -17,24 +17,34 @@ pub struct Partition {
     pub(crate) lanes: usize,
     /// The lane of the channel that is its lane 0.
     pub(crate) first_lane: usize,
+    /// Whether it is for an exchange with [`Skew::Frames`](allfold_kernels::Skew::Frames).
+    pub(crate) has_frames: bool,
 }
 
 impl Partition {
     /// For a largest buffer of `parts` times `part_bytes`. Several parts are a chunk each; a single
     /// part is cut into `chunks` at multiples of a cache line, so the last may be short or empty.
     pub fn new(part_bytes: usize, parts: usize, chunks: usize, channel: &Channel) -> Self {
+        let has_frames = channel.traffic == Traffic::Exchange && Self::needs_frames(part_bytes, parts);
+        Self::cut(part_bytes, parts, chunks, channel, has_frames)
+    }
+
+    /// Likewise, for an exchange of several parts that takes frames whether or not it needs them.
+    pub fn in_frames(part_bytes: usize, parts: usize, channel: &Channel) -> Self {
+        Self::cut(part_bytes, parts, parts, channel, true)
+    }
+
+    fn cut(part_bytes: usize, parts: usize, chunks: usize, channel: &Channel, has_frames: bool) -> Self {
         let stride =
             if parts == chunks { part_bytes } else { part_bytes.div_ceil(chunks).next_multiple_of(128) };
         if channel.traffic == Traffic::Direct {
             let tile = exchange_units(channel.protocol, chunks) * UNIT_BYTES;
             let lanes = stride.div_ceil(2 * tile).clamp(1, channel.queues.lanes);
-            return Self { stride, limit: parts * part_bytes, tile, lanes, first_lane: 0 };
+            return Self { stride, limit: parts * part_bytes, tile, lanes, first_lane: 0, has_frames };
         }
         // An exchange's tile is always as large as it can be.
         let unit = match channel.traffic {
-            Traffic::Exchange if Self::has_frames(part_bytes, parts) => {
-                channel.slot_payload() - FRAME_SPARE_BYTES
-            }
+            Traffic::Exchange if has_frames => channel.slot_payload() - FRAME_SPARE_BYTES,
             Traffic::Exchange => channel.slot_payload(),
             _ => channel.protocol.unit_payload(),
         };
@@ -54,17 +64,18 @@ impl Partition {
             tile: tile_units * unit,
             lanes: per(tile_units * rounds),
             first_lane: 0,
+            has_frames,
         }
     }
 
-    /// Whether an exchange of such parts has [`Skew::Frames`](allfold_kernels::Skew::Frames).
-    pub fn has_frames(part_bytes: usize, parts: usize) -> bool {
+    /// Whether an exchange of such parts can only go in frames.
+    pub fn needs_frames(part_bytes: usize, parts: usize) -> bool {
         parts > 1 && !part_bytes.is_multiple_of(16)
     }
 
     /// For so many messages with no data, on one lane.
     pub fn signals(count: usize, lane: usize) -> Self {
-        Self { stride: count, limit: 0, tile: 1, lanes: 1, first_lane: lane }
+        Self { stride: count, limit: 0, tile: 1, lanes: 1, first_lane: lane, has_frames: false }
     }
 
     pub fn lanes(&self) -> usize {

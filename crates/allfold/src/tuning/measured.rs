@@ -48,7 +48,11 @@ impl Tuning {
         let exchange = exchanges.then(|| {
             let (most, tile) =
                 (self.most_for_ll_exchange(collective, algorithm), Protocol::Ll.unit_payload());
-            if Partition::has_frames(bytes, parts) { most / tile * (tile - FRAME_SPARE_BYTES) } else { most }
+            if Partition::needs_frames(bytes, parts) {
+                most / tile * (tile - FRAME_SPARE_BYTES)
+            } else {
+                most
+            }
         });
         (algorithm, self.channel(algorithm, self.protocol(Some(collective), pushed, exchange), exchanges))
     }

@@ -142,7 +142,13 @@ impl Tuning {
             let lanes = if channel.traffic == Traffic::Exchange { ctas * TEAMS_PER_BLOCK } else { ctas };
             narrowed.queues.lanes = lanes.min(channel.queues.lanes);
         }
-        let partition = Partition::new(bytes, parts, program.chunks(), &narrowed);
+        // The kernel for frames has less code to jump over, and a small reduce-scatter takes as long as its instructions.
+        let is_small_fold = arithmetic.is_some() && parts > 1 && bytes <= 8 << 10;
+        let partition = if is_small_fold && channel.traffic == Traffic::Exchange {
+            Partition::in_frames(bytes, parts, &narrowed)
+        } else {
+            Partition::new(bytes, parts, program.chunks(), &narrowed)
+        };
         Task { program, channel, partition, input, output, arithmetic, label, gates }
     }
 

@@ -170,7 +170,7 @@ fn init(setting: &Setting) -> Result<Vec<Series>> {
 fn cliffs(setting: &Setting, call: &str, ranks: usize, step: usize, largest: usize) -> Result<Vec<Point>> {
     let sizes = (0..).map(|power| step << power).flat_map(|size| [size, ((size / step * 3 / 2) | 1) * step]);
     let sizes = Vec::from_iter(sizes.take_while(|&size| size <= largest).map(|it| it.to_string()));
-    let flags = format!("{call} --sizes {} {}", sizes.join(","), GRAPH.1);
+    let flags = format!("{call} --sizes {} --rounds 9 {}", sizes.join(","), GRAPH.1);
     let points = setting.alone(&format!(", {call}"), ranks, &flags).points()?;
     let fastest_beyond =
         |bytes| points.iter().filter(|it| it.bytes > bytes).map(|it| it.own).reduce(f64::min);

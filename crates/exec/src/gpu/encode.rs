@@ -123,7 +123,7 @@ impl Executor {
 
 /// Only the choice between [`Skew::None`] and [`Skew::Shifts`] depends on the rank's addresses.
 fn skew(task: &Task, exchange: Exchange) -> Skew {
-    if task.has_skewed_chunks() {
+    if task.partition.has_frames {
         return Skew::Frames;
     }
     let Partition { limit, lanes, .. } = task.partition;
