@@ -1,7 +1,8 @@
 //! `allfold bench` as a user runs it, on host ranks.
 
+use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Output};
+use std::process::{Command, Output, Stdio};
 
 use serde_json::{Value, json};
 
@@ -128,4 +129,21 @@ fn mpirun_gives_the_ranks() {
         assert_eq!(report["rows"][0]["out_of_place"]["wrong"], 0);
     }
     assert_fails(&mut mpirun(&["-n 2"], "-n 2"), "a launcher has started 2 ranks");
+}
+
+#[test]
+fn ranks_end_their_calls_before_they_abort_when_the_command_is_killed() {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_allfold"));
+    let sizes = ["1M"; 10_000].join(",");
+    command.args(["bench", "--host", "-n", "2", "--iters", "100", "-c", "0", "--sizes", &sizes]);
+    let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
+    assert!(lines.any(|line| !line.unwrap().starts_with('#')), "no row was printed");
+    child.kill().unwrap();
+    // The ranks hold the pipe until they end.
+    let text = String::from_utf8(child.wait_with_output().unwrap().stderr).unwrap();
+    assert!(
+        !text.contains("ncclAllReduce") && !text.contains("middle of a call"),
+        "a call has failed: {text}"
+    );
 }

@@ -2,11 +2,13 @@
 //!
 //! A process that is killed while its kernel waits can take the other clients of an MPS server with it.
 //! So workers are asked to stop, by the end of their standard input, and abort their communicators first.
+//! Before that they get time to reach a barrier, and stay there: NVIDIA's library frees what a later call or graph would use.
 
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::{Child, Command, Stdio};
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use allfold::UniqueId;
@@ -18,9 +20,12 @@ use anyhow::{Result, bail};
 const VARIABLE: &str = "ALLFOLD_WORKERS";
 /// A process that has not stopped this long after it was asked to is killed.
 const GRACE: Duration = Duration::from_secs(15);
+/// The time for workers to reach a barrier. One that takes longer is aborted in its call.
+const LAST_ROUND: Duration = Duration::from_secs(1);
 
 type Stop = (usize, Box<dyn FnOnce() + Send>);
 static STOPS: Mutex<Vec<Stop>> = Mutex::new(Vec::new());
+static IS_STOPPING: AtomicBool = AtomicBool::new(false);
 
 /// Runs `stop` if this process must end early.
 pub fn on_stop(key: usize, stop: impl FnOnce() + Send + 'static) {
@@ -32,6 +37,8 @@ pub(crate) fn withdraw(key: usize) {
 }
 
 fn stop() -> ! {
+    IS_STOPPING.store(true, Ordering::Relaxed);
+    std::thread::sleep(LAST_ROUND);
     // The lock stays held, so that other threads that fail do not exit first.
     let mut stops = STOPS.lock().expect("nothing panics under this lock");
     std::thread::scope(|scope| stops.drain(..).for_each(|(_, stop)| _ = scope.spawn(stop)));
@@ -57,6 +64,9 @@ impl Worker {
     }
 
     pub fn barrier(&mut self) -> Result<()> {
+        while IS_STOPPING.load(Ordering::Relaxed) {
+            std::thread::park();
+        }
         Ok(self.meeting.all_gather(()).map(drop)?)
     }
 }
