@@ -2,10 +2,11 @@
 //!
 //! A process that is killed while its kernel waits can take the other clients of an MPS server with it.
 //! So workers are asked to stop, by the end of their standard input, and abort their communicators first.
-//! Before that they get time to reach a barrier, and stay there: NVIDIA's library frees what a later call or graph would use.
+//! Before that they get time to reach a barrier, where they give up their work. An abort in NVIDIA's library frees what a
+//! later call would use, and waits until no graph holds a call.
 
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::process::{Child, Command, Stdio};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -38,6 +39,12 @@ pub(crate) fn withdraw(key: usize) {
 
 fn stop() -> ! {
     IS_STOPPING.store(true, Ordering::Relaxed);
+    // The process that would kill this one may be gone.
+    std::thread::spawn(|| {
+        std::thread::sleep(GRACE);
+        eprintln!("a rank exits, since its communicators were not aborted within {} s", GRACE.as_secs());
+        std::process::exit(1)
+    });
     std::thread::sleep(LAST_ROUND);
     // The lock stays held, so that other threads that fail do not exit first.
     let mut stops = STOPS.lock().expect("nothing panics under this lock");
@@ -64,10 +71,11 @@ impl Worker {
     }
 
     pub fn barrier(&mut self) -> Result<()> {
-        while IS_STOPPING.load(Ordering::Relaxed) {
-            std::thread::park();
+        if self.meeting.all_gather(IS_STOPPING.load(Ordering::Relaxed))?.contains(&true) {
+            // To `serve`, with no message.
+            resume_unwind(Box::new(()));
         }
-        Ok(self.meeting.all_gather(()).map(drop)?)
+        Ok(())
     }
 }
 
