@@ -6,10 +6,6 @@
 #include "protocols.cuh"
 #include "vectors.cuh"
 
-// How a buffer is accessed. Whole, aligned vectors are fastest. Words, too, are in flight together, as is half a word at
-// their end.
-enum class Grain { Vectors, Words, WordsAndHalf };
-
 // Consecutive units of a tile, and a thread of the warp that moves them.
 struct Span {
   u32 thread, first_unit;
@@ -59,23 +55,15 @@ struct Batch {
 
   template <Grain GRAIN>
   DEVICE void read_by(u64 buffer, Span span) {
-    each_in_buffer(buffer, span, [&](Vector& vector, u64 address, int bytes) {
-      if (GRAIN == Grain::Vectors) load_buffer(bytes > 0, address, vector);
-      if (GRAIN == Grain::Words || GRAIN == Grain::WordsAndHalf) load_buffer_words(bytes, address, vector);
-      if (GRAIN == Grain::WordsAndHalf) load_last_half(bytes, address, vector);
-    });
+    each_in_buffer(buffer, span, [](Vector& vector, u64 address, int bytes) { load_by<GRAIN>(bytes, address, vector); });
   }
 
   template <Grain GRAIN>
   DEVICE void write_by(u64 buffer, Span span) {
-    each_in_buffer(buffer, span, [&](Vector& vector, u64 address, int bytes) {
-      if (GRAIN == Grain::Vectors) store_buffer(bytes > 0, address, vector);
-      if (GRAIN == Grain::Words || GRAIN == Grain::WordsAndHalf) store_buffer_words(bytes, address, vector);
-      if (GRAIN == Grain::WordsAndHalf) store_last_half(bytes, address, vector);
-    });
+    each_in_buffer(buffer, span, [](Vector& vector, u64 address, int bytes) { store_by<GRAIN>(bytes, address, vector); });
   }
 
-  // These two are out of line, since code that lies between the parts of an aligned call slows that.
+  // These are out of line, since code that lies between the parts of an aligned call slows that.
 
   // By the words that cover each vector. The two that may stick out of the span come by bytes.
   static OUT_OF_LINE Batch read_anywhere(u64 buffer, Span span) {
@@ -110,7 +98,6 @@ struct Batch {
   static OUT_OF_LINE void write_anywhere(Batch data, u64 buffer, Span span) {
     const int head = -buffer % 16;
     Vector last{};
-    int last_bytes = 0;
     u32 i = 0;
     const Span rest{span.thread, span.first_unit, span.bytes - head};
     data.each_in_buffer(buffer + head, rest, [&](Vector& vector, u64 address, int bytes) {
@@ -118,14 +105,21 @@ struct Batch {
       const Vector next = warp_read(choose(span.thread == 0, data.payload(++i % VECTORS), vector), follower % WARP_THREADS);
       const Vector aligned = shifted(vector, next, head);
       store_buffer(bytes >= 16, address, aligned);
-      if (u32(bytes) < 16) {
-        last = aligned;
-        last_bytes = bytes;
-      }
+      last = choose(u32(bytes) < 16, aligned, last);
     });
-    const u64 start = buffer + span.first_unit * Wire::PAYLOAD;
-    if (span.thread == 0 && head != 0) store_bytes(start, lesser<int>(head, span.bytes), data.payload(0));
-    if (last_bytes != 0) store_bytes(start + span.bytes - last_bytes, last_bytes, last);
+    write_ends(data.payload(0), last, buffer, span);
+  }
+
+  // What lies before and after those vectors, with a thread for each byte. The one is in the first thread's `first`, and the other in
+  // the `last` of the thread that would have the next vector. In line, or shared between batches, it makes the caller spill registers.
+  static OUT_OF_LINE void write_ends(Vector first, Vector last, u64 buffer, Span span) {
+    const int head = -buffer % 16, rest = span.bytes - head;
+    const u32 whole = rest < 0 ? 0 : rest & -16, byte = span.thread % 16;
+    const bool is_head = span.thread < 16;
+    const Vector end = choose(is_head, warp_read(first, 0), warp_read(last, Wire::thread_of(whole % Wire::PAYLOAD)));
+    const int at = is_head ? byte : head + whole + byte;
+    store_buffer_byte(at < span.bytes && is_head == (at < head), buffer + span.first_unit * Wire::PAYLOAD + at,
+                      (byte < 8 ? end.low : end.high) >> byte % 8 * 8);
   }
 
   // A lone ragged unit is quickest by words, and several by vectors.
@@ -142,7 +136,8 @@ struct Batch {
     if (RAGGED && (BY_WORDS ? buffer % 4 : (buffer | span.bytes) % 16) != 0) return write_anywhere(*this, buffer, span);
     write_by<BY_WORDS ? Grain::Words : Grain::Vectors>(buffer, span);
     if (BY_WORDS && span.bytes % 4 != 0) {
-      each_in_buffer(buffer, span, [](Vector& vector, u64 address, int bytes) { store_last_part(bytes, address, vector); });
+      each_in_buffer(buffer, span,
+                     [](Vector& vector, u64 address, int bytes) { store_last_part<Grain::WordsAndBytes>(bytes, address, vector); });
     }
   }
 

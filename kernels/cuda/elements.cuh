@@ -2,7 +2,7 @@
 // fused multiply-add off.
 #pragma once
 
-#include "ptx.cuh"
+#include "integers.cuh"
 
 // Rounds to nearest even, dropping the low `DROPPED` bits.
 template <u32 DROPPED>
@@ -63,38 +63,22 @@ struct Float : Format {
   using Value = typename Format::Value;
   using ValueBits = decltype(as_bits(Value()));
   static constexpr bool INTEGER = false;
+  static constexpr u32 NARROWEST = sizeof(typename Format::Stored);
 
   static DEVICE Value identity(const Task& task) {
     if (task.op == Operator::Sum) return Value(-0.0);
     return task.op == Operator::Product ? Value(1) : as_float(~ValueBits(0));
   }
-  static DEVICE Value lesser(const Task&, Value a, Value b) { return minimum(a, b); }
-  static DEVICE Value greater(const Task&, Value a, Value b) { return maximum(a, b); }
+  static DEVICE Value sum(const Task&, Value a, Value b, Value weight) { return a + b * weight; }
+  static DEVICE Value product(const Task&, Value a, Value b) { return a * b; }
+  static DEVICE Value extreme(const Task& task, Value a, Value b) { return task.op == Operator::Min ? minimum(a, b) : maximum(a, b); }
 
   // What an input is multiplied by as it enters a fold.
   static DEVICE Value weight(const Task& task) {
     return task.scaling == Scaling::Average ? as_float(ValueBits(task.scalar)) : Value(1);
   }
-};
 
-// Signed and unsigned integers of one width share their code: flipping the sign bit orders one as the other.
-template <class StoredAs, class ValueType>
-struct Integer {
-  using Stored = StoredAs;
-  using Value = ValueType;
-  static constexpr bool INTEGER = true;
-
-  static DEVICE Value decode(Stored bits) { return bits; }
-  static DEVICE Stored encode(Value value) { return Stored(value); }
-  static DEVICE Value sign(const Task& task) { return Value(task.is_signed) << (8 * sizeof(Stored) - 1); }
-
-  static DEVICE Value identity(const Task& task) {
-    if (task.op == Operator::Min) return Stored(~sign(task));
-    return task.op == Operator::Max ? sign(task) : Value(task.op == Operator::Product);
-  }
-  static DEVICE Value lesser(const Task& task, Value a, Value b) { return (a ^ sign(task)) < (b ^ sign(task)) ? a : b; }
-  static DEVICE Value greater(const Task& task, Value a, Value b) { return a ^ b ^ lesser(task, a, b); }
-  static DEVICE Value weight(const Task&) { return 1; }
+  static DEVICE Value factor(const Task& task) { return Format::decode(scalar_of<typename Format::Stored>(task)); }
 };
 
 // The element type of kernels that only move bytes.
@@ -108,17 +92,13 @@ constexpr bool FOLDS<Bytes> = false;
 template <class Element, class Fold>
 DEVICE void with_operator(const Task& task, Fold fold) {
   if (task.op == Operator::Sum) {
-    fold([](auto a, auto b, auto weight) { return a + b * weight; });
+    fold([&](auto a, auto b, auto weight) { return Element::sum(task, a, b, weight); });
   } else if (task.op == Operator::Product) {
-    fold([](auto a, auto b, auto) { return a * b; });
+    fold([&](auto a, auto b, auto) { return Element::product(task, a, b); });
   } else {
-    const bool least = task.op == Operator::Min;
-    fold([&](auto a, auto b, auto) { return least ? Element::lesser(task, a, b) : Element::greater(task, a, b); });
+    fold([&](auto a, auto b, auto) { return Element::extreme(task, a, b); });
   }
 }
-
-template <class Element>
-OUT_OF_LINE Vector divide(Vector vector, u32 ranks, typename Element::Value sign);
 
 // The elements of one vector, widened for arithmetic.
 template <class Element>
@@ -155,7 +135,7 @@ struct Values {
     for (u32 i = 0; i < COUNT; i++) at[i] = function(at[i], i);
   }
 
-  // A fold starts, takes its sources in turn, and gives its result.
+  // A fold starts, and takes its sources in turn.
 
   DEVICE void start(const Task& task) {
     update([identity = Element::identity(task)](Value, u32) { return identity; });
@@ -166,16 +146,24 @@ struct Values {
     const Values values = unpack(source);
     update([&](Value total, u32 i) { return function(total, values.at[i], weight); });
   }
-
-  DEVICE Vector result(const Task& task, Action action) const {
-    if constexpr (Element::INTEGER) {
-      if (task.scaling == Scaling::Average && action == Action::Finish) {
-        return divide<Element>(pack(), u32(task.scalar), Element::sign(task));
-      }
-    }
-    return pack();
-  }
 };
+
+template <class Element>
+OUT_OF_LINE Vector divide(Vector vector, const Task& task) {
+  auto values = Values<Element>::unpack(vector);
+  values.update([&](auto value, u32) { return Element::quotient(task, value); });
+  return values.pack();
+}
+
+// Follows the last fold, for an integer average. It takes all vectors at once, so that other folds have only one jump over it.
+template <class Element, class Data>
+DEVICE void finish(const Task& task, Data& result) {
+  if constexpr (Element::INTEGER) {
+    if (__builtin_expect(task.scaling != Scaling::Average, true)) return;
+#pragma unroll
+    for (u32 v = 0; v < Data::VECTORS; v++) result.payload(v) = divide<Element>(result.payload(v), task);
+  }
+}
 
 // Leaves in `result` the finished fold of `source(rank, v)` over the ranks that exist, in their order, for each vector.
 template <class Element, u32 RANKS, class Data, class Exists, class Source>
@@ -190,26 +178,17 @@ DEVICE void fold_ranks(const Task& task, Data& result, Exists exists, Source sou
         const Vector vector = source(rank, v);
         if (exists(rank)) total.take(vector, Element::weight(task), function);
       }
-      result.payload(v) = total.result(task, Action::Finish);
+      result.payload(v) = total.pack();
     }
   });
+  finish<Element>(task, result);
 }
 
 // PreMulSum. The product is rounded to the element type, because that is what peers receive.
 template <class Element>
-OUT_OF_LINE Vector premultiply(Vector vector, Scaling scaling, u64 scalar) {
-  using Stored = typename Element::Stored;
-  const auto factor = Element::decode(scaling == Scaling::Indirect ? load_own<Stored>(scalar) : Stored(scalar));
+OUT_OF_LINE Vector premultiply(Vector vector, const Task& task) {
+  const auto factor = Element::factor(task);
   auto values = Values<Element>::unpack(vector);
-  values.update([&](auto value, u32) { return value * factor; });
-  return values.pack();
-}
-
-// The end of an integer average: the wrapped sum is divided toward zero.
-template <class Element>
-OUT_OF_LINE Vector divide(Vector vector, u32 ranks, typename Element::Value sign) {
-  using Stored = typename Element::Stored;
-  auto values = Values<Element>::unpack(vector);
-  values.update([&](auto value, u32) { return value & sign ? 0 - Stored(0 - value) / ranks : value / ranks; });
+  values.update([&](auto value, u32) { return Element::product(task, value, factor); });
   return values.pack();
 }

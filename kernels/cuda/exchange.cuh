@@ -13,7 +13,7 @@
 
 // For what is not whole vectors, unless the exchange skews.
 template <class Element>
-constexpr Grain FINE = sizeof(typename Element::Stored) == 2 ? Grain::WordsAndHalf : Grain::Words;
+constexpr Grain FINE = Element::NARROWEST == 1 ? Grain::WordsAndBytes : Element::NARROWEST == 2 ? Grain::WordsAndHalf : Grain::Words;
 template <>
 constexpr Grain FINE<Bytes> = Grain::Words;
 
@@ -67,16 +67,43 @@ struct Lane {
     }
   }
 
+  // Calls `visit(vector, is_short)`. Only an all-reduce has a short vector, and only one. So the part of a word at its end is
+  // accessed once, which saves the lane that has it from fetching much code.
+  template <class Visit>
+  DEVICE void each_vector(Tiles& tiles, bool chunked, u64 offset, Visit visit) const {
+    each_chunk(tiles, 0, chunked, offset, [&](Data& data, u64, Span span) {
+      data.each_in_buffer(0, span, [&](Vector& vector, u64, int bytes) { visit(vector, u32(bytes - 1) < 15); });
+    });
+  }
+
   template <Grain GRAIN>
   DEVICE void read_input(Tiles& tiles, bool chunked, u64 offset) const {
-    each_chunk(tiles, exchange.task.input, chunked, offset,
-               [](Data& data, u64 address, Span span) { data.template read_by<GRAIN>(address, span); });
+    const Task& task = exchange.task;
+    each_chunk(tiles, task.input, chunked, offset,
+               [](Data& data, u64 address, Span span) { data.template read_by<WITHOUT_PART<GRAIN>>(address, span); });
+    if constexpr (GRAIN != WITHOUT_PART<GRAIN>) {
+      Vector part{};
+      load_last_part<GRAIN>(task.limit % 16, task.input + task.limit / 16 * 16, part);
+      each_vector(tiles, chunked, offset, [&](Vector& vector, bool is_short) {
+        vector = choose(is_short, {vector.low | part.low, vector.high | part.high}, vector);
+      });
+    }
   }
 
   template <Grain GRAIN>
   DEVICE void write_output(Tiles& tiles, bool chunked, u64 offset) const {
-    each_chunk(tiles, exchange.task.output, chunked, offset,
-               [](Data& data, u64 address, Span span) { data.template write_by<GRAIN>(address, span); });
+    const Task& task = exchange.task;
+    each_chunk(tiles, task.output, chunked, offset,
+               [](Data& data, u64 address, Span span) { data.template write_by<WITHOUT_PART<GRAIN>>(address, span); });
+    if constexpr (GRAIN != WITHOUT_PART<GRAIN>) {
+      Vector last{};
+      bool has_last = false;
+      each_vector(tiles, chunked, offset, [&](Vector& vector, bool is_short) {
+        last = choose(is_short, vector, last);
+        has_last |= is_short;
+      });
+      store_last_part<GRAIN>(has_last ? task.limit % 16 : 0, task.output + task.limit / 16 * 16, last);
+    }
   }
 
   DEVICE u64 slots_address() const {
@@ -269,8 +296,7 @@ struct Lane {
     slots = load_uncached(slots_address());
     await_predecessor();
     count = load_uncached(port);
-    load_buffer_words(bytes, task.input + offset, tiles[0].payload(0));
-    if (FINE<Element> == Grain::WordsAndHalf) load_last_half(bytes, task.input + offset, tiles[0].payload(0));
+    load_by<FINE<Element>>(bytes, task.input + offset, tiles[0].payload(0));
     const Links to = links(true), from = links(false);
     // The vote tells the compiler that the warp stays together.
     if (warp_any(count++ == BROKEN)) return true;
@@ -291,14 +317,15 @@ struct Lane {
 
     Values<Element> total;
     total.start(task);
-    const auto add = [&](u32 tile) { total.take(tiles[tile].payload(0), 1, [](auto a, auto b, auto) { return a + b; }); };
+    const auto add = [&](u32 tile) {
+      total.take(tiles[tile].payload(0), 1, [&](auto a, auto b, auto one) { return Element::sum(task, a, b, one); });
+    };
 #pragma unroll
     for (u32 tile = 0; tile < RANKS; tile++) {
       if (tile > 0 && exists(tile)) add(tile);
       if (tile == exchange.rank) add(0);
     }
-    store_buffer_words(bytes, task.output + offset, total.pack());
-    if (FINE<Element> == Grain::WordsAndHalf) store_last_half(bytes, task.output + offset, total.pack());
+    store_by<FINE<Element>>(bytes, task.output + offset, total.pack());
     return true;
   }
 };

@@ -17,20 +17,16 @@
   KERNEL(allfold_direct_##name, Directs, directs) { run_direct<__VA_ARGS__>(directs.of_row[block_row()]); }
 
 EVERY_KIND(bytes, Bytes)
-EVERY_KIND(int32, Integer<u32, u32>)
-EVERY_KIND(int64, Integer<u64, u64>)
+EVERY_KIND(packed, Packed)
+EVERY_KIND(int64, Long)
 EVERY_KIND(f16, Float<Half>)
 EVERY_KIND(f32, Float<Ieee<u32, float>>)
 EVERY_KIND(f64, Float<Ieee<u64, double>>)
 EVERY_KIND(bf16, Float<Bfloat>)
 
-// Widened, a tile of one-byte elements is too much for a warp's registers.
-INTERPRETER(int8, Integer<u8, u32>)
+// Widened, a tile of one-byte floats is too much for a warp's registers.
 INTERPRETER(e4m3, Float<Float8<3>>)
 INTERPRETER(e5m2, Float<Float8<2>>)
-
-// Too rare to be worth more kernels.
-INTERPRETER(int16, Integer<u16, u32>)
 
 // Carries part of an image that is too long for one launch's arguments. Being a kernel, it is ordered
 // by the stream and kept by a graph, with no host buffer whose life we would have to track.

@@ -1,4 +1,5 @@
-// Moves the tiles of an all-gather, a reduce-scatter or an all-to-all whose chunks are not whole vectors.
+// Moves the tiles of an all-gather, a reduce-scatter or an all-to-all whose chunks are not whole vectors, and those of any
+// small reduce-scatter.
 //
 // A tile travels as its body and its frame. The body is the whole vectors that it fills in an aligned output: the sender loads
 // them by words, so the receiver need not shift them. The frame is its first and its last 16 bytes, with a thread for each. They

@@ -64,7 +64,7 @@ DEVICE bool run_steps(const Task& task, const Team& team, Stage stage, u64 offse
   const bool ragged = offset + task.tile > task.plain;
   const u32 split = ragged ? plain_units<Wire>(task, team, offset) : tile_units<Wire>(task);
   if constexpr (FOLDS<Element>) {
-    // Narrow elements widen, so fewer of them fit in registers.
+    // One-byte floats widen, so fewer of them fit in registers.
     constexpr bool NARROW = sizeof(typename Element::Stored) == 1;
     if (stage.action() != Action::Copy || task.scaling >= Scaling::Immediate) {
       if (ragged && !deal<Element, Wire, 1, 2, true>(task, team, stage, offset, split)) return false;
@@ -73,9 +73,11 @@ DEVICE bool run_steps(const Task& task, const Team& team, Stage stage, u64 offse
       return deal<Element, Wire, NARROW ? 1 : Wire::PAIR_UNITS, 2>(task, team, stage, offset, split);
     }
   }
-  // With no plain part and more units than warps, ragged pieces are as large as plain ones.
-  if (Wire::COPY_UNITS > 1 && task.plain == 0 && stage.steps() * tile_units<Wire>(task) > team.threads / WARP_THREADS) {
-    return deal<Bytes, Wire, Wire::COPY_UNITS, 1, true>(task, team, stage, offset, 0);
+  // With no plain part, ragged pieces grow while that leaves most warps one. The middle size pays only in LL128's copies.
+  const u32 units = stage.steps() * tile_units<Wire>(task), warps = team.threads / WARP_THREADS;
+  if (Wire::COPY_UNITS > 1 && task.plain == 0) {
+    if (units > 2 * warps) return deal<Bytes, Wire, Wire::COPY_UNITS, 1, true>(task, team, stage, offset, 0);
+    if (Wire::FLAGGED && !FOLDS<Element> && units > warps) return deal<Bytes, Wire, 2, 1, true>(task, team, stage, offset, 0);
   }
   if (ragged && !deal<Bytes, Wire, 1, 1, true>(task, team, stage, offset, split)) return false;
   return split == 0 || deal<Bytes, Wire, Wire::COPY_UNITS, 1>(task, team, stage, offset, split);

@@ -20,6 +20,7 @@ struct Ll {
   static constexpr u32 COPY_UNITS = 1, PAIR_UNITS = 1, WIDE_GROUP = 8;
 
   static DEVICE u32 offset(u32, u32 thread) { return thread * 16; }
+  static DEVICE u32 thread_of(u32 offset) { return offset / 16; }
   static DEVICE bool travels(u32, u32 thread, int bytes) { return int(thread * 16) < bytes; }
 
   static DEVICE bool holds_flag(u32) { return true; }
@@ -52,6 +53,7 @@ struct Ll128 {
     if (vector == 0) return thread * 16;
     return holds_flag(thread) ? 1 << 30 : 512 + (thread - thread / 8) * 16;
   }
+  static DEVICE u32 thread_of(u32 offset) { return offset < 512 ? offset / 16 : (offset - 512) / 16 * 8 / 7; }
 
   static DEVICE bool travels(u32, u32, int bytes) { return bytes > 0; }
 
@@ -72,6 +74,7 @@ struct Simple {
   static constexpr u32 COPY_UNITS = 4, PAIR_UNITS = 2, WIDE_GROUP = 8;
 
   static DEVICE u32 offset(u32 vector, u32 thread) { return vector * 512 + thread * 16; }
+  static DEVICE u32 thread_of(u32 offset) { return offset % 512 / 16; }
   static DEVICE bool travels(u32 vector, u32 thread, int bytes) { return int(offset(vector, thread)) < bytes; }
   static DEVICE bool holds_flag(u32) { return false; }
   static DEVICE u64 flag(Vector) { return 0; }

@@ -1,4 +1,4 @@
-// Runs an exchange whose chunks are not aligned. A `Mover` has the lane as its `base`, and reads and writes a `TILE` of each chunk.
+// Runs an exchange in frames or with shifts. A `Mover` has the lane as its `base`, and reads and writes a `TILE` of each chunk.
 #pragma once
 
 #include "exchange.cuh"

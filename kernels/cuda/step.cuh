@@ -114,7 +114,8 @@ struct Piece {
 
     Data result = {};
 #pragma unroll
-    for (u32 v = 0; v < Data::VECTORS; v++) result.payload(v) = totals[v].result(task, stage.action());
+    for (u32 v = 0; v < Data::VECTORS; v++) result.payload(v) = totals[v].pack();
+    if (stage.action() == Action::Finish) finish<Element>(task, result);
     write(result, 0);
     return true;
   }
@@ -127,7 +128,7 @@ struct Piece {
       if (task.scaling < Scaling::Immediate || first + i >= step.sources() || place(i) != Place::Input) continue;
 #pragma unroll
       for (u32 v = 0; v < Data::VECTORS; v++) {
-        data[i].payload(v) = premultiply<Element>(data[i].payload(v), task.scaling, task.scalar);
+        data[i].payload(v) = premultiply<Element>(data[i].payload(v), task);
       }
     }
     with_operator<Element>(task, [&](auto function) {

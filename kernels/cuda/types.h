@@ -27,6 +27,7 @@ constexpr u32 TALLY_BITS = 40;
 constexpr u64 LEASED = 1ull << 63, PENDING = 1;
 constexpr u64 BROKEN = ~0ull;
 constexpr u64 SENDS_TO_PUMP = 2;
+constexpr u8 IS_SIGNED = 1;
 
 enum class Protocol : u8 { Ll, Ll128, Simple };
 enum class Operator : u8 { Sum, Product, Min, Max };
@@ -64,7 +65,7 @@ struct Task {
   u8 slots;
   Operator op;
   Scaling scaling;
-  u8 is_signed;
+  u8 integer;
   Role role;
 };
 

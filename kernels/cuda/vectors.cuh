@@ -3,20 +3,13 @@
 
 #include "access.cuh"
 
+// How a buffer is accessed. Whole, aligned vectors are fastest. Words, too, are in flight together, as is part of a word at
+// their end.
+enum class Grain { Vectors, Words, WordsAndHalf, WordsAndBytes };
+template <Grain GRAIN>
+constexpr Grain WITHOUT_PART = GRAIN == Grain::Vectors ? GRAIN : Grain::Words;
+
 DEVICE Vector choose(bool first, Vector a, Vector b) { return {first ? a.low : b.low, first ? a.high : b.high}; }
-
-// These two take the half of a word with which `bytes` may end, if that is within the vector.
-DEVICE bool ends_in_half(int bytes) { return (bytes & ~12) == 2; }
-
-DEVICE void load_last_half(int bytes, u64 address, Vector& vector) {
-  const u64 half = u64(ends_in_half(bytes) ? load_own<u16>(address + u32(bytes) - 2) : 0) << (bytes & 4) * 8;
-  vector = {vector.low | (bytes & 8 ? 0 : half), vector.high | (bytes & 8 ? half : 0)};
-}
-
-DEVICE void store_last_half(int bytes, u64 address, Vector vector) {
-  const u16 half = (bytes & 8 ? vector.high : vector.low) >> (bytes & 4) * 8;
-  if (ends_in_half(bytes)) store_own(address + u32(bytes) - 2, half);
-}
 
 // Of an aligned word's three bytes from `FIRST` on, those from `from` to before `to`. The others are 0.
 template <int FIRST>
@@ -29,19 +22,42 @@ DEVICE u32 load_word_part(u64 address, int from, int to) {
   return word;
 }
 
-// Stores the part of a word with which `bytes` may end, if that is within the vector.
-DEVICE void store_last_part(int bytes, u64 address, Vector vector) {
-  const u32 word = (bytes & 8 ? vector.high : vector.low) >> (bytes & 4) * 8, part = u32(bytes) < 16 ? bytes % 4 : 0;
-#pragma unroll
-  for (u32 byte = 0; byte < 3; byte++) store_buffer_byte(byte < part, address + (bytes & 12) + byte, word >> 8 * byte);
+// These two take the part of a word with which `bytes` may end, if that is within the vector.
+DEVICE bool ends_in_half(int bytes) { return (bytes & ~12) == 2; }
+DEVICE u32 last_part(int bytes) { return u32(bytes) < 16 ? bytes % 4 : 0; }
+
+template <Grain GRAIN>
+DEVICE void load_last_part(int bytes, u64 address, Vector& vector) {
+  u64 part = 0;
+  if (GRAIN == Grain::WordsAndBytes) part = load_word_part<0>(address + (bytes & 12), 0, last_part(bytes));
+  if (GRAIN == Grain::WordsAndHalf) part = ends_in_half(bytes) ? load_own<u16>(address + u32(bytes) - 2) : 0;
+  part <<= (bytes & 4) * 8;
+  vector = {vector.low | (bytes & 8 ? 0 : part), vector.high | (bytes & 8 ? part : 0)};
 }
 
-// Up to 15 bytes at any address.
-OUT_OF_LINE void store_bytes(u64 address, int bytes, Vector vector) {
+template <Grain GRAIN>
+DEVICE void store_last_part(int bytes, u64 address, Vector vector) {
+  const u32 word = (bytes & 8 ? vector.high : vector.low) >> (bytes & 4) * 8;
+  if (GRAIN == Grain::WordsAndHalf && ends_in_half(bytes)) store_own(address + u32(bytes) - 2, u16(word));
 #pragma unroll
-  for (int byte = 0; byte < 15; byte++) {
-    if (byte < bytes) store_own(address + byte, u8((byte < 8 ? vector.low : vector.high) >> byte % 8 * 8));
+  for (u32 byte = 0; byte < 3 && GRAIN == Grain::WordsAndBytes; byte++) {
+    store_buffer_byte(byte < last_part(bytes), address + (bytes & 12) + byte, word >> 8 * byte);
   }
+}
+
+// A vector of which the first `bytes` exist.
+template <Grain GRAIN>
+DEVICE void load_by(int bytes, u64 address, Vector& vector) {
+  if (GRAIN == Grain::Vectors) return load_buffer(bytes > 0, address, vector);
+  load_buffer_words(bytes, address, vector);
+  load_last_part<GRAIN>(bytes, address, vector);
+}
+
+template <Grain GRAIN>
+DEVICE void store_by(int bytes, u64 address, Vector vector) {
+  if (GRAIN == Grain::Vectors) return store_buffer(bytes > 0, address, vector);
+  store_buffer_words(bytes, address, vector);
+  store_last_part<GRAIN>(bytes, address, vector);
 }
 
 // The aligned words that cover a vector at any address. The first and the last may stick out of it by up to 3 and 4 bytes.

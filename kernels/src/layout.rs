@@ -109,6 +109,9 @@ pub struct Port {
 /// follows `post`, and gets the length of the tile before the count is published. It needs the Simple protocol.
 pub const SENDS_TO_PUMP: u64 = 2;
 
+/// In [`Task::integer`].
+pub const IS_SIGNED: u8 = 1;
+
 /// A plan bound to buffers and ports.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
@@ -149,7 +152,8 @@ pub struct Task {
     pub slots: u8,
     pub operator: u8,
     pub scaling: u8,
-    pub is_signed: u8,
+    /// The bits of an element, plus [`IS_SIGNED`] for a signed integer.
+    pub integer: u8,
     pub role: u8,
 }
 

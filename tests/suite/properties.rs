@@ -111,7 +111,8 @@ pub fn skewed_exchanges(world: &mut World) -> Result<()> {
     // A tile for each of the block's warps.
     let round = 16 * tile;
     let team = world.connect()?;
-    for (collective, data_type) in SKEWED.into_iter().chain([(Collective::AllReduce, DataType::Bf16)]) {
+    let sums = [DataType::Bf16, DataType::I8].map(|data_type| (Collective::AllReduce, data_type));
+    for (collective, data_type) in SKEWED.into_iter().chain(sums) {
         let size = data_type.size();
         let odd_counts =
             [round / 2 - 1, round - 3, round + 1, 2 * round + 19].map(|bytes| (bytes / size) | 1);
@@ -140,10 +141,14 @@ pub fn ragged_tiles(world: &mut World) -> Result<()> {
         }
     }
     for collective in [Collective::Gather(0), Collective::Scatter(1), Collective::ReduceScatter] {
-        // Each of the 16 places in a vector, with last pieces from one byte on.
-        for (seed, count) in (0..).zip([20 * 3840, 20 * 4096].into_iter().flat_map(|it| it + 1..=it + 16)) {
-            let case =
-                Case { data_type: DataType::U8, seed, ..team.case(Operation::Collective(collective), count) };
+        // Each of the 16 places in a vector, with last pieces from one byte on. Then pieces of two units, that end in each thread.
+        let long = [20 * 3840, 20 * 4096].into_iter().flat_map(|it| it + 1..=it + 16);
+        for (seed, count) in (0..).zip(long.chain((0..64).map(|it| 10 * 1024 + 16 * it + it % 15 + 1))) {
+            let case = Case {
+                data_type: DataType::F8E5M2,
+                seed,
+                ..team.case(Operation::Collective(collective), count)
+            };
             let staged = [if seed % 3 == 0 { Staged::new } else { Staged::aligned }(&team, case)?];
             world.run(&staged, || staged[0].enqueue())?;
         }

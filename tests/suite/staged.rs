@@ -157,9 +157,10 @@ impl Share {
                 comm
             ));
         }
-        // A buffer that the rank does not use may be null.
+        // A buffer that the rank does not use may be null. If it is not, it must stay as it is.
         let pointer = |region: &Region, range: &Range<usize>| {
-            if range.is_empty() { std::ptr::null_mut() } else { region.buffer.at(range.start) }
+            let is_null = range.is_empty() && (case.seed + rank as u64).is_multiple_of(2);
+            if is_null { std::ptr::null_mut() } else { region.buffer.at(range.start) }
         };
         let input = pointer(&self.regions[0], &self.input);
         let output = pointer(&self.regions[self.regions.len() - 1], &self.output);

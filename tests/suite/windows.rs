@@ -21,12 +21,13 @@ pub const EXCHANGES: [Collective; 4] =
     [Collective::AllReduce, Collective::ReduceScatter, Collective::AllGather, Collective::AllToAll];
 
 /// With an odd count, the chunks of these start at different places in a vector.
-pub const SKEWED: [(Collective, DataType); 8] = [
+pub const SKEWED: [(Collective, DataType); 9] = [
     (Collective::AllGather, DataType::U8),
     (Collective::AllGather, DataType::F32),
     (Collective::AllToAll, DataType::U8),
     (Collective::AllToAll, DataType::Bf16),
     (Collective::AllToAll, DataType::F32),
+    (Collective::ReduceScatter, DataType::U8),
     (Collective::ReduceScatter, DataType::Bf16),
     (Collective::ReduceScatter, DataType::F32),
     (Collective::ReduceScatter, DataType::F64),

@@ -49,7 +49,7 @@ impl DataType {
 
     /// Whether the exchange kernels fold it.
     pub(crate) fn folds_in_exchanges(self) -> bool {
-        self.size() > 1 && !matches!(self, Self::I16 | Self::U16)
+        !matches!(self, Self::F8E4M3 | Self::F8E5M2)
     }
 }
 

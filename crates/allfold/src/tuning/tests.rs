@@ -51,7 +51,7 @@ fn algorithms(tuning: &Tuning, collective: Collective) -> Vec<Algorithm> {
 #[test]
 fn the_measured_choices_hold() {
     use Collective::*;
-    use DataType::{F32, U8};
+    use DataType::{F8E4M3, F32, U8};
     use Protocol::*;
     use Traffic::{Collective as Interpreted, Exchange};
     let [one_ll, one_ll128, two_ll, two_ll128] =
@@ -70,7 +70,8 @@ fn the_measured_choices_hold() {
         (4, true, AllToAll, U8, 256 * (512 - 16) - 1, Exchange, [one_ll, one_ll128]),
         (5, true, ReduceScatter, F32, 60 * KIB, Exchange, [one_ll, one_ll128]),
         (5, true, AllGather, F32, 48 * KIB, Exchange, [one_ll, one_ll128]),
-        (2, true, AllReduce, U8, 128 * KIB, Interpreted, [one_ll, one_ll128]),
+        (2, true, AllReduce, U8, 256 * KIB, Exchange, [one_ll, one_ll128]),
+        (2, true, AllReduce, F8E4M3, 128 * KIB, Interpreted, [one_ll, one_ll128]),
         (2, true, Broadcast(1), F32, 2048 * KIB, Interpreted, [two_ll128, two_simple]),
         (3, true, Broadcast(0), F32, 1 << 34, Interpreted, [two_ll128; 2]),
         (17, true, AllReduce, F32, 8 * KIB, Interpreted, [one_ll, two_ll]),

@@ -182,9 +182,9 @@ fn cliffs(setting: &Setting, call: &str, ranks: usize, step: usize, largest: usi
 
 fn sizes(setting: &Setting) -> Result<Vec<Series>> {
     const TYPES: [(&str, usize); 3] = [("float", 4), ("bfloat16", 2), ("int8", 1)];
-    let sweep = |label, calls: &[&str], types: &[(&str, usize)]| {
+    let sweep = |call| {
         let mut points = Vec::new();
-        for (&call, &(data_type, bytes)) in calls.iter().flat_map(|it| types.iter().map(move |of| (it, of))) {
+        for (data_type, bytes) in TYPES {
             let is_headline = (call, data_type) == ("all_reduce", "float");
             let has_parts = !["all_reduce", "reduce", "broadcast", "sendrecv"].contains(&call);
             for ranks in RANKS.into_iter().chain(is_headline.then_some(3)) {
@@ -193,15 +193,13 @@ fn sizes(setting: &Setting) -> Result<Vec<Series>> {
                 points.extend(cliffs(setting, &format!("{call} -d {data_type}"), ranks, step, largest)?);
             }
         }
-        Ok(Series::new(label, points).least(1.0))
+        Ok(Series::new(call, points).least(1.0))
     };
     let folds = ["all_reduce", "reduce_scatter", "reduce"];
     let moves = ["all_gather", "alltoall", "broadcast", "sendrecv", "gather", "scatter"];
     let large = setting.alone("", 2, "--sizes 256M,2560M").points()?;
     let growth = vec![Point { other: 10.0 * large[0].own, ..large[1].clone() }];
-    (folds.map(|call| sweep(call, &[call], &TYPES[..2])).into_iter())
-        .chain([sweep("folds of int8", &folds, &TYPES[2..])])
-        .chain(moves.map(|call| sweep(call, &[call], &TYPES)))
+    (folds.into_iter().chain(moves).map(sweep))
         .chain([Ok(Series::new("2.5 GiB, against ten times 256 MiB", growth).least(1.0))])
         .collect()
 }

@@ -1,6 +1,6 @@
 //! Tasks as the kernels read them.
 
-use allfold_kernels::{self as device, Claim, LEASED, Offer, PHASES, Protocol, Role, Rows, Skew};
+use allfold_kernels::{self as device, Claim, IS_SIGNED, LEASED, Offer, PHASES, Protocol, Role, Rows, Skew};
 use allfold_plan::Exchange;
 use allfold_transports::Traffic;
 use bytemuck::Zeroable;
@@ -44,8 +44,9 @@ impl Job<'_> {
 impl Executor {
     pub(super) fn encode(&self, task: &Task, role: Role) -> device::Task {
         let Task { program, channel, partition, input, output, arithmetic, label, .. } = *task;
-        let signed = |it: Arithmetic| {
-            matches!(it.data_type, DataType::I8 | DataType::I16 | DataType::I32 | DataType::I64)
+        let integer = |Arithmetic { data_type, .. }| {
+            let is_signed = matches!(data_type, DataType::I8 | DataType::I16 | DataType::I32 | DataType::I64);
+            8 * data_type.size() as u8 + if is_signed { IS_SIGNED } else { 0 }
         };
         device::Task {
             input,
@@ -68,7 +69,7 @@ impl Executor {
             slots: channel.queues.slots as u8,
             operator: arithmetic.map_or(0, |arithmetic| arithmetic.operator as u8),
             scaling: arithmetic.map_or(0, |arithmetic| arithmetic.scaling as u8),
-            is_signed: arithmetic.is_some_and(signed).into(),
+            integer: arithmetic.map_or(0, integer),
             role: role as u8,
             ..Zeroable::zeroed()
         }

@@ -10,10 +10,10 @@ use crate::DataType;
 
 /// The kernels' names for each `DataType`, in its order, and then for bytes that are only moved.
 const ELEMENTS: [&str; 15] = [
-    "int8", "int8", "int32", "int32", "int64", "int64", "f16", "f32", "f64", "bf16", "e4m3", "e5m2", "int16",
-    "int16", "bytes",
+    "packed", "packed", "packed", "packed", "int64", "int64", "f16", "f32", "f64", "bf16", "e4m3", "e5m2",
+    "packed", "packed", "bytes",
 ];
-const WITHOUT_EXCHANGE: [&str; 4] = ["int8", "int16", "e4m3", "e5m2"];
+const WITHOUT_EXCHANGE: [&str; 2] = ["e4m3", "e5m2"];
 
 #[derive(Clone)]
 pub(super) struct Kernels {
