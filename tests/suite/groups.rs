@@ -43,6 +43,7 @@ pub fn small_calls_in_groups(world: &mut World) -> Result<()> {
         (40, AllReduce, DataType::F32, 600),
         (3, ReduceScatter, DataType::F32, 300),
         (3, AllReduce, DataType::Bf16, 3000),
+        (2, AllReduce, DataType::I8, 900),
         (1, Broadcast(1), DataType::F32, 100),
         (2, AllGather, DataType::U8, 900),
         (1, AllReduce, DataType::F32, world.scaled(1_000_000)),

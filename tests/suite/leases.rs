@@ -87,7 +87,7 @@ fn every_exchange(world: &mut World, team: &Team) -> Result<()> {
         let part = world.scaled(1 << 20) / collective.parts(team.ranks) / 16 * 16;
         makes_no_copy(world, team, team.case(Operation::Collective(collective), part / 4))?;
     }
-    for (data_type, operator, ragged) in [(Bf16, Sum, 3), (I32, Average, 1), (F64, Max, 1)] {
+    for (data_type, operator, ragged) in [(Bf16, Sum, 3), (I32, Average, 1), (I8, Min, 7), (F64, Max, 1)] {
         let count = world.scaled(1 << 20) / data_type.size() + ragged;
         makes_no_copy(world, team, Case { data_type, operator, ..team.case(Operation::ALL_REDUCE, count) })?;
     }
