@@ -85,7 +85,10 @@ pub fn launch(ranks: usize, nccl: Option<&Path>, variables: &[(&str, String)]) -
 pub fn serve(worker: Worker) -> Result<()> {
     let rank = worker.index;
     ranks::on_stop(0, move || {
-        eprintln!("rank {rank} is stopped in {}", STAGE.lock().expect("nothing panics under this lock"))
+        // In one piece, since all ranks write at once.
+        let line =
+            format!("rank {rank} is stopped in {}\n", STAGE.lock().expect("nothing panics under this lock"));
+        eprint!("{line}")
     });
     begin("CUDA's start");
     let (mut arguments, site) = (std::env::args().skip(1), Site::of_rank(worker.index)?);
