@@ -209,14 +209,16 @@ impl health::Engine for AbortState {
     }
 
     fn fail(&self, fault: &Fault, record: Option<io::Result<PathBuf>>) {
-        if self.cause.set((fault.into(), Instant::now())).is_ok() {
+        // The log comes first, since a program may exit as soon as it sees the error.
+        self.cause.get_or_init(|| {
             let record = match record {
                 Some(Ok(path)) => format!(" (flight record: {})", path.display()),
                 Some(Err(error)) => format!(" (no flight record could be saved in {error})"),
                 None => String::new(),
             };
             log::error!("{}{record}", fault.text);
-        }
+            (fault.into(), Instant::now())
+        });
         self.word.raise();
     }
 
