@@ -51,7 +51,9 @@ pub fn connect(joiner: &Joiner, bootstrap: &mut Bootstrap, mut timer: PhaseTimer
     // Whatever is allocated goes to the shared resources, even if init fails.
     let shared = &SharedResources::of(identity.id);
     let resources = &mut *shared.pending();
-    let failure = settings.failure.clone().agree(infos.iter().map(|info| &info.settings.failure));
+    let shares_unasked = agreement.sharers > 1 && infos.iter().any(|info| info.settings.sharing.is_none());
+    let failure =
+        settings.failure.clone().agree(infos.iter().map(|info| &info.settings.failure), shares_unasked);
     let watchdog = Watchdog::start(rank, membership, endpoint, watchdog_options(&failure), abort.clone())?;
     let health = Arc::clone(resources.watchdog.insert(watchdog));
     let _entered = context.map(Context::enter).transpose()?;

@@ -12,6 +12,8 @@ use crate::error::{ErrorKind, Result};
 const HOST_TIMEOUT: Duration = Duration::from_secs(60);
 /// PyTorch's watchdog sleeps for 60 s before it acts on an error.
 const ABORT_TIMEOUT: Duration = Duration::from_secs(90);
+/// Ranks that share a GPU can keep each other's kernels from starting, which looks like lateness. This is PyTorch's own timeout.
+const SHARING_TIMEOUT: Duration = Duration::from_secs(10 * 60);
 /// Ranks may load a model first, or wait for a container's image.
 const INIT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
@@ -47,9 +49,11 @@ impl FailureSettings {
         })
     }
 
-    /// The shortest time that any rank has set holds for all.
-    pub fn agree<'a>(self, all: impl Iterator<Item = &'a Self> + Clone) -> Self {
-        let timeout = all.clone().filter_map(|it| it.timeout).min();
+    /// The shortest time that any rank has set holds for all. `shares_unasked` is whether ranks share a GPU without
+    /// `NCCL_MULTI_RANK_GPU_ENABLE=1`, which NCCL would refuse.
+    pub fn agree<'a>(self, all: impl Iterator<Item = &'a Self> + Clone, shares_unasked: bool) -> Self {
+        let timeout =
+            all.clone().filter_map(|it| it.timeout).min().or(shares_unasked.then_some(SHARING_TIMEOUT));
         Self { timeout, host_timeout: all.filter_map(|it| it.host_timeout).min(), ..self }
     }
 
@@ -72,5 +76,20 @@ fn seconds(variables: &Variables, name: &str) -> Result<Option<Duration>> {
             FailureSettings::LONGEST.as_secs()
         ))),
         time => Ok(time),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::settings::tests::with;
+
+    #[test]
+    fn no_wait_among_ranks_that_share_a_gpu_unasked_is_endless() {
+        let timeout = |variables: &[_], shares_unasked| {
+            let own = with(variables).unwrap().failure;
+            own.clone().agree([own].iter(), shares_unasked).timeout.map(|it| it.as_secs())
+        };
+        assert_eq!([timeout(&[], true), timeout(&[], false)], [Some(600), None]);
+        assert_eq!(timeout(&[("ALLFOLD_TIMEOUT", "7200")], true), Some(7200));
     }
 }
