@@ -31,8 +31,12 @@ impl Module {
         let handle = unsafe { fetch!(cuModuleGetFunction(self.handle, name.as_ptr())) }?;
         // SAFETY: only stores its result.
         let source: i32 = unsafe { fetch!(cuFuncGetAttribute(sys::CU_FUNC_ATTRIBUTE_PTX_VERSION, handle)) }?;
-        // Older drivers cannot capture such a launch.
-        Ok(Function { handle, starts_early: source >= 90 && driver_version()? >= 12030 })
+        // Older drivers cannot capture an early start.
+        Ok(Function {
+            handle,
+            is_remote: source >= 90,
+            starts_early: source >= 90 && driver_version()? >= 12030,
+        })
     }
 }
 
@@ -50,6 +54,8 @@ pub struct Shape {
 #[derive(Clone, Copy)]
 pub struct Function {
     handle: Handle,
+    /// Whether it runs in the memory-sync domain for remote traffic. The fences of the user's kernels then do not wait for its writes to peers.
+    is_remote: bool,
     /// Whether it may be launched before the kernel ahead of it has ended.
     starts_early: bool,
 }
@@ -74,18 +80,26 @@ impl Function {
         argument: &T,
     ) -> Result<()> {
         let attribute = |id, value| LaunchAttribute { id, value: [value, 0, 0, 0, 0, 0, 0, 0] };
-        let both = [
-            attribute(sys::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 1),
-            attribute(sys::CU_LAUNCH_ATTRIBUTE_LAUNCH_COMPLETION_EVENT, event.unwrap_or(0) as u64),
-        ];
-        let attributes = &both[usize::from(!self.starts_early)..1 + usize::from(event.is_some())];
+        let (mut attributes, mut count) = ([0; 3].map(|_| attribute(0, 0)), 0);
+        for (id, value) in [
+            (
+                sys::CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN,
+                self.is_remote.then_some(sys::CU_LAUNCH_MEM_SYNC_DOMAIN_REMOTE),
+            ),
+            (sys::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, self.starts_early.then_some(1)),
+            (sys::CU_LAUNCH_ATTRIBUTE_LAUNCH_COMPLETION_EVENT, event.map(|it| it as u64)),
+        ] {
+            if let Some(value) = value {
+                (attributes[count], count) = (attribute(id, value), count + 1);
+            }
+        }
         let arguments = [std::ptr::from_ref(argument).cast()];
         let config = LaunchConfig {
             dimensions: [shape.blocks, shape.rows, 1, shape.threads, 1, 1, shape.shared_bytes]
                 .map(|it| it as u32),
             stream: stream.0,
             attributes: attributes.as_ptr(),
-            attribute_count: attributes.len() as u32,
+            attribute_count: count as u32,
         };
         // SAFETY: the caller vouches for the kernel, and the driver copies the argument before it returns.
         unsafe { call!(cuLaunchKernelEx(&config, self.handle, arguments.as_ptr(), std::ptr::null())) }

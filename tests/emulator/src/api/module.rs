@@ -20,7 +20,7 @@ pub struct Config {
 }
 
 impl Config {
-    /// The only other attribute lets a kernel start earlier than it does here.
+    /// The other attributes only make kernels faster.
     fn launch_completion_event(&self) -> Option<Handle> {
         const LAUNCH_COMPLETION_EVENT: u32 = 12;
         // SAFETY: the caller gives that many.
