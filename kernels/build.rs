@@ -12,7 +12,7 @@ use std::process::Command;
 use std::sync::Mutex;
 
 use nvcc::run;
-use units::{Contents, UNITS};
+use units::{SERVICE, UNITS};
 
 /// Machine code from this generation on lies with the PTX, in an image that is packed twice as tightly. Drivers before
 /// CUDA 12.4 cannot unpack that, and can run none of it anyway.
@@ -21,7 +21,7 @@ const FIRST_LATE: u32 = 100;
 fn main() {
     println!("cargo::rerun-if-changed=cuda");
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
-    let images = || UNITS.iter().flat_map(|unit| image_names(unit.0));
+    let images = || UNITS.iter().flat_map(|unit| image_names(unit));
     images().for_each(|name| std::fs::write(out.join(name), []).expect("OUT_DIR is writable"));
 
     let (version, architectures) = match find_compiler() {
@@ -29,7 +29,7 @@ fn main() {
         Some(nvcc) => {
             let architectures = architectures(&nvcc);
             compile_all(&nvcc, &out, &architectures);
-            UNITS.iter().for_each(|unit| pack(&nvcc, &out, unit.0, &architectures));
+            UNITS.iter().for_each(|unit| pack(&nvcc, &out, unit, &architectures));
             println!("cargo::rustc-env=NVCC={}", nvcc.display());
             (cuda_version(&nvcc), architectures)
         }
@@ -57,7 +57,7 @@ fn variable(name: &str) -> Option<String> {
 
 fn find_compiler() -> Option<PathBuf> {
     let named = variable("CUDA_HOME").map(|home| Path::new(&home).join("bin"));
-    let set_up = Path::new(env!("CARGO_MANIFEST_DIR")).join("../.tools/cuda/bin");
+    let set_up = env::current_dir().expect("cargo runs it in the crate").join("../.tools/cuda/bin");
     let path = env::var_os("PATH").unwrap_or_default();
     let folders = named.into_iter().chain([set_up.clone()]).chain(env::split_paths(&path));
     let nvcc =
@@ -78,7 +78,8 @@ fn cuda_version(nvcc: &Path) -> u32 {
     numbers.next().expect("a major version") * 1000 + numbers.next().expect("a minor version") * 10
 }
 
-/// Machine code also runs on later GPUs of its generation, so the first of each generation is enough.
+/// Machine code also runs on later GPUs of its generation, so the first of each generation is enough. But Ada
+/// converts fp8 in hardware, which the first of its generation does not.
 fn architectures(nvcc: &Path) -> Vec<u32> {
     let (list, chosen) = match variable("ALLFOLD_CUDA_ARCHS") {
         Some(list) => (list, true),
@@ -90,7 +91,7 @@ fn architectures(nvcc: &Path) -> Vec<u32> {
     found.sort_unstable();
     if !chosen {
         found.retain(|architecture| (70..130).contains(architecture));
-        found.dedup_by_key(|architecture| *architecture / 10);
+        found.dedup_by_key(|architecture| (*architecture / 10, *architecture == 89));
     }
     assert!(!found.is_empty(), "no GPU architecture to build for: check ALLFOLD_CUDA_ARCHS");
     found

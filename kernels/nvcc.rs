@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::Contents;
+use crate::SERVICE;
 
 pub fn run(command: &mut Command) -> String {
     let output = command.output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
@@ -18,16 +18,12 @@ pub fn output(folder: &Path, unit: &str, architecture: u32, kind: &str) -> PathB
 
 /// Compiles a unit for one architecture, to PTX and then to machine code. A fused multiply-add would round otherwise than
 /// the CPU executor does.
-pub fn compile(nvcc: &Path, folder: &Path, (unit, contents): (&str, Contents), architecture: u32) {
+pub fn compile(nvcc: &Path, folder: &Path, unit: &str, architecture: u32) {
     let [ptx, cubin] = ["ptx", "cubin"].map(|kind| output(folder, unit, architecture, kind));
     let mut command = Command::new(nvcc);
     command.args(["--fmad=false", "-Wno-deprecated-gpu-targets", "-std=c++17", "--ptx"]);
-    match contents {
-        Contents::EveryKind => command.arg(format!("-DKERNELS=EVERY_KIND({unit})")),
-        Contents::Interpreter => command.arg(format!("-DKERNELS=INTERPRETER({unit})")),
-        Contents::Service => &mut command,
-    };
-    let source = if contents == Contents::Service { "service" } else { "collectives" };
+    command.arg(format!("-DINSTANCES=KERNELS({unit})"));
+    let source = if unit == SERVICE { SERVICE } else { "collectives" };
     run(command
         .args([&format!("-arch=compute_{architecture}"), &format!("cuda/entries/{source}.cu"), "-o"])
         .arg(&ptx));

@@ -21,6 +21,7 @@ constexpr u32 LINE_BYTES = 128;
 constexpr u32 INLINE_WORDS = 252;
 constexpr u32 UPLOAD_WORDS = 1020;
 constexpr u32 ALL_PAIRS_RANKS = 8;
+constexpr u32 RING_UNITS = 2;
 constexpr u32 SERIES_CALLS = 34;
 constexpr u32 OFFSET_BITS = 40;
 constexpr u32 OP_COUNT_BITS = 40;
@@ -35,7 +36,7 @@ enum class Scaling : u8 { None, Average, Immediate, Indirect };
 enum class Role : u8 { Opening, Fallback, Other, Transfer, Put };
 enum class Command : u64 { Wait, GiveUp, Trap };
 enum class End : u8 { Receiver, Sender, SenderToProxy };
-enum Phase : u8 { ANNOUNCES = 1, MOVES = 2, CLOSES = 4 };
+enum Trade : u8 { ANNOUNCES = 1, HEARS = 2, ZERO_COPY = 4 };
 
 // The offsets of the words of the abort page, of a window guard, and of a rank's line of the gates.
 constexpr u64 COMMAND = 0, GAVE_UP = 8, MET_ANOTHER_CALL = 16, MET_CLOSED_WINDOW = 24;
@@ -58,32 +59,32 @@ struct Task {
   u64 stride, span, limit, aligned;
   u64 connectors, scalar, abort, op_tag, state;
   u32 slice, connector_pitch;
-  u16 first_team, channels, program, offer;
+  u16 first_team, channels, program, offers;
   Protocol protocol;
   Operator op;
   Scaling scaling;
-  u8 integer;
+  u8 integer, trade;
   Role role;
 };
 
 struct Launch {
   u64 uploaded;
-  u16 words, tasks, team_shift, team_bytes;
+  u16 words, tasks, team_bytes;
+  u8 team_shift, waits_for_no_peer;
   u32 image[INLINE_WORDS];
 };
 
 struct AllPairs {
   Task task;
-  u8 rank, ranks, scatters, gathers, phases, is_small_sum;
+  u8 rank, ranks, scatters, gathers, is_small_sum, depth, together, neighbours;
 };
 
-template <class Call>
 struct Rows {
-  Call of_row[ALL_PAIRS_RANKS];
+  AllPairs of_row[ALL_PAIRS_RANKS];
 };
 
 struct Series {
-  u32 count, rows;
+  u16 count, rows, width;
   AllPairs calls[SERIES_CALLS];
 };
 
@@ -91,23 +92,13 @@ struct Offer {
   u64 word, base, pitch;
 };
 
-struct ZeroCopy {
-  AllPairs all_pairs;
+struct Offers {
   Offer input, output;
   u64 guard_connectors;
 };
 
-struct OutputOffer {
-  Offer output;
-  u64 guard_connectors;
-};
-
-struct alignas(16) Outcome {
-  u64 is_done, calls;
-};
-
 struct CommState {
-  Outcome outcome;
+  u64 is_done, mapped_calls;
   u64 looked, aborted;
   u64 op_counts[5];
 };
@@ -127,5 +118,5 @@ struct Upload {
   u32 image[UPLOAD_WORDS];
 };
 
-static_assert(sizeof(Connector) == 48 && sizeof(Task) == 112 && sizeof(AllPairs) == 120 && sizeof(ZeroCopy) == 176);
+static_assert(sizeof(Connector) == 48 && sizeof(Task) == 112 && sizeof(AllPairs) == 120 && sizeof(Offers) == 56);
 static_assert(sizeof(Launch) == 1024 && sizeof(Series) == 4088 && sizeof(Upload) == 4096);

@@ -23,6 +23,9 @@ pub fn all_pairs_units(protocol: Protocol, ranks: usize) -> usize {
     if protocol == Protocol::Ll { 1 } else { ALL_PAIRS_RANKS / ranks.next_power_of_two() }
 }
 
+/// Likewise in a ring, for LL128.
+pub const RING_UNITS: usize = 2;
+
 /// The shared memory in which a team keeps its links, and the location of each operand of a stage.
 pub fn team_bytes(links: usize, operands: usize) -> usize {
     links * (size_of::<Connector>() + 16) + operands * 32
@@ -76,7 +79,7 @@ pub enum Scaling {
 pub enum Role {
     /// The first task of a collective.
     Opening,
-    /// It follows a [`ZeroCopy`] task, and is skipped if that has done the call.
+    /// It follows a [zero-copy](ZERO_COPY) task, and is skipped if that has done the call.
     Fallback,
     Other,
     /// A send, a receive, signals or a wait for them. Its `scalar` is the index of its queue's op count.
@@ -165,15 +168,17 @@ pub struct Task {
     pub channels: u16,
     /// The word of the image at which its program starts.
     pub program: u16,
-    /// Likewise for its [`OutputOffer`], or 0 if its results all go through slots.
-    pub offer: u16,
+    /// Likewise for its [`Offers`], or 0 if all its data goes through slots.
+    pub offers: u16,
     pub protocol: u8,
     pub operator: u8,
     pub scaling: u8,
     /// The bits of an element, plus [`IS_SIGNED`] for a signed integer.
     pub integer: u8,
+    /// Some of [`ANNOUNCES`], [`HEARS`] and [`ZERO_COPY`].
+    pub trade: u8,
     pub role: u8,
-    pub padding: [u8; 3],
+    pub padding: [u8; 2],
 }
 
 /// The argument of an interpreter. The image is the tasks followed by their programs.
@@ -185,14 +190,16 @@ pub struct Launch {
     /// The length of the image: a multiple of four.
     pub words: u16,
     pub tasks: u16,
-    /// A team has `1 << team_shift` threads.
-    pub team_shift: u16,
     /// The most [`team_bytes`] that a task needs.
     pub team_bytes: u16,
+    /// A team has `1 << team_shift` threads.
+    pub team_shift: u8,
+    /// If so, the next kernel may start at once.
+    pub waits_for_no_peer: u8,
     pub image: [u32; INLINE_WORDS],
 }
 
-/// A task whose plan is all-pairs, with a warp for each channel. It reduces if its kernel does.
+/// A task whose plan is all-pairs or a ring, with a warp for each channel. It reduces if its kernel does.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct AllPairs {
@@ -201,11 +208,14 @@ pub struct AllPairs {
     pub ranks: u8,
     pub scatters: u8,
     pub gathers: u8,
-    /// In a [`ZeroCopy`] task, the [`PHASES`] that the launch runs.
-    pub phases: u8,
     /// Whether it is a plain sum of whole, aligned inputs, with one LL slice for each channel, and no fallback.
     pub is_small_sum: u8,
-    pub padding: [u8; 2],
+    /// The slots of each link.
+    pub depth: u8,
+    /// In a series, the calls from this one on that are under way at once. They have the same channels and hops, and one slice on each channel.
+    pub together: u8,
+    /// In a ring, the rank behind in the low four bits, and the rank ahead in the others. `rank` is then this one's place.
+    pub neighbours: u8,
 }
 
 /// The most tasks of a [`Series`]: as many as a launch's arguments hold.
@@ -215,13 +225,19 @@ pub const SERIES_CALLS: usize = 34;
 #[derive(Clone, Copy, Zeroable)]
 #[repr(C)]
 pub struct Series {
-    pub count: u32,
-    pub rows: u32,
+    pub count: u16,
+    pub rows: u16,
+    /// The warps of a channel that has more than two slots: a power of two.
+    pub width: u16,
     pub calls: [AllPairs; SERIES_CALLS],
 }
 
-/// A zero-copy task announces its buffers, moves the data, and waits until its peers have too.
-pub const PHASES: [u8; 3] = [1, 2, 4];
+/// The task sends its [`Offers`].
+pub const ANNOUNCES: u8 = 1;
+/// It awaits those of its peers, and then runs its plan. Only time-sliced ranks do that in another launch.
+pub const HEARS: u8 = 2;
+/// Its plan runs only if all ranks' offers agree. With neither of the above it runs if the task before has found so.
+pub const ZERO_COPY: u8 = 4;
 
 /// The low bits of the word of an offer in a window.
 pub const OFFSET_BITS: u32 = 40;
@@ -245,28 +261,17 @@ pub struct Offer {
 }
 
 impl Offer {
-    /// For an output that no peer writes.
+    /// For a buffer that no peer touches.
     pub const PRIVATE: Self = Self { word: 1, base: 0, pitch: 0 };
 }
 
-/// What the interpreter needs so that peers store results straight into its output, and it into theirs.
+/// What the interpreter needs to reach into the buffers of its peers, and they into its own.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-pub struct OutputOffer {
-    /// In a window, or nothing.
-    pub output: Offer,
-    /// The address of the connectors that lead to the [guards](CLOSED_BY).
-    pub guard_connectors: u64,
-}
-
-/// An all-pairs task that reads and writes the peers' buffers, with a block for each channel.
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
-#[repr(C)]
-pub struct ZeroCopy {
-    pub all_pairs: AllPairs,
+pub struct Offers {
     pub input: Offer,
     pub output: Offer,
-    /// If it writes into the peers' windows, the address of the connectors that lead to the [guards](CLOSED_BY). Else 0.
+    /// The address of the connectors that lead to the [guards](CLOSED_BY).
     pub guard_connectors: u64,
 }
 
@@ -274,16 +279,6 @@ pub struct ZeroCopy {
 /// These are the offsets of its words: the peer's rank plus 1 once that has closed its windows, and the rank's writers.
 pub const CLOSED_BY: u64 = 8;
 pub const WRITERS: u64 = 16;
-
-/// What a [`ZeroCopy`] task leaves behind.
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
-#[repr(C)]
-pub struct Outcome {
-    /// Whether it has done the call. Other tasks are then skipped.
-    pub is_done: u64,
-    /// How many calls such tasks have done, and how many of the interpreter's have had direct results.
-    pub calls: u64,
-}
 
 /// The low bits of an op count. They count its tasks, and the rest is the sum of as much of their op tags.
 pub const OP_COUNT_BITS: u32 = 40;
@@ -301,7 +296,10 @@ pub fn transfer_op_count(connector: usize, signals: bool) -> usize {
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct CommState {
-    pub outcome: Outcome,
+    /// Whether the latest [zero-copy](ZERO_COPY) task has done its call.
+    pub is_done: u64,
+    /// How many calls it has done in its peers' buffers.
+    pub mapped_calls: u64,
     /// When a wait has last looked at the [`AbortPage`], and all ones once a wait has given up.
     pub looked: u64,
     pub aborted: u64,
@@ -364,8 +362,8 @@ pub struct Gate {
     pub op_tag: u64,
 }
 
-/// The argument of an all-pairs kernel or a zero-copy one: a task for each row of the grid.
-pub type Rows<T> = [T; ALL_PAIRS_RANKS];
+/// The argument of an all-pairs kernel: a task for each row of the grid.
+pub type Rows = [AllPairs; ALL_PAIRS_RANKS];
 
 /// The argument of the upload kernel.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -381,7 +379,7 @@ const _: () = assert!(
         && size_of::<AbortPage>() == 2 * LINE_BYTES
         && size_of::<Task>() == 112
         && size_of::<AllPairs>() == 120
-        && size_of::<ZeroCopy>() == 176
+        && size_of::<Offers>() == 56
         && size_of::<Launch>() == 1024
         && size_of::<Series>() == 4088
         && size_of::<Upload>() == 4096

@@ -9,13 +9,13 @@ mod units;
 pub use entries::{Kind, SERVICES};
 pub use layout::*;
 pub use op_tag::OpTag;
-pub use units::{Contents, UNITS, ptx_architecture};
+pub use units::{SERVICE, UNITS, ptx_architecture};
 
 #[repr(C, align(16))]
 struct Aligned<Bytes: ?Sized>(Bytes);
 
 macro_rules! images {
-    ($($name:literal $contents:ident),*) => {
+    ($($name:literal),*) => {
         &[$([
             &Aligned(*include_bytes!(concat!(env!("OUT_DIR"), "/", $name, ".early.fatbin"))),
             &Aligned(*include_bytes!(concat!(env!("OUT_DIR"), "/", $name, ".late.fatbin"))),

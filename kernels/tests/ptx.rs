@@ -7,13 +7,13 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::LazyLock;
 
-use allfold_kernels::{ARCHITECTURES, Contents, SERVICES, UNITS};
+use allfold_kernels::{ARCHITECTURES, Kind, SERVICE, SERVICES, UNITS};
 
 /// What cuda/device/access.cuh puts before an access to memory that crosses ranks.
 const MARK: &str = "/* peer */";
 
 /// Whatever the build is for, these are compiled too. Between them they have every line that depends on the architecture.
-const LATEST: [(&str, u32); 3] = [("bf16", 90), ("bf16", 100), ("service", 90)];
+const LATEST: [(&str, u32); 3] = [("e4m3", 90), ("bf16", 100), ("service", 90)];
 
 /// The architecture and the text of each unit's PTX.
 static PTX: LazyLock<Vec<(u32, String)>> = LazyLock::new(|| {
@@ -24,13 +24,12 @@ static PTX: LazyLock<Vec<(u32, String)>> = LazyLock::new(|| {
         (architecture, std::fs::read_to_string(file).unwrap())
     };
     let compile = |(unit, architecture)| {
-        let (folder, contents) =
-            (env!("CARGO_TARGET_TMPDIR"), UNITS.iter().find(|it| it.0 == unit).unwrap().1);
-        nvcc::compile(compiler, Path::new(folder), (unit, contents), architecture);
+        let folder = env!("CARGO_TARGET_TMPDIR");
+        nvcc::compile(compiler, Path::new(folder), unit, architecture);
         read(folder, unit, architecture)
     };
     let built =
-        ARCHITECTURES.iter().flat_map(|&it| UNITS.iter().map(move |unit| read(env!("OUT_DIR"), unit.0, it)));
+        ARCHITECTURES.iter().flat_map(|&it| UNITS.iter().map(move |unit| read(env!("OUT_DIR"), unit, it)));
     std::thread::scope(|scope| {
         let missing = LATEST.into_iter().filter(|it| !ARCHITECTURES.contains(&it.1));
         let threads: Vec<_> = missing.map(|it| scope.spawn(move || compile(it))).collect();
@@ -89,7 +88,7 @@ fn faults(ptx: &str) -> Vec<String> {
 #[test]
 fn the_compiled_kernels_are_those_that_are_listed() {
     let listed =
-        UNITS.iter().flat_map(|(unit, contents)| contents.kinds().iter().map(|kind| kind.entry(unit)));
+        UNITS.iter().filter(|&&it| it != SERVICE).flat_map(|unit| Kind::ALL.map(|kind| kind.entry(unit)));
     let listed: BTreeSet<_> = listed.chain(SERVICES.map(|name| format!("allfold_{name}"))).collect();
     assert_eq!(kernels().map(|it| format!("allfold_{}", it.name)).collect::<BTreeSet<_>>(), listed);
 }
@@ -107,14 +106,11 @@ fn every_kernel_has_the_accesses_that_its_protocols_need() {
     let (fence, release_fence) = ("fence.sc.sys", "fence.acq_rel.sys");
     for kernel @ Kernel { name, .. } in kernels() {
         let needed: &[_] = match name {
-            "upload" => &[],
-            "probe" | "fetch" => &[store],
+            "upload" | "ring_bytes" => &[],
+            "probe" => &[store],
             "claim" => &[look],
             "gate" => &[acquire, look, word, store, release, fence],
-            _ if name.starts_with("zero_copy_") => {
-                &[acquire, look, word, store, release, fence, release_fence]
-            }
-            _ if name.starts_with("all_pairs_") || name.starts_with("series_") => {
+            _ if ["all_pairs_", "series_", "ring_"].iter().any(|it| name.starts_with(it)) => {
                 &[acquire, load, word, store]
             }
             _ => &[acquire, load, look, word, store, release, fence, release_fence],
@@ -129,25 +125,18 @@ fn every_kernel_has_the_accesses_that_its_protocols_need() {
 #[test]
 fn from_hopper_on_no_kernel_overtakes_the_one_before_it() {
     assert!(kernels().any(|it| it.architecture == 90) && kernels().any(|it| it.architecture == 100));
-    for Kernel { name, architecture, text, .. } in kernels() {
+    for Kernel { name, architecture, text, .. } in kernels().filter(|it| it.name != "ring_bytes") {
         assert_eq!(text.contains("griddepcontrol.wait"), architecture >= 90, "{name} for sm_{architecture}");
     }
 }
 
-/// The emulator cannot tell: there a kernel's writes have all arrived when it ends.
 #[test]
-fn a_zero_copy_kernel_releases_its_buffers_before_it_names_them() {
-    let of_hopper: Vec<_> =
-        kernels().filter(|it| it.name.starts_with("zero_copy_") && it.architecture >= 90).collect();
-    assert!(!of_hopper.is_empty());
-    for Kernel { name, text, .. } in of_hopper {
-        let opening = text.split_once("griddepcontrol.wait").unwrap().1;
-        let store = "st.relaxed.sys.global.v2";
-        let kinds = ["fence.sc.sys", "fence.acq_rel.sys", store];
-        let order = opening.lines().flat_map(|line| kinds.into_iter().find(|kind| line.contains(kind)));
-        // The guards' fence, the store of a call that they stop, the release of a call with none, the note.
-        let expected = ["fence.sc.sys", store, "fence.acq_rel.sys", store];
-        assert_eq!(order.take(4).collect::<Vec<_>>(), expected, "in {name}");
+fn from_ada_on_fp8_is_converted_in_hardware() {
+    let of_e4m3 = Vec::from_iter(kernels().filter(|it| it.name.ends_with("e4m3")));
+    assert!(of_e4m3.iter().any(|it| it.architecture >= 89));
+    for Kernel { name, architecture, text, .. } in of_e4m3 {
+        let has = ["cvt.rn.f16x2.e4m3x2", "cvt.rn.satfinite.e4m3x2.f32"].map(|it| text.contains(it));
+        assert_eq!(has, [architecture >= 89; 2], "{name} for sm_{architecture}");
     }
 }
 

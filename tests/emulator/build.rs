@@ -1,5 +1,9 @@
 //! Compiles the real kernel source for the host, against the twin of its PTX header.
 
+#[allow(dead_code)]
+#[path = "../../kernels/src/units.rs"]
+mod units;
+
 fn main() {
     println!("cargo::rerun-if-changed=twin");
     println!("cargo::rerun-if-changed=../../kernels/cuda");
@@ -12,6 +16,9 @@ fn main() {
         "-Wno-unknown-pragmas",
         "-shared",
     ]);
+    let instances =
+        units::UNITS.iter().filter(|&&it| it != units::SERVICE).map(|it| format!("KERNELS({it}) "));
+    compiler.arg(format!("-DINSTANCES={}", String::from_iter(instances)));
     compiler.args(["-fvisibility=hidden", "-I../../kernels/cuda", "twin/kernels.cpp", "-o", &library]);
     // The lints run nothing.
     assert!(cfg!(clippy) || compiler.status().expect("a C++ compiler").success(), "{compiler:?} failed");

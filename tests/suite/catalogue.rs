@@ -266,8 +266,9 @@ impl Catalogue {
         self.add("small_calls_in_groups", one_thread(3), groups::small_calls_in_groups).with(&[ONE_GPU]);
         self.for_one_sided_calls_of_gpus();
         for protocol in PROTOCOLS {
-            for variables in [&[protocol][..], &[protocol, SHARED_MEMORY]] {
-                self.add("every_algorithm", processes(3), properties::every_algorithm).with(variables);
+            // The smallest ring that is no all-pairs algorithm has four ranks.
+            for (ranks, variables) in [(4, &[protocol][..]), (3, &[protocol, SHARED_MEMORY])] {
+                self.add("every_algorithm", processes(ranks), properties::every_algorithm).with(variables);
                 // One grid holds all ranks, so this also runs under tools that take kernels one at a time.
                 if matches!(self.on, On::Gpu) {
                     self.add("one_grid", one_thread(3), properties::every_algorithm)

@@ -31,7 +31,7 @@ impl Catalogue {
             .with(&[PROFILER])
             .logs("by PAT SIMPLE");
         self.add("suspension", processes(2), suspension);
-        self.add("table", processes(3), table)
+        self.add("table", processes(4), table)
             .with(&[PROFILER])
             .logs("has Ring_Simple for AllReduce, which does not reduce in rank order")
             .logs("AllReduce of 100 ncclFloat32 by TWOSHOT SIMPLE")
@@ -188,7 +188,7 @@ fn table(world: &mut World) -> Result<()> {
     std::fs::write(&file, "\nallreduce,0,400,rnig,simple,-1,-1,-1")?;
     refuses(world, "on rank 1: line 2: algorithm is \"rnig\"")?;
     let rows =
-        ["0,-1,pat", "0,400,twoshot", "0,-1,ring"].map(|row| format!("allreduce,{row},simple,-1,1,3\n"));
+        ["0,-1,pat", "0,400,twoshot", "0,-1,ring"].map(|row| format!("allreduce,{row},simple,-1,1,4\n"));
     std::fs::write(&file, rows.concat())?;
     world.rank_order = false;
     world.connect_and_check()

@@ -32,10 +32,10 @@ impl Catalogue {
         for version in ["v5", "v6", "v7", "v8"] {
             let tuner = ("NCCL_TUNER_PLUGIN", version.min("v7"));
             let scenario = self
-                .add("stays_loaded", processes(3), work_and_stay_loaded)
+                .add("stays_loaded", processes(4), work_and_stay_loaded)
                 .with(&[(PROFILER.0, version), tuner]);
             scenario.words.extend([
-                "the test tuner has 3 ranks on 1 hosts",
+                "the test tuner has 4 ranks on 1 hosts",
                 "AllReduce of 100 ncclFloat32 by ONESHOT",
                 "AllReduce of 100000 ncclFloat32 by RING SIMPLE in 1 blocks, call 1",
                 "has chosen Ring_Simple, which does not reduce in rank order",

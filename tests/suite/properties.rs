@@ -29,7 +29,9 @@ pub fn every_algorithm(world: &mut World) -> Result<()> {
             Operation::Collective(collective) => applies(algorithm, collective),
             Operation::Shift(_) => algorithm == Algorithm::OneShot,
         };
-        let rank_order = algorithm.runs_as(&placement).is_all_pairs();
+        let keeps_order =
+            |it| !applies(algorithm, it) || algorithm.runs_as(it, &placement).keeps_rank_order(it);
+        let rank_order = Collective::all(0).into_iter().all(keeps_order);
         let team = sweep(world, rank_order, 2, is_wanted).context(algorithm.name())?;
         team.check_algorithm(algorithm, |it| applies(algorithm, it))?;
         if let Some(protocol) =

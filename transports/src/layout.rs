@@ -5,7 +5,7 @@ use allfold_kernels::{Connector, End, Protocol, UNIT_BYTES};
 
 /// Counts have 64 bits and never wrap, but LL's flags hold only the low 32. Counts start just below that wrap,
 /// so that every run crosses it early. The gap lets each slot be written once before it.
-pub(crate) const FIRST_COUNT: u64 = (1 << 32) - 12;
+pub(crate) const FIRST_COUNT: u64 = (1 << 32) - 36;
 
 pub(crate) const LARGEST_PAGE: usize = 64 << 10;
 
@@ -15,7 +15,11 @@ pub enum Traffic {
     Collective,
     /// Plans that the straight-line all-pairs kernel runs. Their links have no credits.
     AllPairs,
-    /// Those of the zero-copy kernel. Their links have no slots, and carry only notes.
+    /// Those of them that have one slice for each channel. Their links are deep, so a group's calls can be under way together.
+    Short,
+    /// Plans that the straight-line ring kernel runs. Their links have no credits either.
+    Ring,
+    /// Zero-copy plans. Their links carry only offers and barriers, and have no credits.
     ZeroCopy,
     /// Sends and receives, which need no order against collectives.
     PointToPoint,
@@ -26,6 +30,13 @@ pub enum Traffic {
     /// Collectives along rings, trees and rails that span hosts. These use few pairs, so their links can be large.
     /// The other pairs of ranks on different hosts do without them.
     Wide,
+}
+
+impl Traffic {
+    /// Whether it is for a straight-line kernel, whose channels are warps.
+    pub fn is_straight_line(self) -> bool {
+        matches!(self, Self::AllPairs | Self::Short | Self::Ring)
+    }
 }
 
 /// An end of a link.
@@ -118,7 +129,7 @@ pub struct Layout {
 impl Layout {
     pub fn new(ranks: usize, queues: impl Fn(Traffic, Protocol) -> Queues) -> Self {
         use Traffic::*;
-        let all = [Collective, AllPairs, ZeroCopy, PointToPoint, Signal, Tagged, Wide];
+        let all = [Collective, AllPairs, Short, Ring, ZeroCopy, PointToPoint, Signal, Tagged, Wide];
         let mut order: Vec<_> =
             all.into_iter().flat_map(|it| Protocol::ALL.map(|protocol| (it, protocol))).collect();
         order.sort_by_key(|&(traffic, protocol)| {
@@ -127,7 +138,7 @@ impl Layout {
         // The first line is for the probe.
         let (mut present, mut offset, mut first_connector) = (Vec::new(), LINE, 0);
         for (traffic, protocol) in order {
-            let op_tag_bytes = if matches!(traffic, AllPairs | ZeroCopy | Signal) { 0 } else { LINE };
+            let op_tag_bytes = if traffic.is_straight_line() || traffic == Signal { 0 } else { LINE };
             let (mut queues, connector_pitch) = (queues(traffic, protocol), 2 * ranks);
             queues.slot_bytes += op_tag_bytes;
             present.push(BufferClass {
@@ -241,7 +252,8 @@ impl Link {
             end: end as u8,
         };
         let sender = if proxied.is_some() { End::SenderToProxy } else { End::Sender };
-        let credits = if self.class.traffic == Traffic::Signal { 1 << 62 } else { 0 };
+        let credits =
+            if matches!(self.class.traffic, Traffic::Signal | Traffic::ZeroCopy) { 1 << 62 } else { 0 };
         [
             connector(inbox, own, theirs + LINE as u64, End::Receiver, 0),
             connector(outbox, own + LINE as u64, theirs, sender, credits),

@@ -8,10 +8,12 @@ use std::time::{Duration, Instant};
 use allfold_cuda::{Result, Stream};
 
 /// The first word of an inbox, which is clear until the peer writes this.
-pub const WORD: u64 = u64::from_le_bytes(*b"allfold!");
+pub static WORD: u64 = u64::from_le_bytes(*b"allfold!");
 
 /// Where in its own inbox a rank puts what it has read back.
 pub const READ_BACK: u64 = 16;
+/// Where the word lies, in the same line, before it is written to the peer.
+pub const SOURCE: u64 = 2 * READ_BACK;
 
 /// How long a write may take to show after its kernel has ended.
 pub const DEADLINE: Duration = Duration::from_millis(250);

@@ -66,7 +66,7 @@ fn where_the_default_wins_it_gives_the_times_and_asks_for_no_table() {
 fn a_table_with_a_latin_1_comment_is_loaded() {
     let table = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&table, b"# f\xfcr alle\nallreduce,0,-1,ring,simple,-1,-1,-1\n").unwrap();
-    let run = allfold("bench --host --sizes 1K --iters 1", table.path(), &[]);
+    let run = allfold("bench --host -n 4 --sizes 1K --iters 1", table.path(), &[]);
     assert!(
         run.status.success() && String::from_utf8_lossy(&run.stderr).contains("has Ring_Simple"),
         "{run:?}"

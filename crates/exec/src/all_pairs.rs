@@ -39,10 +39,6 @@ impl AllPairs {
         })
     }
 
-    pub fn is_all_to_all(self) -> bool {
-        self.scatters && !self.reduces
-    }
-
     /// What the kernel does with one slice.
     fn stages(self, ranks: usize, rank: usize) -> Vec<Vec<Step>> {
         let peers = || (0..ranks).filter(move |&peer| peer != rank);
@@ -70,7 +66,7 @@ impl AllPairs {
 
 /// Takes out what makes no difference to the kernel: the order of steps and of destinations, and whether a
 /// link may be bypassed.
-fn normalised(mut steps: Vec<Step>) -> Vec<Step> {
+pub(crate) fn normalised(mut steps: Vec<Step>) -> Vec<Step> {
     let as_link = |operand: &mut Operand| {
         if let Direct(peer) = *operand {
             *operand = Link(peer);

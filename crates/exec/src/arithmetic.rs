@@ -46,11 +46,6 @@ impl DataType {
             Self::I64 | Self::U64 | Self::F64 => 8,
         }
     }
-
-    /// Whether the exchange kernels reduce it.
-    pub(crate) fn has_straight_line_kernels(self) -> bool {
-        !matches!(self, Self::F8E4M3 | Self::F8E5M2)
-    }
 }
 
 /// How the ranks' elements combine.

@@ -3,18 +3,21 @@
 //! | Part | Words |
 //! |---|---|
 //! | Program | The number of chunks, the number of links, each link, each loop, and a 0 |
-//! | Link | Its connector's index in a channel: 31 bits; whether it and the next lead from and to a peer with direct results: 1 |
+//! | Link | Its connector's index in a channel: 31 bits; whether it and the next lead from and to a peer that trades offers: 1 |
 //! | Loop | The number of rounds, and each stage |
-//! | Stage | Action: 2; ends its loop, has a step with over two sources, sends direct results: 1 each; unused: 3; operands, steps: 12 each. Then the reciprocal of the steps, each step, and each operand. |
+//! | Stage | Action: 2; ends its loop, has a step with over two sources, sends direct results, has one with over four: 1 each; unused: 2; operands, steps: 12 each. Then the reciprocal of the steps, each step, and each operand. |
 //! | Step | First operand: 12; sources, destinations: 10 each |
-//! | Operand | Two words, the low one first. Place: 3; link: 17; stride, chunk: 22 each |
+//! | Operand | Two words, the low one first. Place: 3; is the first to receive on its link: 1; link: 16; stride, chunk: 22 each |
+//!
+//! The operands of a [barrier](crate::barriers) follow those of its stage's steps, and belong to none. A peer's input has the link
+//! from that peer, and its output the link to it.
 //!
 //! Links are numbered within the program, so its size follows the peers that it uses and not the ranks of the job. The
 //! widths for a stage are beyond what a block's shared memory holds.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use allfold_plan::{Action, Operand, Plan, Stage};
+use allfold_plan::{Action, Operand, Plan, Stage, Step};
 use allfold_transports::{Direction, connector_index};
 
 #[derive(Debug)]
@@ -37,18 +40,16 @@ fn pack<const FIELDS: usize>(fields: [(usize, u32); FIELDS]) -> u64 {
 
 impl Code {
     pub fn new(plan: &Plan) -> Self {
+        let steps = || plan.loops.iter().flat_map(|it| &it.stages).flat_map(|stage| &stage.steps);
         let mut links = BTreeMap::new();
-        for step in plan.loops.iter().flat_map(|it| &it.stages).flat_map(|stage| &stage.steps) {
-            for (operands, direction) in
-                [(&step.sources, Direction::Receive), (&step.destinations, Direction::Send)]
-            {
-                for &operand in operands {
-                    if let Operand::Direct(peer) = operand {
-                        links.insert(connector_index(peer, Direction::Receive), true);
-                        links.insert(connector_index(peer, Direction::Send), false);
-                    } else if let Some(peer) = operand.peer() {
-                        links.entry(connector_index(peer, direction)).or_insert(false);
-                    }
+        for step in steps() {
+            for (operand, connector) in operands(step).filter_map(|(it, connector)| Some((it, connector?))) {
+                if matches!(operand, Operand::Link(_) | Operand::Partial(_)) && step.action != Action::Barrier
+                {
+                    links.entry(connector).or_insert(false);
+                } else {
+                    links.insert(connector_index(connector / 2, Direction::Receive), true);
+                    links.insert(connector_index(connector / 2, Direction::Send), false);
                 }
             }
         }
@@ -56,15 +57,14 @@ impl Code {
             (links.keys().copied().collect(), links.values().any(|&it| it));
         let mut code = Self { words: Vec::new(), connectors, operands: 0, has_direct_results };
         code.push([(plan.chunks, 22)]);
-        code.push([(links.len(), 17)]);
-        links
-            .into_iter()
-            .for_each(|(connector, is_direct)| code.push([(connector, 31), (is_direct.into(), 1)]));
+        code.push([(links.len(), 16)]);
+        links.into_iter().for_each(|(connector, trades)| code.push([(connector, 31), (trades.into(), 1)]));
+        let mut opened = BTreeSet::new();
         for it in &plan.loops {
             code.push([(it.rounds, 32)]);
             (1..)
                 .zip(&it.stages)
-                .for_each(|(number, stage)| code.push_stage(stage, number == it.stages.len()));
+                .for_each(|(number, stage)| code.push_stage(stage, number == it.stages.len(), &mut opened));
         }
         code.words.push(0);
         code
@@ -74,39 +74,61 @@ impl Code {
         self.words.push(pack(fields) as u32);
     }
 
-    fn push_stage(&mut self, Stage { steps }: &Stage, ends_loop: bool) {
-        let action = steps[0].action;
-        assert!(
-            action != Action::Barrier && steps.iter().all(|it| it.action == action),
-            "a stage has one action"
-        );
-        let operands = steps.iter().map(|step| step.sources.len() + step.destinations.len()).sum();
-        let is_wide = steps.iter().any(|step| step.sources.len() > 2);
+    /// `opened` has the connectors on which an earlier stage has received.
+    fn push_stage(&mut self, stage: &Stage, ends_loop: bool, opened: &mut BTreeSet<usize>) {
+        let (barriers, steps): (Vec<_>, Vec<_>) =
+            stage.steps.iter().partition(|it| it.action == Action::Barrier);
+        let action = steps.first().map_or(Action::Copy, |it| it.action);
+        assert!(steps.iter().all(|it| it.action == action), "a stage has one action");
+        let count = stage.steps.iter().flat_map(operands).count();
+        let fan = steps.iter().map(|step| step.sources.len()).fold(0, usize::max);
         let sends_directly =
-            steps.iter().flat_map(|it| &it.destinations).any(|it| matches!(it, Operand::Direct(_)));
-        let flags = pack([ends_loop, is_wide, sends_directly].map(|it| (it.into(), 1))) as usize;
-        self.operands = self.operands.max(operands);
-        self.push([(action as usize, 2), (flags, 3), (0, 3), (operands, 12), (steps.len(), 12)]);
-        self.push([((1usize << 31).div_ceil(steps.len()), 32)]);
+            stage.steps.iter().flat_map(|it| &it.destinations).any(|it| matches!(it, Operand::Direct(_)));
+        let flags = pack([ends_loop, fan > 2, sends_directly, fan > 4].map(|it| (it.into(), 1))) as usize;
+        self.operands = self.operands.max(count);
+        self.push([(action as usize, 2), (flags, 4), (0, 2), (count, 12), (steps.len(), 12)]);
+        self.push([((1usize << 31).div_ceil(steps.len().max(1)), 32)]);
 
         let mut first = 0;
-        for step in steps {
+        for step in &steps {
             self.push([(first, 12), (step.sources.len(), 10), (step.destinations.len(), 10)]);
             first += step.sources.len() + step.destinations.len();
         }
-        for step in steps {
-            let sources = step.sources.iter().map(|&it| (it, Direction::Receive));
-            for (operand, direction) in
-                sources.chain(step.destinations.iter().map(|&it| (it, Direction::Send)))
-            {
+        for step in steps.into_iter().chain(barriers) {
+            for (index, (operand, connector)) in operands(step).enumerate() {
+                // The offers before a barrier have had the op tag.
+                let receives = index < step.sources.len() && operand.peer().is_some();
+                let opens = receives
+                    && step.action != Action::Barrier
+                    && connector.is_some_and(|it| opened.insert(it));
                 let link =
-                    |peer| self.connectors.partition_point(|&it| it < connector_index(peer, direction));
-                let (link, chunk) = (operand.peer().map_or(0, link), operand.chunk().unwrap_or(step.chunk));
-                let word = pack([(place(operand), 3), (link, 17), (step.stride, 22), (chunk, 22)]);
+                    connector.map_or(0, |connector| self.connectors.partition_point(|&it| it < connector));
+                let chunk = operand.chunk().unwrap_or(step.chunk);
+                let word = pack([
+                    (place(operand), 3),
+                    (opens.into(), 1),
+                    (link, 16),
+                    (step.stride, 22),
+                    (chunk, 22),
+                ]);
                 self.words.extend([word as u32, (word >> 32) as u32]);
             }
         }
     }
+}
+
+/// The sources and then the destinations, each with its connector.
+fn operands(step: &Step) -> impl Iterator<Item = (Operand, Option<usize>)> {
+    let with_connector = |operand: Operand, direction| {
+        let connector = match operand {
+            Operand::PeerInput { peer, .. } => Some(connector_index(peer, Direction::Receive)),
+            Operand::PeerOutput { peer, .. } => Some(connector_index(peer, Direction::Send)),
+            _ => operand.peer().map(|peer| connector_index(peer, direction)),
+        };
+        (operand, connector)
+    };
+    let sources = step.sources.iter().map(move |&it| with_connector(it, Direction::Receive));
+    sources.chain(step.destinations.iter().map(move |&it| with_connector(it, Direction::Send)))
 }
 
 /// As `Place` in kernels/cuda/entries/program.cuh.
@@ -115,9 +137,10 @@ fn place(operand: Operand) -> usize {
         Operand::Input(_) => 0,
         Operand::Output(_) => 1,
         Operand::PartialOutput(_) => 2,
+        Operand::PeerInput { .. } | Operand::PeerOutput { .. } => 3,
         Operand::Link(_) => 4,
         Operand::Partial(_) => 5,
         Operand::Direct(_) => 6,
-        mapped => panic!("the interpreter has no {mapped:?}"),
+        multicast => panic!("the interpreter has no {multicast:?}"),
     }
 }

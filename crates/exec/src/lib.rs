@@ -5,10 +5,12 @@
 
 mod all_pairs;
 mod arithmetic;
+mod barriers;
 mod code;
 pub mod cpu;
 pub mod gpu;
 mod program;
+mod ring;
 mod task;
 
 pub use all_pairs::AllPairs;

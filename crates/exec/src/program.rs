@@ -3,15 +3,17 @@
 use std::sync::OnceLock;
 
 use allfold_plan::{Plan, Stage};
-use allfold_transports::{Direction, connector_index};
+use allfold_transports::{Direction, Traffic, connector_index};
 
 use crate::code::Code;
-use crate::{AllPairs, Arithmetic};
+use crate::ring::Ring;
+use crate::{AllPairs, barriers};
 
 #[derive(Debug)]
 pub struct Program {
     pub(crate) plan: Plan,
     all_pairs: Option<AllPairs>,
+    pub(crate) ring: Option<Ring>,
     /// For each loop and each of its stages, the connectors that it uses.
     pub(crate) stage_connectors: Vec<Vec<Vec<usize>>>,
     code: OnceLock<Code>,
@@ -29,12 +31,28 @@ impl Program {
         Self { all_pairs: AllPairs::of(&plan, ranks, rank), ..Self::interpreted(plan) }
     }
 
-    /// For any other plan. All ranks must take the same kernel, yet in a ring of two, say, one rank's plan
-    /// is that of two-shot and the other's is not.
+    /// Likewise for that of a ring on one host.
+    pub fn ring(plan: Plan, ranks: usize) -> Self {
+        Self { ring: Ring::of(&plan, ranks), ..Self::interpreted(plan) }
+    }
+
+    /// For any other plan. All ranks must take the same kernel, so one rank's plan must not be recognised by chance.
     pub fn interpreted(plan: Plan) -> Self {
         let stage_connectors: Vec<Vec<_>> =
             plan.loops.iter().map(|it| it.stages.iter().map(connectors_of).collect()).collect();
-        Self { plan, all_pairs: None, stage_connectors, code: OnceLock::new(), hops: OnceLock::new() }
+        Self {
+            plan,
+            all_pairs: None,
+            ring: None,
+            stage_connectors,
+            code: OnceLock::new(),
+            hops: OnceLock::new(),
+        }
+    }
+
+    /// For a [zero-copy plan](allfold_plan::zero_copy), which only a GPU runs.
+    pub fn zero_copy(plan: &Plan, ranks: usize, rank: usize) -> Self {
+        Self::interpreted(barriers::as_messages(plan, ranks, rank))
     }
 
     pub(crate) fn code(&self) -> &Code {
@@ -54,10 +72,9 @@ impl Program {
         })
     }
 
-    /// Whether the straight-line kernels can run the program with this arithmetic.
-    pub fn is_straight_line(&self, arithmetic: Option<Arithmetic>) -> bool {
-        self.all_pairs.is_some()
-            && arithmetic.is_none_or(|it| it.data_type.has_straight_line_kernels() && !it.scales_input())
+    /// That of the straight-line kernel that can run it, if there is one.
+    pub fn straight_line(&self) -> Option<Traffic> {
+        self.all_pairs.map(|_| Traffic::AllPairs).or(self.ring.map(|_| Traffic::Ring))
     }
 
     pub fn all_pairs(&self) -> Option<AllPairs> {

@@ -1,9 +1,12 @@
 //! A program bound to one call.
 
-use allfold_kernels::{OpTag, Protocol, UNIT_BYTES, all_pairs_units};
+use allfold_kernels::{OpTag, Protocol};
 use allfold_transports::{BufferClass, Traffic};
 
 use crate::{Arithmetic, Program};
+
+/// The most bytes of a slice that needs no slot. Each slice has its barriers, and the interpreter counts its pieces in 24 bits.
+const ZERO_COPY_SLICE: usize = 64 << 20;
 
 /// How a call's bytes fall into chunks, and chunks into slices. All ranks of a call compute the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,17 +28,14 @@ impl Partition {
     pub fn new(part_bytes: usize, parts: usize, chunks: usize, class: &BufferClass) -> Self {
         let stride =
             if parts == chunks { part_bytes } else { part_bytes.div_ceil(chunks).next_multiple_of(128) };
-        if class.traffic == Traffic::ZeroCopy {
-            let slice = all_pairs_units(class.protocol, chunks) * UNIT_BYTES;
-            let channels = stride.div_ceil(2 * slice).clamp(1, class.queues.channels);
-            return Self { stride, limit: parts * part_bytes, slice, channels, first_channel: 0 };
-        }
-        // An all-pairs slice is always as large as it can be.
-        let unit = match class.traffic {
-            Traffic::AllPairs => class.slot_payload(),
-            _ => class.protocol.unit_payload(),
+        // A straight-line kernel's slice is always as large as it can be.
+        let unit = if class.traffic.is_straight_line() {
+            class.slot_payload()
+        } else {
+            class.protocol.unit_payload()
         };
-        let (units, slot_units) = (stride.div_ceil(unit).max(1), class.slot_payload() / unit);
+        let largest = if class.traffic == Traffic::ZeroCopy { ZERO_COPY_SLICE } else { class.slot_payload() };
+        let (units, slot_units) = (stride.div_ceil(unit).max(1), largest / unit);
         // Less than this is not worth a channel. With LL, it gives each of a block's warps one unit.
         let smallest_slice_units = if class.protocol == Protocol::Ll { (16 / chunks).clamp(1, 4) } else { 4 };
         // Each division waits for the one before, and a small call can do without most.
@@ -68,7 +68,7 @@ impl Partition {
     }
 
     /// Whether no channel has a second slice.
-    pub(crate) fn is_short(&self) -> bool {
+    pub fn is_short(&self) -> bool {
         self.stride <= self.round_bytes()
     }
 

@@ -35,10 +35,11 @@ struct Bfloat {
 };
 
 // e4m3 (no infinities) and e5m2. Encoding saturates at the largest finite value.
-template <u32 MANTISSA>
+template <u32 BITS>
 struct Float8 {
   using Stored = u8;
   using Value = float;
+  static constexpr u32 MANTISSA = BITS;
   static constexpr u32 BIAS = MANTISSA == 3 ? 7 : 15;
   static constexpr u32 LARGEST = MANTISSA == 3 ? 0x7e : 0x7b;
 
@@ -87,33 +88,48 @@ constexpr bool REDUCES = true;
 template <>
 constexpr bool REDUCES<Bytes> = false;
 
+// One-byte floats. Widened, a vector of them takes 16 registers, so a warp reduces only one unit at a time.
+template <class Element>
+constexpr bool IS_NARROW = sizeof(typename Element::Stored) == 1;
+
 // The elements of one vector, widened for arithmetic.
 template <class Element>
 struct Values {
   using Stored = typename Element::Stored;
   using Value = typename Element::Value;
   static constexpr u32 COUNT = sizeof(Vector) / sizeof(Stored);
+  static constexpr bool IN_PAIRS = IS_NARROW<Element> && CONVERTS_FP8;
 
   Value at[COUNT];
 
-  static DEVICE Values unpack(Vector vector) {
+  static DEVICE Values decode(Vector vector) {
     Values values;
 #pragma unroll
     for (u32 i = 0; i < COUNT; i++) {
       const u64 half = i < COUNT / 2 ? vector.low : vector.high;
-      values.at[i] = Element::decode(Stored(half >> (i % (COUNT / 2) * 8 * sizeof(Stored))));
+      if constexpr (IN_PAIRS) values.at[i] = from_half(halves_from_fp8<Element::MANTISSA>(half >> i % 8 / 2 * 16) >> i % 2 * 16);
+      else values.at[i] = Element::decode(Stored(half >> (i % (COUNT / 2) * 8 * sizeof(Stored))));
     }
     return values;
   }
 
-  DEVICE Vector pack() const {
+  static DEVICE Vector encode(Values values) {
     Vector vector{};
 #pragma unroll
-    for (u32 i = 0; i < COUNT; i++) {
-      (i < COUNT / 2 ? vector.low : vector.high) |= u64(Element::encode(at[i])) << (i % (COUNT / 2) * 8 * sizeof(Stored));
+    for (u32 i = 0; i < COUNT; i += 1 + IN_PAIRS) {
+      u64 bits;
+      if constexpr (IN_PAIRS) bits = to_fp8<Element::MANTISSA>(values.at[i], values.at[i + 1]);
+      else bits = Element::encode(values.at[i]);
+      (i < COUNT / 2 ? vector.low : vector.high) |= bits << (i % (COUNT / 2) * 8 * sizeof(Stored));
     }
     return vector;
   }
+
+  // In software, one-byte floats take too many instructions to be converted in line.
+  static OUT_OF_LINE Values decode_apart(Vector vector) { return decode(vector); }
+  static OUT_OF_LINE Vector encode_apart(Values values) { return encode(values); }
+  static DEVICE Values unpack(Vector vector) { return IS_NARROW<Element> && !IN_PAIRS ? decode_apart(vector) : decode(vector); }
+  DEVICE Vector pack() const { return IS_NARROW<Element> && !IN_PAIRS ? encode_apart(*this) : encode(*this); }
 
   // Replaces each value by `function(value, index)`.
   template <class Function>

@@ -77,8 +77,7 @@ DEVICE void admit_successor() {}
 #define STORE_IF(instruction, wanted, address, value) \
   asm volatile(WHEN_WANTED(instruction " [%2], {%0, %1}")::"l"(value.low), "l"(value.high), "l"(address), "r"(u32(wanted)))
 #define ADD_IF(instruction, wanted, address, value) \
-  asm volatile("{ .reg .pred wanted; setp.ne.u32 wanted, %2, 0; @wanted " instruction " [%0], %1; }" ::"l"(address), \
-               "l"(value), "r"(u32(wanted)))
+  asm volatile(WHEN_WANTED(instruction " [%0], %1")::"l"(address), "l"(value), "n"(0), "r"(u32(wanted)))
 #define LOAD_PIECE(instruction, BYTES, wanted, address, value) \
   asm volatile(WHEN_WANTED(instruction ".u%2 %0, [%1]") : "+r"(value) : "l"(address), "n"(8 * BYTES), "r"(u32(wanted)))
 #define STORE_PIECE(instruction, BYTES, wanted, address, value) \
@@ -123,6 +122,23 @@ DEVICE float from_half(u16 bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
   return value;
+}
+
+// From Ada on, two one-byte floats convert in one instruction. It saturates, and gives 0x7f for a NaN.
+constexpr bool CONVERTS_FP8 = __CUDA_ARCH__ >= 890;
+
+template <u32 MANTISSA>
+DEVICE u32 halves_from_fp8(u16 pair) {
+  u32 halves;
+  asm("cvt.rn.f16x2.e%2m%3x2 %0, %1;" : "=r"(halves) : "h"(pair), "n"(7 - MANTISSA), "n"(MANTISSA));
+  return halves;
+}
+
+template <u32 MANTISSA>
+DEVICE u16 to_fp8(float low, float high) {
+  u16 pair;
+  asm("cvt.rn.satfinite.e%3m%4x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low), "n"(7 - MANTISSA), "n"(MANTISSA));
+  return pair;
 }
 
 DEVICE u16 to_half(float value) {

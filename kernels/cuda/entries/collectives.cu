@@ -1,9 +1,8 @@
 // The kernels that run plans. They are instantiated by element type, and know no algorithm.
 // Each type is a unit of the build: ../../src/units.rs lists them.
 
-#include "all_pairs.cuh"
 #include "interpreter.cuh"
-#include "zero_copy.cuh"
+#include "ring.cuh"
 
 namespace element {
 using bytes = Bytes;
@@ -17,14 +16,11 @@ using e4m3 = Float<Float8<3>>;
 using e5m2 = Float<Float8<2>>;
 }  // namespace element
 
-#define INTERPRETER(name) \
-  KERNEL(allfold_interpreter_##name, Launch, launch) { interpret<element::name>(launch); }
+#define KERNELS(name)                                                                                                             \
+  KERNEL(allfold_interpreter_##name, Launch, launch) { interpret<element::name>(launch); }                                        \
+  KERNEL(allfold_all_pairs_##name, Rows, rows) { run_all_pairs<element::name, true>(rows.of_row[block_row()], grid_warp(), 0); } \
+  KERNEL(allfold_series_##name, Series, series) { run_series<element::name>(series); }                                            \
+  KERNEL(allfold_ring_##name, Rows, rows) { run_ring<element::name>(rows.of_row[block_row()]); }
 
-#define EVERY_KIND(name)                                                                                                \
-  INTERPRETER(name)                                                                                                     \
-  KERNEL(allfold_all_pairs_##name, Rows<AllPairs>, rows) { run_all_pairs<element::name>(rows.of_row[block_row()]); } \
-  KERNEL(allfold_series_##name, Series, series) { run_series<element::name>(series); }                                  \
-  KERNEL(allfold_zero_copy_##name, Rows<ZeroCopy>, rows) { run_zero_copy<element::name>(rows.of_row[block_row()]); }
-
-// The build defines it as some of the above.
-KERNELS
+// The build defines it as the `KERNELS` of its types.
+INSTANCES

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "../protocols/step.cuh"
-#include "team.cuh"
+#include "offers.cuh"
 
 // One warp's piece of a step, whose sources are taken `FAN` at a time. Returns false if aborted.
 template <class Element, class Format, u32 UNITS, u32 FAN, bool ALIGNED>
@@ -69,13 +69,13 @@ DEVICE bool run_piece(const Task& task, Stage stage, Operands operands, const Lo
   return true;
 }
 
-// Deals the pieces of a stage's steps to the team's warps, the first piece of every step first.
+// Deals the pieces of a stage's steps to the team's warps, the first piece of every step first. They lie `from` one byte of the slice `to` another.
 template <class Element, class Format, u32 UNITS, u32 FAN, bool ALIGNED>
-DEVICE bool run_pieces(const Task& task, const Team& team, Stage stage) {
+DEVICE bool run_pieces(const Task& task, const Team& team, Stage stage, u32 from, u32 to) {
   constexpr int BYTES = UNITS * Format::PAYLOAD;
-  const u32 pieces = stage.steps() * ((task.slice + BYTES - 1) / BYTES);
+  const u32 pieces = stage.steps() * ((to + BYTES - 1) / BYTES);
 #pragma unroll 1
-  for (u32 piece = team.thread / WARP_THREADS; piece < pieces; piece += team.threads / WARP_THREADS) {
+  for (u32 piece = stage.steps() * (from / BYTES) + team.thread / WARP_THREADS; piece < pieces; piece += team.threads / WARP_THREADS) {
     const u32 number = stage.over_steps(piece);
     const Operands operands = stage.step(piece - number * stage.steps());
     const Location* const at = team.locations + operands.first();
@@ -89,39 +89,43 @@ DEVICE bool run_pieces(const Task& task, const Team& team, Stage stage) {
 }
 
 // Picks the instance that keeps the most loads in flight for the stage's shape.
-template <class Element, class Format>
-DEVICE bool run_steps(const Task& task, const Team& team, Stage stage, bool is_aligned) {
+template <class Element, class Format, bool ALIGNED>
+DEVICE bool run_steps(const Task& task, const Team& team, Stage stage, u32 from, u32 to) {
+  if (from == to) return true;
   if constexpr (REDUCES<Element>) {
-    // One-byte floats widen, so fewer of them fit in registers.
-    constexpr bool NARROW = sizeof(typename Element::Stored) == 1;
+    constexpr bool FEW = !ALIGNED || IS_NARROW<Element>;
     if (stage.action() != Action::Copy || task.scaling >= Scaling::Immediate) {
-      if (!is_aligned) return run_pieces<Element, Format, 1, 2, false>(task, team, stage);
-      if (!NARROW && stage.is_wide()) return run_pieces<Element, Format, 1, Format::WIDE_FAN, true>(task, team, stage);
-      return run_pieces<Element, Format, NARROW ? 1 : Format::PAIR_UNITS, 2, true>(task, team, stage);
+      if constexpr (!FEW && !Format::FLAGGED) {
+        if (stage.is_wide() && !stage.is_very_wide()) return run_pieces<Element, Format, 2, 4, true>(task, team, stage, from, to);
+      }
+      if (!FEW && stage.is_wide()) return run_pieces<Element, Format, 1, FEW ? 2 : Format::WIDE_FAN, ALIGNED>(task, team, stage, from, to);
+      return run_pieces<Element, Format, FEW ? 1 : Format::PAIR_UNITS, 2, ALIGNED>(task, team, stage, from, to);
     }
   }
-  if (!is_aligned) return run_pieces<Bytes, Format, Format::PAIR_UNITS, 1, false>(task, team, stage);
-  return run_pieces<Bytes, Format, Format::COPY_UNITS, 1, true>(task, team, stage);
+  return run_pieces<Bytes, Format, ALIGNED ? Format::COPY_UNITS : Format::PAIR_UNITS, 1, ALIGNED>(task, team, stage, from, to);
 }
 
 // Runs a stage on the slice that starts at `offset` in each chunk. Returns false, on all threads of the team, if any had to stop.
 template <class Element, class Format>
 DEVICE bool run_stage(const Task& task, const Team& team, Stage stage, u32 round, u32 chunks, u64 offset) {
   const auto direct_link = [&](Operand operand) {
-    return !Format::FLAGGED && operand.place() == Place::Direct && team.links[operand.link()].output != 0;
+    return !Format::FLAGGED && operand.place() == Place::Direct && team.links[operand.link()].mapped != 0;
   };
+  // Only the closing barrier is left, and all peers have started.
+  if (!Format::FLAGGED && stage.steps() == 0) admit_successor();
   // A thread finds each operand's address, so the warps that move data only look it up.
   bool stopped = false;
   team.each(stage.operands(), [&](u32 index) {
     const Operand operand = stage.operand(index);
+    Link& link = team.links[operand.link()];
     const u32 chunk = operand.chunk(round, chunks);
-    const u64 buffer = operand.place() == Place::Input ? task.input : task.output, start = chunk * task.stride + offset;
-    Location location{buffer + start, 0, 0, slice_bytes(task, chunk, offset, task.slice)};
+    const u64 buffer = operand.place() == Place::Input ? task.input : operand.place() < Place::Peer ? task.output : link.mapped;
+    Location location{buffer + chunk * task.stride + offset, 0, 0, slice_bytes(task, chunk, offset, task.slice)};
     if (operand.is_link()) {
-      Link& link = team.links[operand.link()];
-      const u64 slot = acquire_slot<Format>(link, task, offset == 0);
+      // One look at a peer's op tag is enough.
+      const u64 slot = acquire_slot<Format>(link, task, offset == 0 && (link.end != End::Receiver || (operand.opens_link() && round == 0)));
       const bool is_slot = !direct_link(operand), is_plain = Format::FLAGGED && !has_flags<Format>(link);
-      location = {is_slot ? slot : link.output + start, is_slot && !is_plain ? link.count : 0, link.count, location.bytes};
+      location = {is_slot ? slot : location.address, is_slot && !is_plain ? link.count : 0, link.count, location.bytes};
       stopped |= slot == 0;
     }
     team.locations[index] = location;
@@ -130,18 +134,19 @@ DEVICE bool run_stage(const Task& task, const Team& team, Stage stage, u32 round
 
   // Nothing waits while it counts as a writer of a peer's window.
   const auto guard = [&](u32 index) { return direct_link(stage.operand(index)) ? team.links[stage.operand(index).link()].guard : 0; };
-  const bool guards = !Format::FLAGGED && task.offer != 0 && stage.sends_directly();
+  const bool guards = !Format::FLAGGED && task.offers != 0 && stage.sends_directly();
   if (guards && !team.passes_guards(task, stage.operands(), guard)) return false;
-  if (team.sync_any(!run_steps<Element, Format>(task, team, stage, offset + task.slice <= task.aligned))) return false;
+  constexpr u32 LARGEST_PIECE = Format::COPY_UNITS * Format::PAYLOAD;
+  const u64 left = task.aligned - lesser<u64>(offset, task.aligned);
+  const u32 aligned = left >= task.slice ? task.slice : u32(left) / LARGEST_PIECE * LARGEST_PIECE;
+  const bool has_run = run_steps<Element, Format, true>(task, team, stage, 0, aligned) &&
+                       run_steps<Element, Format, false>(task, team, stage, aligned, task.slice);
+  if (team.sync_any(!has_run)) return false;
 
   team.each(stage.operands(), [&](u32 index) {
     const Operand operand = stage.operand(index);
-    if (!operand.is_link()) return;
-    const Location& location = team.locations[index];
-    if (!guards || guard(index) == 0) return release_slot<Format>(team.links[operand.link()], location.count, location.bytes);
-    release_fence();
-    store_relaxed(team.links[operand.link()].post, location.count);
-    end_writes(guard(index));
+    if (operand.is_link()) release_slot<Format>(team.links[operand.link()], team.locations[index].count, team.locations[index].bytes);
+    if (guards) end_writes(guard(index));
   });
   return true;
 }
@@ -161,24 +166,29 @@ DEVICE bool run_slices(const Task& task, const Team& team, Program program, u32 
 template <class Element>
 DEVICE void run_channel(const Task& task, const Team& team, const u32* image, u32 channel) {
   const Program program{image + task.program};
-  const bool running =
-      team.load_links(task, program, channel) &&
-      (task.offer == 0 || team.trade_offers(task, program, *reinterpret_cast<const OutputOffer*>(image + task.offer), channel)) &&
-      (task.protocol == Protocol::Ll      ? run_slices<Element, Ll>(task, team, program, channel)
-       : task.protocol == Protocol::Ll128 ? run_slices<Element, Ll128>(task, team, program, channel)
-                                          : run_slices<Element, Simple>(task, team, program, channel));
-  team.store_links(task, program, channel, running);
+  Course course = team.load_links(task, program, channel) ? Course::Copies : Course::Aborts;
+  if (course == Course::Copies && task.trade & (ANNOUNCES | HEARS)) {
+    course = trade_offers(task, team, program, *reinterpret_cast<const Offers*>(image + task.offers), channel);
+  }
+  const bool has_run = course >= Course::Ends             ? course == Course::Ends
+                       : task.protocol == Protocol::Ll    ? run_slices<Element, Ll>(task, team, program, channel)
+                       : task.protocol == Protocol::Ll128 ? run_slices<Element, Ll128>(task, team, program, channel)
+                                                          : run_slices<Element, Simple>(task, team, program, channel);
+  team.store_links(task, program, channel, !has_run);
+  add_to_own(has_run && course == Course::Maps && (channel | team.thread) == 0, task.state + offsetof(CommState, mapped_calls), 1);
 }
 
 template <class Element>
 DEVICE void interpret(const Launch& launch) {
-  await_predecessor();
+  if (launch.waits_for_no_peer) admit_successor();
+  if (launch.uploaded) await_predecessor();
   u32* const image = reinterpret_cast<u32*>(block_memory());
 #pragma unroll 1
   for (u32 word = thread_index(); word < launch.words; word += block_threads()) {
     image[word] = launch.uploaded ? load_own<u32>(launch.uploaded + 4 * word) : launch.image[word];
   }
   block_sync();
+  await_predecessor();
 
   const u32 threads = 1 << launch.team_shift, in_block = thread_index() >> launch.team_shift;
   Link* const links = reinterpret_cast<Link*>(block_memory() + 4 * launch.words + in_block * launch.team_bytes);
@@ -195,7 +205,9 @@ DEVICE void interpret(const Launch& launch) {
   for (u32 index = 0; index < launch.tasks; index++) {
     const Task& task = tasks[index];
     const u32 channel = team_index - task.first_team;
-    if (channel >= task.channels || is_done_already(task)) continue;
+    if (channel >= task.channels) continue;
+    // A zero-copy task that trades no offers ends what an earlier one has begun, if that has done the call.
+    if (task.role == Role::Fallback ? is_done(task) : task.trade == ZERO_COPY && !is_done(task)) continue;
     Location* const locations = reinterpret_cast<Location*>(links + Program{image + task.program}.links());
     const Team team{in_block, threads, thread_index() & (threads - 1), links, locations};
     // The task before must be done with the team's links.

@@ -4,14 +4,15 @@
 #include "../device/ptx.cuh"
 
 enum class Action : u32 { Copy, Reduce, Finish };
-enum class Place : u32 { Input, Output, PartialOutput, Link = 4, Partial, Direct };
+enum class Place : u32 { Input, Output, PartialOutput, Peer, Link, Partial, Direct };
 
 struct Operand {
   u64 word;
   DEVICE Place place() const { return Place(word >> 61); }
   DEVICE bool is_link() const { return word >> 63; }
   DEVICE bool is_partial() const { return place() == Place::Partial || place() == Place::PartialOutput; }
-  DEVICE u32 link() const { return word >> 44 & 0x1ffff; }
+  DEVICE bool opens_link() const { return word >> 60 & 1; }
+  DEVICE u32 link() const { return word >> 44 & 0xffff; }
 
   // In a round of its loop.
   DEVICE u32 chunk(u32 round, u32 chunks) const {
@@ -36,6 +37,7 @@ struct Stage {
   DEVICE bool ends_loop() const { return header >> 29 & 1; }
   DEVICE bool is_wide() const { return header >> 28 & 1; }
   DEVICE bool sends_directly() const { return header >> 27 & 1; }
+  DEVICE bool is_very_wide() const { return header >> 26 & 1; }
   DEVICE u32 operands() const { return header >> 12 & 0xfff; }
   DEVICE u32 steps() const { return header & 0xfff; }
   DEVICE u32 over_steps(u32 number) const { return u64(number) * words[1] >> 31; }
@@ -50,7 +52,7 @@ struct Program {
   DEVICE u32 chunks() const { return words[0]; }
   DEVICE u32 links() const { return words[1]; }
   DEVICE u32 connector(u32 link) const { return words[2 + link] >> 1; }
-  DEVICE bool may_be_direct(u32 link) const { return words[2 + link] & 1; }
+  DEVICE bool trades_offers(u32 link) const { return words[2 + link] & 1; }
 
   // Calls `run(stage, round)` in order, until that returns false. Says whether it never has.
   template <class Run>

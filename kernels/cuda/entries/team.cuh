@@ -5,9 +5,10 @@
 #include "../sync/guard.cuh"
 #include "program.cuh"
 
-// A connector of the plan. If its results are direct, `output` is the receiver's, and a sender has the `guard` for that.
+// A connector of the plan. If the pair's offers agree, a sender has `mapped` the peer's output, and has the `guard` for that. A receiver
+// then has the peer's input in a zero-copy plan, and else its own output.
 struct Link : Connector {
-  u64 output, guard;
+  u64 mapped, guard;
 };
 
 // An operand of the current stage. A buffer has no flag, and nor has a slot that holds plain data among flagged ones.
@@ -41,7 +42,7 @@ struct Team {
 
   // Returns false if the rank has been aborted.
   DEVICE bool load_links(const Task& task, Program program, u32 channel) const {
-    bool aborted = load_own<u64>(aborted_address(task)) != 0;
+    const bool aborted = thread == 0 && load_own<u64>(aborted_address(task)) != 0;
     each(program.links(), [&](u32 link) {
       const u64 address = connector_address(task, channel, program.connector(link));
       Connector connector = load_own<Connector>(address);
@@ -50,43 +51,16 @@ struct Team {
         connector.count = counts.low, connector.seen = counts.high;
       }
       links[link] = {connector, 0, 0};
-      aborted |= connector.count == ABORTED;
     });
     return !sync_any(aborted);
   }
 
-  DEVICE void store_links(const Task& task, Program program, u32 channel, bool running) const {
+  // A zero-copy task that is given up takes back its messages, since its user may then overwrite what a slower peer still reads.
+  DEVICE void store_links(const Task& task, Program program, u32 channel, bool is_aborted) const {
     each(program.links(), [&](u32 link) {
       const u64 address = connector_address(task, channel, program.connector(link)) + links[link].counts_at * i64(sizeof(Connector));
-      store_own(address, Vector{running ? links[link].count : ABORTED, links[link].seen});
+      store_own(address, Vector{links[link].count, links[link].seen});
+      if (is_aborted && task.trade & ZERO_COPY && links[link].end == End::Sender) store_release(links[link].post, 0);
     });
-  }
-
-  // Trades a message with each peer on the host that it has results for or from, which says where the outputs lie. If both
-  // lie in one window, the results of that pair are direct. The program has both links of such a pair, side by side.
-  // Returns false if aborted.
-  DEVICE bool trade_offers(const Task& task, Program program, const OutputOffer& own, u32 channel) const {
-    bool stopped = false, is_direct = false;
-    const auto each_pair = [&](u32 end, auto use) {
-      each(program.links(), [&](u32 from) {
-        if (!program.may_be_direct(from) || links[from + 1].end != End::Sender || stopped) return;
-        const u64 slot = acquire_slot<Simple>(links[from + end], task, true);
-        stopped = slot == 0;
-        if (stopped) return;
-        use(from, slot);
-        release_slot<Simple>(links[from + end], links[from + end].count, 0);
-      });
-    };
-    each_pair(1, [&](u32, u64 slot) { store_relaxed(slot, own.output.word); });
-    each_pair(0, [&](u32 from, u64 slot) {
-      const u64 theirs = load_relaxed(slot), peer = program.connector(from) / 2;
-      if (theirs == 0 || (theirs ^ own.output.word) >> OFFSET_BITS != 0) return;
-      links[from].output = task.output;
-      links[from + 1].output = own.output.base + peer * own.output.pitch + theirs % (1ull << OFFSET_BITS);
-      links[from + 1].guard = guard_of(own.guard_connectors, peer);
-      is_direct = true;
-    });
-    add_to_own(sync_any(is_direct) && (channel | thread) == 0, task.state + offsetof(Outcome, calls), 1);
-    return !sync_any(stopped);
   }
 };

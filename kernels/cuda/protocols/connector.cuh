@@ -8,7 +8,7 @@
 
 #include "../sync/note.cuh"
 
-// Connectors live in device memory between launches, because a graph freezes arguments. An abort marks their counts.
+// Connectors live in device memory between launches, because a graph freezes arguments.
 DEVICE u64 connector_address(const Task& task, u32 channel, u32 index) {
   return task.connectors + (u64(channel) * task.connector_pitch + index) * sizeof(Connector);
 }
@@ -16,10 +16,10 @@ DEVICE u64 connector_address(const Task& task, u32 channel, u32 index) {
 template <class Format>
 DEVICE bool has_flags(const Connector& connector) { return Format::FLAGGED && connector.counts_at == 0; }
 
-// Takes the connector's next slot, and gives the address of its data. With `is_first` it sends or checks the op tag.
+// Takes the connector's next slot, and gives the address of its data. With `has_op_tag` it sends or checks the op tag.
 // Returns 0 if aborted.
 template <class Format>
-DEVICE u64 acquire_slot(Connector& connector, const Task& task, bool is_first) {
+DEVICE u64 acquire_slot(Connector& connector, const Task& task, bool has_op_tag) {
   const u64 count = connector.count;
   const u32 depth = connector.depth, slot_bytes = connector.slot_lines * LINE_BYTES;
   const bool sends = connector.end != End::Receiver, flagged = has_flags<Format>(connector);
@@ -28,6 +28,8 @@ DEVICE u64 acquire_slot(Connector& connector, const Task& task, bool is_first) {
   // acquires that, since it might otherwise still see what was there before.
   const bool rewritten = Format::PAYLOAD == Ll::PAYLOAD && flagged && (u32(count + 1) + depth) % (1 << 20) < depth;
   if (sends || !flagged || rewritten) {
+    // A barrier of a zero-copy plan may have been taken back since it was seen.
+    if (!sends && task.trade & ZERO_COPY) connector.seen = count;
     const u64 needed = count + 1 - (sends ? depth : 0);
     for (Spin spin; i64(connector.seen - needed) < 0; connector.seen = load_acquire(connector.poll)) {
       if (spin.is_aborted(task)) return 0;
@@ -40,7 +42,7 @@ DEVICE u64 acquire_slot(Connector& connector, const Task& task, bool is_first) {
     for (u32 at = 0; at < slot_bytes; at += sizeof(Vector)) store_slot(true, slot + at, {count << 32, count << 32});
     store_release(connector.post, count + 1);
   }
-  if (is_first && task.op_tag != 0) {
+  if (has_op_tag && task.op_tag != 0) {
     if (sends) post_note(slot, count, task.op_tag);
     else if (!await_op_tag(task, slot, count)) return 0;
   }
@@ -55,5 +57,6 @@ DEVICE void release_slot(const Connector& connector, u64 count, u32 bytes) {
   if (has_flags<Format>(connector)) return;
   const u64 length = connector.post + sizeof(u64) * (1 + (u32(count - 1) & (connector.depth - 1)));
   if (connector.end == End::SenderToProxy) store_relaxed(length, LINE_BYTES + bytes);
-  store_release(connector.post, count);
+  release_fence();
+  store_relaxed(connector.post, count);
 }

@@ -79,19 +79,23 @@ struct Reduction {
         });
       }
     };
-    if (task.op == Operator::Sum) with([&](auto a, auto b, auto weight) { return Element::sum(task, a, b, weight); });
-    else if (task.op == Operator::Product) with([&](auto a, auto b, auto) { return Element::product(task, a, b); });
-    else with([&](auto a, auto b, auto) { return Element::extreme(task, a, b); });
+    const auto sum = [&](auto a, auto b, auto weight) { return Element::sum(task, a, b, weight); };
+    const auto product = [&](auto a, auto b, auto) { return Element::product(task, a, b); };
+    const auto extreme = [&](auto a, auto b, auto) { return Element::extreme(task, a, b); };
+    // Each `with` is a copy of the code. Among floats the sum and the average are worth their own.
+    if (task.op == Operator::Sum && (Element::INTEGER || task.scaling != Scaling::Average)) with([&](auto a, auto b, auto) { return sum(a, b, 1); });
+    else if constexpr (Element::INTEGER) task.op == Operator::Product ? with(product) : with(extreme);
+    else if (task.op == Operator::Sum) with(sum);
+    else with([&](auto a, auto b, auto) { return task.op == Operator::Product ? product(a, b, 1) : extreme(a, b, 1); });
   }
 
-  // Rounds the totals. If it is the last reduction, an integer average then divides.
-  DEVICE void store(Data& result, bool is_last) const {
+  // Rounds the totals into the vectors from `first` on. If it is the last reduction, an integer average then divides.
+  template <class Result>
+  DEVICE void store(Result& result, bool is_last, u32 first = 0) const {
 #pragma unroll
-    for (u32 v = 0; v < Data::VECTORS; v++) result.payload(v) = totals[v].pack();
-    if constexpr (Element::INTEGER) {
-      if (__builtin_expect(!is_last || task.scaling != Scaling::Average, true)) return;
-#pragma unroll
-      for (u32 v = 0; v < Data::VECTORS; v++) result.payload(v) = divide<Element>(result.payload(v), task);
+    for (u32 v = 0; v < Data::VECTORS; v++) {
+      Vector& vector = result.payload(first + v) = totals[v].pack();
+      if constexpr (Element::INTEGER) vector = __builtin_expect(is_last && task.scaling == Scaling::Average, false) ? divide<Element>(vector, task) : vector;
     }
   }
 };

@@ -1,7 +1,6 @@
-// Waits, and notes: single words that ranks pass beside their data.
+// Waits, and the note that passes a call's op tag beside its data.
 //
-// The commonest note is a call's op tag. A rank takes no data that comes with the op tag of another call. It tells its
-// host of both calls, and waits to be aborted.
+// A rank takes no data that comes with the op tag of another call. It tells its host of both calls, and waits to be aborted.
 // src/op_tag.rs makes op tags, and reads and writes notes for the CPU.
 #pragma once
 
@@ -12,8 +11,8 @@
 // unfinished output, so no later task may send anything.
 DEVICE u64 aborted_address(const Task& task) { return task.state + offsetof(CommState, aborted); }
 
-// Whether the launch before has done the task's work with no copy.
-DEVICE bool is_done_already(const Task& task) { return task.role == Role::Fallback && load_own<u64>(task.state) != 0; }
+// Whether the latest zero-copy task has done its call.
+DEVICE bool is_done(const Task& task) { return load_own<u64>(task.state + offsetof(CommState, is_done)) != 0; }
 
 // Tells the host of a wait and looks at its command. Accesses to one line of host memory queue up, and hold up every
 // kernel on the GPU. So one of a rank's waits does this for all, about twice a millisecond.
@@ -56,29 +55,10 @@ DEVICE void post_note(u64 address, u64 count, u64 word) {
   store_slot(true, address, Ll::encode({{{word, 0}}}, note_flags(count), 0).at[0]);
 }
 
-// Says whether it has come.
-DEVICE bool read_note(u64 address, u64 count, u64& word) {
-  const Vector wire{load_relaxed(address), load_relaxed(address + sizeof(u64))};
-  word = Ll::decode({{wire}}, 0).at[0].low;
-  return Ll::flag(wire) == note_flags(count).low;
-}
-
-// Returns false if aborted.
-DEVICE bool await_note(const Task& task, u64 address, u64 count, u64& word) {
-  for (Spin spin; !spin.is_aborted(task);) {
-    if (read_note(address, count, word)) return true;
-  }
-  return false;
-}
-
-DEVICE bool is_own_call(const Task& task, u64 op_tag) {
-  const bool one_lacks_history = u32(op_tag) == 0 || u32(task.op_tag) == 0;
-  return (op_tag ^ task.op_tag) >> (one_lacks_history ? 32 : 0) == 0;
-}
-
 // If so, it tells the host.
 DEVICE bool is_another_call(const Task& task, u64 op_tag) {
-  if (is_own_call(task, op_tag)) return false;
+  const bool one_lacks_history = u32(op_tag) == 0 || u32(task.op_tag) == 0;
+  if ((op_tag ^ task.op_tag) >> (one_lacks_history ? 32 : 0) == 0) return false;
   store_relaxed(task.abort + MET_ANOTHER_CALL, task.op_tag >> 32 << 32 | op_tag >> 32);
   return true;
 }
@@ -89,14 +69,15 @@ DEVICE void await_abort(const Task& task) {
   while (!gives_up<TOGETHER>(task)) {}
 }
 
-// Returns false if aborted.
-DEVICE bool check_op_tag(const Task& task, u64 op_tag) {
-  if (!is_another_call(task, op_tag)) return true;
-  await_abort<false>(task);
-  return false;
-}
-
+// Awaits the note of an op tag, and checks it. Returns false if aborted.
 DEVICE bool await_op_tag(const Task& task, u64 address, u64 count) {
-  u64 op_tag;
-  return await_note(task, address, count, op_tag) && check_op_tag(task, op_tag);
+  for (Spin spin; !spin.is_aborted(task);) {
+    Vector wire{};
+    load_slot(true, address, wire);
+    if (Ll::flag(wire) != note_flags(count).low) continue;
+    if (!is_another_call(task, Ll::decode({{wire}}, 0).at[0].low)) return true;
+    await_abort<false>(task);
+    break;
+  }
+  return false;
 }

@@ -1,7 +1,7 @@
 // The flags of an all-pairs kernel, which hold the call's whole op tag at no cost in bytes or in trips.
 //
 // Each half of a message's two flags has the low 16 bits of its number, below a quarter of the op tag. Only the number says
-// whether a message has arrived. So few bits are enough, since what a slot holds is never more than two messages old.
+// whether a message has arrived. So few bits are enough, since what a slot holds is at most as many messages old as its link has slots.
 #pragma once
 
 #include "note.cuh"

@@ -1,8 +1,5 @@
 #include "ptx.h"
 
-#define KERNELS                                                                                      \
-  EVERY_KIND(bytes) EVERY_KIND(packed) EVERY_KIND(int64) EVERY_KIND(f16) EVERY_KIND(f32) EVERY_KIND(f64) \
-  EVERY_KIND(bf16) INTERPRETER(e4m3) INTERPRETER(e5m2)
 #include "entries/collectives.cu"
 #include "entries/service.cu"
 

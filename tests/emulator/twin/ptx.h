@@ -100,6 +100,11 @@ DEVICE double as_float(u64 bits) { return __builtin_bit_cast(double, bits); }
 DEVICE u32 as_bits(float value) { return __builtin_bit_cast(u32, value); }
 DEVICE u64 as_bits(double value) { return __builtin_bit_cast(u64, value); }
 DEVICE u16 to_bfloat(float, u32 rounded) { return rounded; }
+constexpr bool CONVERTS_FP8 = false;
+template <u32 MANTISSA>
+u32 halves_from_fp8(u16 pair);
+template <u32 MANTISSA>
+u16 to_fp8(float low, float high);
 #ifdef __aarch64__
 #define _Float16 __fp16  // There g++ knows the first name only from version 13 on.
 #endif

@@ -75,6 +75,6 @@ impl Runner {
     /// How many calls have made no copy, and the op count of the collectives. They must all have run.
     pub fn counts(&self) -> Result<[u64; 2]> {
         let Engine::Gpu(gpu) = &self.lock().engine else { return Ok([0; 2]) };
-        Ok(gpu.executor.state().map(|it| [it.outcome.calls, it.op_counts[Role::Opening as usize]])?)
+        Ok(gpu.executor.state().map(|it| [it.mapped_calls, it.op_counts[Role::Opening as usize]])?)
     }
 }

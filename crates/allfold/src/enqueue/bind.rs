@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use allfold_exec::Task;
 use allfold_exec::gpu::{self, Job, ZeroCopy};
-use allfold_kernels::Offer;
+use allfold_kernels::{IS_IPC, Offer};
 use allfold_plan::Collective;
 
 use crate::comm::Comm;
@@ -66,9 +66,12 @@ pub fn job<'a>(
             let is_used = offer.word != 0 && schedule.program.has_direct_results();
             (gpu::Path::DirectResults(offer), is_used.then(|| schedule.choice(BufferPath::DirectResults)))
         }
-        Path::ZeroCopy(first, mapped) => {
-            let task = first.bind(work);
+        Path::ZeroCopy { schedule: first, reading, mapped } => {
+            let mut task = first.bind(work);
             let offers = zero_copy_offers(comm, collective, work, &task, mapped, held)?;
+            if offers.is_some_and(|[input, _]| input.word & IS_IPC != 0) {
+                task.program = reading;
+            }
             (
                 gpu::Path::ZeroCopy(ZeroCopy { task, offers }),
                 offers.map(|_| first.choice(BufferPath::ZeroCopy)),
@@ -105,16 +108,15 @@ fn zero_copy_offers(
     mapped: Mapped,
     held: &mut Vec<IpcRegistration>,
 ) -> Result<Option<[Offer; 2]>> {
-    let shape = task.program.all_pairs().expect("the zero-copy kernel gets only all-pairs plans");
     // In place, an all-to-all would overwrite what a peer has yet to read.
-    let clashes = shape.is_all_to_all() && work.input == work.output;
+    let clashes = collective == Collective::AllToAll && work.input == work.output;
     // A rank whose own buffers are aligned takes those of its peers to be, unless no rank's chunks are.
     if clashes || (!task.is_aligned() && task.partition.has_aligned_chunks()) {
         return Ok(None);
     }
     let both = |offer: &mut dyn FnMut(Range<u64>) -> Result<Offer>| -> Result<Option<[Offer; 2]>> {
         let [input, output] = buffers(comm, collective, work);
-        let output = if shape.reduces && shape.gathers { offer(output)? } else { Offer::PRIVATE };
+        let output = if collective == Collective::AllReduce { offer(output)? } else { Offer::PRIVATE };
         let offers = [offer(input)?, output];
         Ok(offers.iter().all(|it| it.word != 0).then_some(offers))
     };

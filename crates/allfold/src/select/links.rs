@@ -1,7 +1,7 @@
 //! The size of a communicator's links.
 
 use allfold_exec::gpu::TEAMS_PER_BLOCK;
-use allfold_kernels::{ALL_PAIRS_RANKS, Protocol, UNIT_BYTES, all_pairs_units};
+use allfold_kernels::{ALL_PAIRS_RANKS, Protocol, RING_UNITS, UNIT_BYTES, all_pairs_units};
 use allfold_transports::{Layout, Queues, Traffic};
 
 use crate::state::agreement::Agreement;
@@ -27,13 +27,16 @@ pub fn layout(agreement: &Agreement) -> Layout {
     Layout::new(ranks, |traffic, protocol| match (traffic, protocol) {
         (_, Protocol::Ll | Protocol::Ll128) if !has_flags => Queues::default(),
         (Traffic::AllPairs, _) => all_pairs_queues(agreement, protocol),
+        (Traffic::Short, Protocol::Ll) => short_queues(agreement),
+        (Traffic::Ring, _) => ring_queues(agreement, protocol),
         (Traffic::ZeroCopy, Protocol::Simple) if has_all_pairs_kernel(agreement) => {
-            Queues { channels: ctas, ..Queues::default() }
+            // A rank that takes a slot for its second barrier may have a peer that still reads its offers.
+            Queues { channels: ctas, slots: 4, slot_bytes: 0 }
         }
         (Traffic::Signal, Protocol::Simple) if hosts == 1 => {
             Queues { channels: SIGNAL_CHANNELS, slots: 1, slot_bytes: 0 }
         }
-        (Traffic::ZeroCopy | Traffic::Signal, _) => Queues::default(),
+        (Traffic::Short | Traffic::ZeroCopy | Traffic::Signal, _) => Queues::default(),
         (Traffic::Tagged, _) if host_ranks < ranks => Queues::default(),
         (Traffic::Tagged, _) if hosts > 1 => {
             queues(agreement, protocol, 1, 4, MIB.min(16 * MIB / (ranks - 1)))
@@ -137,6 +140,25 @@ fn all_pairs_queues(agreement: &Agreement, protocol: Protocol) -> Queues {
     Queues { channels: most.min(ctas * TEAMS_PER_BLOCK), slots, slot_bytes }
 }
 
+/// Each warp of a block can have a call under way on one channel. The rank's links take 4 MiB.
+fn short_queues(agreement: &Agreement) -> Queues {
+    let (usual, slots) = (all_pairs_queues(agreement, Protocol::Ll), 2 * TEAMS_PER_BLOCK);
+    let room = 4 * MIB / ((agreement.ranks - 1).max(1) * slots * UNIT_BYTES);
+    Queues { channels: usual.channels.min(room), slots, ..usual }
+}
+
+/// Where LL128 is safe, all-pairs algorithms are better than a ring, so it has links only if it was asked for.
+fn ring_queues(agreement: &Agreement, protocol: Protocol) -> Queues {
+    let (units, rank_bytes) = if protocol == Protocol::Ll { (1, MIB) } else { (RING_UNITS, 8 * MIB) };
+    let is_wanted = agreement.ranks > 3 && (protocol == Protocol::Ll || agreement.asks_for_ring);
+    if !is_wanted || all_pairs_queues(agreement, protocol).channels == 0 {
+        return Queues::default();
+    }
+    let (slots, slot_bytes) = (2, units * UNIT_BYTES);
+    let room = rank_bytes / ((agreement.ranks - 1) * slots * slot_bytes);
+    Queues { channels: room.min(agreement.ctas * TEAMS_PER_BLOCK), slots, slot_bytes }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -151,6 +173,7 @@ mod tests {
                 host_ranks: 0,
                 sharers: 1,
                 time_sliced: false,
+                asks_for_ring: false,
                 ctas: 32,
                 link_bytes,
             };
@@ -172,6 +195,7 @@ mod tests {
                 host_ranks: 0,
                 sharers,
                 time_sliced: false,
+                asks_for_ring: false,
                 ctas: 64,
                 link_bytes: usize::MAX,
             };

@@ -5,7 +5,7 @@ use allfold_kernels::Protocol;
 use allfold_plan::{Algorithm, Collective};
 use allfold_transports::{BufferClass, Traffic};
 
-use super::Selector;
+use super::{Selector, is_plain};
 use crate::state::agreement::Agreement;
 
 const KIB: usize = 1 << 10;
@@ -51,12 +51,13 @@ impl Selector {
             true => usize::MAX,
             false => (parts * bytes).div_ceil(program.chunks()).saturating_mul((ranks - 1).max(1)),
         };
-        let is_straight_line = self.has_all_pairs_kernel() && program.is_straight_line(arithmetic);
-        let max_for_ll = is_straight_line.then(|| self.max_for_all_pairs_ll(collective, algorithm));
-        (
-            algorithm,
-            self.class(algorithm, self.protocol(Some(collective), pushed, max_for_ll), is_straight_line),
-        )
+        let class = |protocol| self.class(collective, algorithm, protocol, is_plain(arithmetic));
+        let max_for_ll = match class(Protocol::Ll).traffic {
+            Traffic::AllPairs => Some(self.max_for_all_pairs_ll(collective, algorithm)),
+            Traffic::Ring => Some((ranks - 1) * self.round_bytes(Traffic::Ring, Protocol::Ll)),
+            _ => None,
+        };
+        (algorithm, class(self.protocol(Some(collective), pushed, max_for_ll)))
     }
 
     /// What all channels of a link carry with one slot each.
@@ -75,7 +76,8 @@ impl Selector {
         let ranks = self.agreement.ranks;
         let most = match (collective, algorithm) {
             _ if ranks <= 4 => usize::MAX,
-            (Collective::AllReduce, Algorithm::OneShot) => 448 * KIB,
+            // A little above this, a lone one-shot is still about as quick. But a group of two-shots is several times as quick.
+            (Collective::AllReduce, Algorithm::OneShot) => 336 * KIB,
             _ if collective.reduces() => 240 * KIB,
             _ => 192 * KIB,
         };

@@ -19,7 +19,7 @@ use allfold_control::Bootstrap;
 use allfold_exec::gpu::TEAMS_PER_BLOCK;
 use allfold_exec::{Arithmetic, Partition, Program};
 use allfold_kernels::Protocol;
-use allfold_plan::{Algorithm, Collective};
+use allfold_plan::{Access, Algorithm, Collective};
 use allfold_plugins::Job;
 use allfold_plugins::tuner::Tuner;
 use allfold_transports::{BufferClass, Layout, Traffic};
@@ -59,6 +59,11 @@ pub struct Findings<'a> {
     pub agreement: Agreement,
     pub layout: Layout,
     pub fabric: Fabric,
+}
+
+/// Only the interpreter multiplies an input by a scalar, and only the rank's own.
+fn is_plain(arithmetic: Option<Arithmetic>) -> bool {
+    arithmetic.is_none_or(|it| !it.scales_input())
 }
 
 impl Selector {
@@ -159,19 +164,34 @@ impl Selector {
         class: &'a BufferClass,
         request: &Request,
     ) -> Schedule<'a> {
-        let (program, mut narrowed) = (self.program(collective, algorithm), *class);
+        let program = self.program(collective, algorithm);
+        let cut = |class| (class, self.partition(collective, program, class, request));
+        let may_be_short = class.traffic == Traffic::AllPairs && class.protocol == Protocol::Ll;
+        let deep = may_be_short.then(|| cut(self.layout.class(Traffic::Short, Protocol::Ll)));
+        let (class, partition) = deep.filter(|it| it.1.is_short()).unwrap_or_else(|| cut(class));
+        let gates =
+            match self.agreement.time_sliced.then(|| algorithm.runs_as(collective, &self.programs.placement))
+            {
+                Some(Algorithm::OneShot) => 1,
+                Some(Algorithm::TwoShot) => 2,
+                _ => 0,
+            };
+        Schedule { algorithm: Some(algorithm), program, class, partition, gates }
+    }
+
+    fn partition(
+        &self,
+        collective: Collective,
+        program: &Program,
+        class: &BufferClass,
+        request: &Request,
+    ) -> Partition {
+        let mut narrowed = *class;
         if let Some(ctas) = request.config.and_then(AlgoConfig::ctas) {
-            let channels = if class.traffic == Traffic::AllPairs { ctas * TEAMS_PER_BLOCK } else { ctas };
+            let channels = if class.traffic.is_straight_line() { ctas * TEAMS_PER_BLOCK } else { ctas };
             narrowed.queues.channels = channels.min(class.queues.channels);
         }
-        let parts = collective.parts(self.agreement.ranks);
-        let partition = Partition::new(request.bytes, parts, program.chunks(), &narrowed);
-        let gates = match self.agreement.time_sliced.then(|| algorithm.runs_as(&self.programs.placement)) {
-            Some(Algorithm::OneShot) => 1,
-            Some(Algorithm::TwoShot) => 2,
-            _ => 0,
-        };
-        Schedule { algorithm: Some(algorithm), program, class, partition, gates }
+        Partition::new(request.bytes, collective.parts(self.agreement.ranks), program.chunks(), &narrowed)
     }
 
     /// `copies` is how the call runs otherwise.
@@ -180,8 +200,9 @@ impl Selector {
         let windows = request.mapped.windows && size >= self.least_window_bytes();
         let ipc = request.mapped.ipc && size >= self.least_ipc_bytes();
         let Agreement { host_ranks, time_sliced, .. } = self.agreement;
-        match (windows || ipc).then(|| self.zero_copy_schedule(collective, request)).flatten() {
-            Some(schedule) => Path::ZeroCopy(schedule, Mapped { windows, ipc }),
+        match (windows || ipc).then(|| self.zero_copy(collective, request, Mapped { windows, ipc })).flatten()
+        {
+            Some(path) => path,
             // Flags cannot go into an output, and gates count only messages that have data.
             None if windows
                 && copies.class.protocol == Protocol::Simple
@@ -194,17 +215,20 @@ impl Selector {
         }
     }
 
-    /// That of the zero-copy kernel, if it can run the call and nothing else has been asked for.
-    fn zero_copy_schedule(&self, collective: Collective, request: &Request) -> Option<Schedule<'_>> {
+    /// If a zero-copy plan can do the call, and nothing else has been asked for.
+    fn zero_copy(&self, collective: Collective, request: &Request, mapped: Mapped) -> Option<Path<'_>> {
         let Settings { algorithms, protocols, .. } = &self.settings;
         let is_forced = request.config.is_some() || !algorithms.text.is_empty() || !protocols.text.is_empty();
         let algorithm =
             if collective == Collective::AllReduce { Algorithm::TwoShot } else { Algorithm::OneShot };
         let class = self.layout.class(Traffic::ZeroCopy, Protocol::Simple);
-        let is_possible = class.queues.channels > 0
-            && self.program(collective, algorithm).is_straight_line(request.arithmetic);
-        (!is_forced && is_possible)
-            .then(|| Schedule { gates: 0, ..self.schedule(collective, algorithm, class, request) })
+        if is_forced || class.queues.channels == 0 || !is_plain(request.arithmetic) {
+            return None;
+        }
+        let program = self.programs.zero_copy(collective, Access::Write)?;
+        let partition = self.partition(collective, program, class, request);
+        let schedule = Schedule { algorithm: Some(algorithm), program, class, partition, gates: 0 };
+        Some(Path::ZeroCopy { schedule, reading: self.programs.zero_copy(collective, Access::Read)?, mapped })
     }
 
     /// Whether reading a peer's buffer is quick enough for IPC registrations. Over PCIe it is not, and time-sliced ranks would
@@ -234,7 +258,7 @@ impl Selector {
 
     /// Whether an algorithm reduces in rank order on these hosts.
     fn reduces_in_rank_order(&self, collective: Collective, algorithm: Algorithm) -> bool {
-        algorithm.runs_as(&self.programs.placement).keeps_rank_order(collective)
+        algorithm.runs_as(collective, &self.programs.placement).keeps_rank_order(collective)
     }
 
     /// Whether `ALLFOLD_REPRODUCIBLE` lets an algorithm serve.
@@ -281,23 +305,23 @@ impl Selector {
         arithmetic: Option<Arithmetic>,
         config: AlgoConfig,
     ) -> &BufferClass {
-        self.class(
-            config.algorithm(),
-            config.protocol(),
-            self.program(collective, config.algorithm()).is_straight_line(arithmetic),
-        )
+        self.class(collective, config.algorithm(), config.protocol(), is_plain(arithmetic))
     }
 
-    /// `is_straight_line` is whether that kernel can run the program with its arithmetic.
-    fn class(&self, algorithm: Algorithm, protocol: Protocol, is_straight_line: bool) -> &BufferClass {
-        let traffic = match self.agreement.hosts {
-            2.. if !algorithm.is_all_pairs() => Traffic::Wide,
-            _ if is_straight_line && self.has_all_pairs_kernel() && protocol != Protocol::Simple => {
-                Traffic::AllPairs
-            }
-            _ => Traffic::Collective,
-        };
-        self.layout.class(traffic, protocol)
+    /// That of a straight-line kernel if the call [`is_plain`], the kernel runs its plan and the links are there.
+    fn class(
+        &self,
+        collective: Collective,
+        algorithm: Algorithm,
+        protocol: Protocol,
+        is_plain: bool,
+    ) -> &BufferClass {
+        let straight_line = self.program(collective, algorithm).straight_line().filter(|_| is_plain);
+        let is_wide = self.agreement.hosts > 1 && !algorithm.is_all_pairs();
+        (straight_line.map(|it| self.layout.class(it, protocol)).filter(|it| it.queues.channels > 0))
+            .unwrap_or_else(|| {
+                self.layout.class(if is_wide { Traffic::Wide } else { Traffic::Collective }, protocol)
+            })
     }
 
     /// Says so if `NCCL_PROTO` allows nothing that the links can carry.

@@ -8,9 +8,9 @@ use std::sync::OnceLock;
 use allfold_exec::{Arithmetic, Partition};
 use allfold_kernels::{Protocol, UNIT_BYTES};
 use allfold_plan::{Algorithm, ChannelModel, Collective, Cost, Slicing, Wiring};
-use allfold_transports::{BufferClass, Direction, Traffic};
+use allfold_transports::{BufferClass, Direction};
 
-use super::Selector;
+use super::{Selector, is_plain};
 use crate::op::config::AlgoConfig;
 use crate::op::work::{Operation, Work};
 
@@ -38,7 +38,7 @@ type Table = Vec<(Algorithm, Protocol)>;
 pub struct Tables {
     /// Then by algorithm. Empty if it does not apply.
     prices: [[OnceLock<Vec<Priced>>; Algorithm::ALL.len()]; Collective::COUNT],
-    /// Then by whether the straight-line kernel can do the arithmetic.
+    /// Then by whether the arithmetic is plain.
     choices: [[OnceLock<Table>; 2]; Collective::COUNT],
 }
 
@@ -58,16 +58,13 @@ impl Selector {
         bytes: usize,
         arithmetic: Option<Arithmetic>,
     ) -> (Algorithm, &BufferClass) {
-        let is_straight_line =
-            |it| self.has_all_pairs_kernel() && self.program(collective, it).is_straight_line(arithmetic);
-        // It runs one-shot for every collective that it serves.
-        let serves = is_straight_line(Algorithm::OneShot);
-        let table = &self.tables.choices[collective.index()][usize::from(serves)];
-        let (algorithm, protocol) = table.get_or_init(|| self.tabulate(collective, serves))[row(bytes)];
-        (algorithm, self.class(algorithm, protocol, is_straight_line(algorithm)))
+        let is_plain = is_plain(arithmetic);
+        let table = &self.tables.choices[collective.index()][usize::from(is_plain)];
+        let (algorithm, protocol) = table.get_or_init(|| self.tabulate(collective, is_plain))[row(bytes)];
+        (algorithm, self.class(collective, algorithm, protocol, is_plain))
     }
 
-    fn tabulate(&self, collective: Collective, serves: bool) -> Table {
+    fn tabulate(&self, collective: Collective, is_plain: bool) -> Table {
         let applies = |&it: &Algorithm| {
             self.may_serve(collective, it) && self.programs.collective(collective, it).is_some()
         };
@@ -88,9 +85,9 @@ impl Selector {
 
         let mut options = Vec::new();
         for algorithm in algorithms {
-            let serves = serves && self.program(collective, algorithm).is_straight_line(None);
-            let classes =
-                self.protocols(Some(collective), Protocol::ALL).map(|it| self.class(algorithm, it, serves));
+            let classes = self
+                .protocols(Some(collective), Protocol::ALL)
+                .map(|it| self.class(collective, algorithm, it, is_plain));
             options.extend(classes.map(|class| self.price(collective, algorithm, class)));
         }
         let best = |row| {
@@ -110,14 +107,9 @@ impl Selector {
             let plans = algorithm.plans(Collective::all(0)[collective.index()], &self.programs.placement);
             let plans = plans.expect("the algorithm applies");
             let classes = self.protocols(Some(collective), Protocol::ALL).flat_map(|protocol| {
-                let all_pairs = self.class(
-                    algorithm,
-                    protocol,
-                    self.program(collective, algorithm).all_pairs().is_some(),
-                );
-                [self.class(algorithm, protocol, false)]
-                    .into_iter()
-                    .chain((all_pairs.traffic == Traffic::AllPairs).then_some(all_pairs))
+                let [interpreted, plain] =
+                    [false, true].map(|it| self.class(collective, algorithm, protocol, it));
+                [interpreted].into_iter().chain(plain.traffic.is_straight_line().then_some(plain))
             });
             let price = |&class: &BufferClass| {
                 let cost = Cost::new(&plans, self.cluster.wiring(), self.pace(&class));
@@ -133,7 +125,7 @@ impl Selector {
         let (stage, fence, speed) = match class.traffic {
             _ if self.agreement.host_ranks > 0 => (0.2, 0.0, 5.0),
             // A channel is a warp.
-            Traffic::AllPairs => (0.3, 0.0, 5.0),
+            it if it.is_straight_line() => (0.3, 0.0, 5.0),
             // A channel is a block.
             _ => (1.0, 2.0, 25.0),
         };

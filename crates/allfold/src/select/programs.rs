@@ -3,7 +3,8 @@
 use std::sync::OnceLock;
 
 use allfold_exec::Program;
-use allfold_plan::{Algorithm, Collective, Placement};
+use allfold_kernels::ALL_PAIRS_RANKS;
+use allfold_plan::{Access, Algorithm, Collective, Placement};
 use allfold_transports::{Direction, connector_index};
 
 /// A program for each algorithm that applies.
@@ -14,6 +15,8 @@ pub struct Programs {
     pub rank: usize,
     /// By root, then by collective.
     collectives: Vec<[ByAlgorithm; Collective::COUNT]>,
+    /// By collective, then by access.
+    zero_copies: [[OnceLock<Option<Box<Program>>>; 2]; Collective::COUNT],
     /// By connector.
     transfers: Vec<OnceLock<Program>>,
 }
@@ -22,20 +25,35 @@ impl Programs {
     pub fn new(placement: Placement, rank: usize) -> Self {
         let ranks = placement.ranks();
         let collectives = (0..ranks).map(|_| Default::default()).collect();
-        Self { placement, rank, collectives, transfers: (0..2 * ranks).map(|_| OnceLock::new()).collect() }
+        let transfers = (0..2 * ranks).map(|_| OnceLock::new()).collect();
+        Self { placement, rank, collectives, zero_copies: Default::default(), transfers }
     }
 
     /// `None` if the algorithm does not apply.
     pub fn collective(&self, collective: Collective, algorithm: Algorithm) -> Option<&Program> {
         let compile = || {
             let plan = algorithm.plan(collective, &self.placement, self.rank)?;
-            Some(Box::new(match algorithm.runs_as(&self.placement).is_all_pairs() {
-                true => Program::new(plan, self.placement.ranks(), self.rank),
-                false => Program::interpreted(plan),
+            let ranks = self.placement.ranks();
+            Some(Box::new(match algorithm.runs_as(collective, &self.placement) {
+                it if it.is_all_pairs() => Program::new(plan, ranks, self.rank),
+                Algorithm::Ring if collective == Collective::AllReduce && ranks <= ALL_PAIRS_RANKS => {
+                    Program::ring(plan, ranks)
+                }
+                _ => Program::interpreted(plan),
             }))
         };
         let by_algorithm = &self.collectives[collective.root().unwrap_or(0)][collective.index()];
         by_algorithm[algorithm as usize].get_or_init(compile).as_deref()
+    }
+
+    /// `None` if the collective has no zero-copy plan.
+    pub fn zero_copy(&self, collective: Collective, access: Access) -> Option<&Program> {
+        let (ranks, rank) = (self.placement.ranks(), self.rank);
+        let compile = || {
+            let plan = allfold_plan::zero_copy(collective, access, ranks, rank)?;
+            Some(Box::new(Program::zero_copy(&plan, ranks, rank)))
+        };
+        self.zero_copies[collective.index()][access as usize].get_or_init(compile).as_deref()
     }
 
     /// A transfer between the rank and itself is the send and the receive in one.

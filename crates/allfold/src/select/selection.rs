@@ -46,8 +46,14 @@ pub struct Selection<'a> {
 pub enum Path<'a> {
     Copies,
     DirectResults,
-    /// With the kinds of mapping that are worth a try.
-    ZeroCopy(Schedule<'a>, Mapped),
+    ZeroCopy {
+        /// For windows.
+        schedule: Schedule<'a>,
+        /// What takes its program's place on IPC registrations.
+        reading: &'a Program,
+        /// The kinds of mapping that are worth a try.
+        mapped: Mapped,
+    },
 }
 
 /// A [`Task`] without its buffers.

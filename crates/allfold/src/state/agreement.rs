@@ -4,6 +4,7 @@
 use std::collections::{HashMap, HashSet};
 
 use allfold_cuda::Context;
+use allfold_plan::{Algorithm, Collective};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Result, ensure};
@@ -73,6 +74,8 @@ pub struct Agreement {
     pub sharers: usize,
     /// Whether the ranks are a process each on one host, and some of them are time-sliced on a GPU.
     pub time_sliced: bool,
+    /// Whether `NCCL_ALGO` is set, and allows a ring for an all-reduce.
+    pub asks_for_ring: bool,
     /// The most blocks in one rank's kernel.
     pub ctas: usize,
     /// The most bytes of slots in one buffer class to one peer.
@@ -81,7 +84,7 @@ pub struct Agreement {
 
 impl Agreement {
     pub fn reach(infos: &[RankInfo]) -> Result<Self> {
-        let first = &infos[0];
+        let (first, algorithms) = (&infos[0], &infos[0].settings.algorithms);
         let link_bytes = infos.iter().flat_map(|it| it.settings.link_bytes).fold(usize::MAX, usize::min);
         let mut sorted = hosts(infos);
         sorted.sort_unstable();
@@ -94,6 +97,8 @@ impl Agreement {
             host_ranks: 0,
             sharers: 0,
             time_sliced: false,
+            asks_for_ring: !algorithms.text.is_empty()
+                && algorithms.allows(Some(Collective::AllReduce), Algorithm::Ring as usize),
             ctas: usize::MAX,
             link_bytes,
         };

@@ -1,7 +1,8 @@
 //! Tasks as the kernels read them.
 
 use allfold_kernels::{
-    self as device, Claim, IS_IPC, IS_SIGNED, Offer, PHASES, Protocol, Role, Rows, transfer_op_count,
+    self as device, ALL_PAIRS_RANKS, Claim, IS_IPC, IS_SIGNED, Offer, Offers, Protocol, Role,
+    transfer_op_count,
 };
 use allfold_transports::Traffic;
 use bytemuck::Zeroable;
@@ -27,7 +28,7 @@ pub enum Path<'a> {
     ZeroCopy(ZeroCopy<'a>),
 }
 
-/// A task for the zero-copy kernel. It does the call if all ranks offer the same windows, or all offer IPC registrations.
+/// A task with a zero-copy plan. It does the call if all ranks offer the same windows, or all offer IPC registrations.
 #[derive(Clone, Copy)]
 pub struct ZeroCopy<'a> {
     pub task: Task<'a>,
@@ -51,8 +52,8 @@ impl Job<'_> {
                 Role::Other
             }
             Traffic::PointToPoint | Traffic::Signal => Role::Transfer,
-            Traffic::Collective | Traffic::AllPairs | Traffic::ZeroCopy | Traffic::Wide => Role::Opening,
             Traffic::Tagged => unreachable!("only CPU ranks have those links"),
+            _ => Role::Opening,
         }
     }
 }
@@ -94,43 +95,41 @@ impl Executor {
     }
 
     pub(super) fn encode_all_pairs(&self, task: &Task, role: Role) -> device::AllPairs {
-        let shape = task.program.all_pairs().expect("only an all-pairs plan gets these links");
+        let ring = task.program.ring;
+        let (scatters, gathers) =
+            task.program.all_pairs().map_or((true, true), |it| (it.scatters, it.gathers));
         let encoded = self.encode(task, role);
         let is_small_sum = task.class.protocol == Protocol::Ll
             && task.partition.is_short()
             && task.arithmetic.is_some_and(|it| it.is_plain_sum())
             && encoded.aligned == u64::MAX
-            && !(shape.scatters || shape.gathers)
+            && !(scatters || gathers)
             && role != Role::Fallback;
         device::AllPairs {
             task: encoded,
-            rank: self.rank as u8,
+            rank: ring.map_or(self.rank, |it| it.place) as u8,
             ranks: (task.class.connector_pitch / 2) as u8,
-            scatters: shape.scatters.into(),
-            gathers: shape.gathers.into(),
+            scatters: scatters.into(),
+            gathers: gathers.into(),
             is_small_sum: is_small_sum.into(),
-            ..Zeroable::zeroed()
+            depth: task.class.queues.slots as u8,
+            together: 1,
+            neighbours: ring.map_or(0, |it| (it.ahead << 4 | it.behind) as u8),
         }
     }
 
-    /// With the claim that must be launched before it, if it has IPC registrations between processes.
-    pub(super) fn encode_zero_copy(&self, call: &ZeroCopy, phases: u8) -> (device::ZeroCopy, Option<Claim>) {
-        let role = if phases & PHASES[0] != 0 { Role::Opening } else { Role::Other };
-        let all_pairs = device::AllPairs { phases, ..self.encode_all_pairs(&call.task, role) };
-        let mut claim = Claim { lines: [0; 2], target: self.claims_address(), ranks: all_pairs.ranks.into() };
-        let mut offers = call.offers.unwrap_or_default();
+    /// With the claim that must be launched before them, if they are IPC registrations between processes.
+    pub(super) fn encode_offers(&self, task: &Task, mut offers: [Offer; 2]) -> (Offers, Option<Claim>) {
+        let ranks = task.class.connector_pitch as u64 / 2;
+        let mut claim = Claim { lines: [0; 2], target: self.claims_address(), ranks };
         for (index, offer) in
             offers.iter_mut().enumerate().filter(|(_, it)| it.word & IS_IPC != 0 && it.base != 0)
         {
-            let copy = claim.target + (index * size_of::<Rows<u64>>()) as u64;
+            let copy = claim.target + (index * size_of::<[u64; ALL_PAIRS_RANKS]>()) as u64;
             claim.lines[index] = std::mem::replace(&mut offer.base, copy);
         }
-        let writes_windows = offers[1].base != 0 && offers[1].word & IS_IPC == 0 && phases & PHASES[1] != 0;
-        let guard_connectors = if writes_windows { self.connector_address(0) } else { 0 };
-        (
-            device::ZeroCopy { all_pairs, input: offers[0], output: offers[1], guard_connectors },
-            (claim.lines != [0; 2]).then_some(claim),
-        )
+        let ([input, output], guard_connectors) = (offers, self.connector_address(0));
+        (Offers { input, output, guard_connectors }, (claim.lines != [0; 2]).then_some(claim))
     }
 }
 

@@ -3,7 +3,7 @@
 //! Each kind of kernel gets its plan in another form: words, or flags. Here that form is turned back into steps as the kernel
 //! reads it, and those must be the plan that the checker has proved.
 
-use allfold_kernels::{ALL_PAIRS_RANKS, Kind, SERVICES, UNITS};
+use allfold_kernels::{ALL_PAIRS_RANKS, Kind, SERVICE, SERVICES, UNITS};
 use allfold_plan::Operand::{
     self, Direct, Input, Link, Output, Partial, PartialOutput, PeerInput, PeerOutput,
 };
@@ -11,18 +11,19 @@ use allfold_plan::{
     Access, Action, Algorithm, Collective, Host, Placement, Plan, Step, check, check_out_of_place, zero_copy,
 };
 
+use crate::ring::Ring;
 use crate::{AllPairs, Program};
 
 #[test]
 fn every_kernel_entry_runs_checked_plans() {
-    let plans = [interpreted(), all_pairs(), zero_copies()];
-    assert!(plans.iter().all(|it| it.len() >= AllPairs::ALL.len()));
-    for (unit, contents) in UNITS {
-        for &kind in contents.kinds() {
+    let plans = [[interpreted(), zero_copies()].concat(), all_pairs(), rings()];
+    assert!(plans.iter().all(|it| !it.is_empty()));
+    for unit in UNITS.iter().filter(|&&it| it != SERVICE) {
+        for kind in Kind::ALL {
             let plans = match kind {
                 Kind::Interpreter => &plans[0],
                 Kind::AllPairs | Kind::Series => &plans[1],
-                Kind::ZeroCopy => &plans[2],
+                Kind::Ring => &plans[2],
             };
             println!("{}: {}", kind.entry(unit), plans.join(", "));
         }
@@ -32,8 +33,7 @@ fn every_kernel_entry_runs_checked_plans() {
 
 /// The names of the plans, after checking each.
 fn interpreted() -> Vec<String> {
-    let host =
-        |ranks: &[usize]| Host { ranks: ranks.to_vec(), rails: ranks.len(), rings: vec![ranks.to_vec()] };
+    let host = |ranks: &[usize]| Host::plain(ranks.to_vec());
     let cluster = Placement::new([&[0, 1, 2][..], &[3, 4], &[5, 6, 7], &[8, 9]].map(host).to_vec());
     let mut names = Vec::new();
     for (algorithm, collective) in Algorithm::ALL.into_iter().flat_map(|a| Collective::all(1).map(|c| (a, c)))
@@ -43,9 +43,7 @@ fn interpreted() -> Vec<String> {
         {
             check(collective, &plans).unwrap();
             for plan in plans {
-                let decoded = decode(&Program::interpreted(plan.clone()).code().words);
-                let operands = |steps: Vec<Step>| Vec::from_iter(steps.into_iter().map(read_by_kernel));
-                assert_eq!(decoded, Vec::from_iter(plan.stages().map(|stage| operands(stage.steps))));
+                assert_eq!(decode(&Program::interpreted(plan.clone()).code().words, &[]), stages(&plan));
             }
             names.push(format!("{} {}", algorithm.name(), collective.name()));
         }
@@ -57,16 +55,21 @@ fn interpreted() -> Vec<String> {
 /// An action, and its sources and destinations, each with the chunk that gives its length.
 type Decoded = (Action, [Vec<(Operand, usize)>; 2]);
 
+fn stages(plan: &Plan) -> Vec<Vec<Decoded>> {
+    plan.stages().map(|stage| stage.steps.into_iter().map(read_by_kernel).collect()).collect()
+}
+
 fn read_by_kernel(Step { action, chunk, sources, destinations, .. }: Step) -> Decoded {
     let with_chunk = |operand: Operand| (operand, operand.chunk().unwrap_or(chunk));
     (action, [sources, destinations].map(|all| all.into_iter().map(with_chunk).collect()))
 }
 
-/// The stages that a program runs, as kernels/cuda/entries/program.cuh reads them.
-fn decode(words: &[u32]) -> Vec<Vec<Decoded>> {
+/// The stages that a program runs, as kernels/cuda/entries/program.cuh reads them. A message with no data to each of the `peers`, and
+/// then one from each, is a barrier.
+fn decode(words: &[u32], peers: &[usize]) -> Vec<Vec<Decoded>> {
     let words = Vec::from_iter(words.iter().map(|&word| word as usize));
     let (chunks, mut at, mut stages) = (words[0], 2 + words[1], Vec::new());
-    let (mut next, mut round) = (at + 1, 0);
+    let (mut next, mut round, mut arrived) = (at + 1, 0, Vec::new());
     while words[at] != 0 {
         let header = words[next];
         let (steps, operands) = (header & 0xfff, header >> 12 & 0xfff);
@@ -74,10 +77,12 @@ fn decode(words: &[u32]) -> Vec<Vec<Decoded>> {
             let place = next + 2 + steps + 2 * index;
             let word = words[place + 1] << 32 | words[place];
             let chunk = ((word & 0x3f_ffff) + (word >> 22 & 0x3f_ffff) * round) % chunks;
-            let peer = || words[2 + (word >> 44 & 0x1_ffff)] >> 2;
+            let connector = || words[2 + (word >> 44 & 0xffff)] >> 1;
             let operand = match word >> 61 {
                 place @ 0..3 => [Input, Output, PartialOutput][place](chunk),
-                place => [Link, Partial, Direct][place - 4](peer()),
+                3 if connector() % 2 == 0 => PeerInput { peer: connector() / 2, chunk },
+                3 => PeerOutput { peer: connector() / 2, chunk },
+                place => [Link, Partial, Direct][place - 4](connector() / 2),
             };
             (operand, chunk)
         };
@@ -89,7 +94,16 @@ fn decode(words: &[u32]) -> Vec<Vec<Decoded>> {
                 ranges.map(|it| it.map(operand).collect()),
             )
         };
-        stages.push(words[next + 2..][..steps].iter().map(step).collect());
+        let moves: Vec<Decoded> = words[next + 2..][..steps].iter().map(step).collect();
+        let in_steps = moves.iter().flat_map(|it| &it.1).map(Vec::len).sum();
+        let connectors =
+            (in_steps..operands).map(|it| words[2 + (words[next + 3 + steps + 2 * it] >> 12 & 0xffff)] >> 1);
+        let (waits, arrivals): (Vec<_>, _) = connectors.partition(|it| it % 2 == 0);
+        assert_eq!(waits, Vec::from_iter(std::mem::take(&mut arrived).into_iter().map(|it: usize| it - 1)));
+        assert_eq!(arrivals, Vec::from_iter(peers.iter().filter(|_| steps > 0).map(|peer| 2 * peer + 1)));
+        stages.extend((!waits.is_empty()).then(|| vec![read_by_kernel(Step::barrier())]));
+        stages.extend((steps > 0).then_some(moves));
+        arrived = arrivals;
         next += 2 + steps + 2 * operands;
         if header >> 29 & 1 == 1 {
             round += 1;
@@ -130,54 +144,42 @@ fn all_pairs() -> Vec<String> {
         .collect()
 }
 
+fn rings() -> Vec<String> {
+    for ranks in 4..=ALL_PAIRS_RANKS {
+        let plans = Algorithm::Ring.plans(Collective::AllReduce, &Placement::flat(ranks)).unwrap();
+        check(Collective::AllReduce, &plans).unwrap();
+        for (rank, plan) in plans.iter().enumerate() {
+            let ring = Ring { place: rank, behind: (rank + ranks - 1) % ranks, ahead: (rank + 1) % ranks };
+            assert_eq!(Ring::of(plan, ranks), Some(ring));
+        }
+    }
+    vec!["Ring AllReduce".into()]
+}
+
 fn zero_copies() -> Vec<String> {
     let mut names = Vec::new();
-    // The selector gives it two-shot's flags for an all-reduce.
-    for (_, collective, flags) in recognised().into_iter().filter(|it| it.2.scatters || it.2.gathers) {
-        for (access, ranks) in [Access::Write, Access::Read]
-            .into_iter()
-            .flat_map(|it| (2..=ALL_PAIRS_RANKS).map(move |ranks| (it, ranks)))
-        {
+    for (collective, access) in
+        Collective::all(1).into_iter().flat_map(|it| [(it, Access::Write), (it, Access::Read)])
+    {
+        for ranks in 2..=ALL_PAIRS_RANKS {
             let plans =
-                Vec::from_iter((0..ranks).map(|rank| zero_copy(collective, access, ranks, rank).unwrap()));
-            let report = if flags.is_all_to_all() { check_out_of_place } else { check }(collective, &plans);
-            assert!(report.unwrap().rank_order);
-            assert_eq!(
-                plans,
-                Vec::from_iter((0..ranks).map(|rank| run_without_copy(flags, access, ranks, rank)))
-            );
-            names.push(format!("{} with {access:?} access", collective.name()));
+                Vec::from_iter((0..ranks).flat_map(|rank| zero_copy(collective, access, ranks, rank)));
+            if plans.is_empty() {
+                continue;
+            }
+            let check = if collective == Collective::AllToAll { check_out_of_place } else { check };
+            assert!(check(collective, &plans).unwrap().rank_order);
+            for (rank, plan) in plans.iter().enumerate() {
+                let peers = Vec::from_iter((0..ranks).filter(|&it| it != rank));
+                // The offers are the first barrier.
+                assert_eq!(
+                    decode(&Program::zero_copy(plan, ranks, rank).code().words, &peers),
+                    stages(plan)[1..]
+                );
+            }
+            names.push(format!("zero-copy {} with {access:?} access", collective.name()));
         }
     }
     names.dedup();
     names
-}
-
-/// What kernels/cuda/entries/zero_copy.cuh does, from the places that its handshake works out.
-fn run_without_copy(flags: AllPairs, access: Access, ranks: usize, rank: usize) -> Plan {
-    let from = |peer, chunk| if peer == rank { Input(chunk) } else { PeerInput { peer, chunk } };
-    let of = |peer, chunk| if peer == rank { Output(chunk) } else { PeerOutput { peer, chunk } };
-    let source = |peer| from(peer, if flags.scatters { rank } else { 0 });
-    let fetches = flags.reduces && flags.gathers && access == Access::Read;
-    let first = if flags.reduces {
-        let targets = match (flags.gathers, fetches) {
-            (true, false) => (0..ranks).map(|peer| of(peer, rank)).collect(),
-            (true, true) => vec![Output(rank)],
-            (false, _) => vec![Output(0)],
-        };
-        vec![Step::new(Action::Finish, rank, (0..ranks).map(source), targets)]
-    } else {
-        (0..ranks).map(|peer| Step::copy(peer, source(peer), [Output(peer)])).collect()
-    };
-    let peers = (0..ranks).filter(|&peer| peer != rank);
-    let second =
-        fetches.then(|| peers.map(|peer| Step::copy(peer, of(peer, peer), [Output(peer)])).collect());
-    let barrier = || vec![Step::barrier()];
-    Plan::new(
-        ranks,
-        [barrier(), first]
-            .into_iter()
-            .chain(second.into_iter().flat_map(|it| [barrier(), it]))
-            .chain([barrier()]),
-    )
 }

@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 
 use allfold_cuda::{Context, Function, Module, version_text};
-use allfold_kernels::{ARCHITECTURES, CUDA_VERSION, Kind, SERVICES, UNITS, ptx_architecture};
+use allfold_kernels::{ARCHITECTURES, CUDA_VERSION, Kind, SERVICE, SERVICES, UNITS, ptx_architecture};
 
 use super::Error;
 use crate::DataType;
@@ -20,7 +20,6 @@ pub(super) struct Kernels {
     of_elements: Vec<Vec<Function>>,
     pub upload: Function,
     pub probe: Function,
-    pub fetch: Function,
     pub claim: Function,
     pub gate: Function,
 }
@@ -38,18 +37,16 @@ impl Kernels {
         // SAFETY: the check has shown that the build made the images.
         let load = |unit| unsafe { Module::load(context, allfold_kernels::image(unit, architecture)) };
         let modules = (0..UNITS.len()).map(load).collect::<Result<Vec<_>, _>>()?;
-        let unit = |name| UNITS.iter().position(|unit| unit.0 == name).expect("the build has that unit");
+        let unit = |name| UNITS.iter().position(|&unit| unit == name).expect("the build has that unit");
         let of_element = |element| {
-            let kinds = UNITS[unit(element)].1.kinds().iter();
-            kinds.map(|kind| modules[unit(element)].function(&kind.entry(element))).collect()
+            Kind::ALL.iter().map(|kind| modules[unit(element)].function(&kind.entry(element))).collect()
         };
-        let [upload, probe, fetch, claim, gate] =
-            SERVICES.map(|name| modules[unit("service")].function(&format!("allfold_{name}")));
+        let [upload, probe, claim, gate] =
+            SERVICES.map(|name| modules[unit(SERVICE)].function(&format!("allfold_{name}")));
         let kernels = Self {
             of_elements: ELEMENTS.into_iter().map(of_element).collect::<Result<_, _>>()?,
             upload: upload?,
             probe: probe?,
-            fetch: fetch?,
             claim: claim?,
             gate: gate?,
         };
@@ -57,7 +54,7 @@ impl Kernels {
         Ok(kernels)
     }
 
-    /// The kernel that reduces this type, or with none the one that only moves bytes. The type must have one of that kind.
+    /// The kernel that reduces this type, or with none the one that only moves bytes.
     pub fn get(&self, kind: Kind, data_type: Option<DataType>) -> Function {
         self.of_elements[data_type.map_or(ELEMENTS.len() - 1, |it| it as usize)][kind as usize]
     }
@@ -77,7 +74,7 @@ impl Build<'_> {
             return Err(Error::NoCode(text.into()));
         };
         let machine_code =
-            self.architectures.iter().copied().find(|&built| built / 10 == gpu / 10 && built <= gpu);
+            self.architectures.iter().copied().rfind(|&built| built / 10 == gpu / 10 && built <= gpu);
         let has_machine_code = machine_code.is_some();
         let oldest =
             if gpu >= oldest && !has_machine_code { ptx_architecture(self.architectures) } else { oldest };
@@ -107,8 +104,10 @@ mod tests {
 
     #[test]
     fn a_gpu_gets_the_machine_code_of_its_generation_or_else_the_ptx() {
-        let build = Build { cuda: 12090, architectures: &[70, 80, 90, 120] };
-        for (driver, gpu, code) in [(12020, 89, Some(80)), (12080, 121, Some(120)), (13000, 100, None)] {
+        let build = Build { cuda: 12090, architectures: &[70, 80, 89, 90, 120] };
+        for (driver, gpu, code) in
+            [(12020, 86, Some(80)), (12020, 89, Some(89)), (12080, 121, Some(120)), (13000, 100, None)]
+        {
             assert_eq!(build.check(driver, gpu).unwrap(), code);
         }
     }

@@ -3,6 +3,7 @@
 mod encode;
 #[cfg(test)]
 mod entry_tests;
+mod image;
 mod implicit;
 mod kernels;
 mod launch;
@@ -18,9 +19,10 @@ use allfold_transports::{AbortWord, Gate};
 use bytemuck::Zeroable;
 
 pub use self::encode::{Job, Path, ZeroCopy};
+pub use self::image::TEAMS_PER_BLOCK;
 pub use self::implicit::ImplicitOrder;
 use self::kernels::Kernels;
-pub use self::launch::{Launch, TEAMS_PER_BLOCK};
+pub use self::launch::Launch;
 pub use self::order::{Events, Order};
 
 const ONE_WARP: Shape = Shape { blocks: 1, rows: 1, threads: WARP_THREADS, shared_bytes: 0 };
@@ -41,24 +43,6 @@ pub enum Error {
     Crowded,
 }
 
-/// Has a kernel store a word at each address, followed by a zero, and waits for that.
-///
-/// # Safety
-/// The context must be current, and its kernels must be free to write 16 aligned bytes at each address.
-pub unsafe fn store_word(
-    context: Context,
-    stream: Stream,
-    word: u64,
-    addresses: impl Iterator<Item = u64>,
-) -> Result<(), Error> {
-    let kernel = Kernels::of(context)?.probe;
-    for address in addresses {
-        // SAFETY: the caller vouches for the address.
-        unsafe { kernel.launch(ONE_WARP, stream, &[word, address]) }?;
-    }
-    Ok(stream.synchronize()?)
-}
-
 /// Has a kernel copy 16 bytes from each first address to the second, and waits for that.
 ///
 /// # Safety
@@ -68,7 +52,7 @@ pub unsafe fn copy_words(
     stream: Stream,
     places: impl Iterator<Item = (u64, u64)>,
 ) -> Result<(), Error> {
-    let kernel = Kernels::of(context)?.fetch;
+    let kernel = Kernels::of(context)?.probe;
     for (from, to) in places {
         // SAFETY: the caller vouches for the addresses.
         unsafe { kernel.launch(ONE_WARP, stream, &[from, to]) }?;
@@ -105,7 +89,7 @@ impl Executor {
             (size_of::<CommState>() + abort.op_counts() * size_of::<u64>()).next_multiple_of(LINE_BYTES);
         let memory = DeviceMemory::new(
             context,
-            launch::SHARED_BYTES + LINE_BYTES + state_bytes + size_of_val(connectors),
+            image::SHARED_BYTES + LINE_BYTES + state_bytes + size_of_val(connectors),
         )?;
         let gates = gate.map(|gate| gate.view(context)).transpose()?;
         let executor = Self {
@@ -151,7 +135,7 @@ impl Executor {
     }
 
     fn claims_address(&self) -> u64 {
-        self.memory.address() + launch::SHARED_BYTES as u64
+        self.memory.address() + image::SHARED_BYTES as u64
     }
 
     fn state_address(&self) -> u64 {

@@ -1,13 +1,14 @@
 //! Gathers the small all-pairs tasks of a group into one launch.
 //!
-//! They keep their links and their order, so a peer need not group its calls alike.
+//! They keep their links and their order, so a peer need not group its calls alike. On deep links, a run of calls with the same
+//! channels is under way at once.
 
 use allfold_cuda::Stream;
 use allfold_kernels::{self as device, AllPairs, Kind, Protocol, SERIES_CALLS};
 use bytemuck::Zeroable;
 
 use super::shape::all_pairs_shape;
-use super::{Error, Executor};
+use super::{Error, Executor, TEAMS_PER_BLOCK};
 use crate::DataType;
 
 /// What the calls of one series have in common.
@@ -28,9 +29,13 @@ pub(super) struct Series {
     pub started: Option<usize>,
 }
 
+fn is_deep(call: &AllPairs) -> bool {
+    call.depth > 2
+}
+
 impl Series {
     pub fn takes(call: &AllPairs) -> bool {
-        call.task.protocol == Protocol::Ll as u8
+        call.task.protocol == Protocol::Ll as u8 && call.neighbours == 0
     }
 
     /// Adds a call, after launching those that it cannot join.
@@ -53,6 +58,15 @@ impl Series {
         Ok(())
     }
 
+    /// The warps of each deep channel: enough for the calls, if a block and the grid have room.
+    fn width(&self) -> usize {
+        let SeriesKind { rows, blocks, .. } = self.kind;
+        let deep = || self.calls.iter().filter(|it| is_deep(it));
+        let room = |call: &AllPairs| blocks / rows * TEAMS_PER_BLOCK / usize::from(call.task.channels);
+        let wanted = deep().count().div_ceil(rows).next_power_of_two().min(TEAMS_PER_BLOCK);
+        1 << deep().map(room).fold(wanted, usize::min).ilog2()
+    }
+
     /// # Safety
     /// As for [`Launch::submit`](super::Launch::submit).
     pub unsafe fn submit(&mut self, executor: &Executor, stream: Stream) -> Result<(), Error> {
@@ -60,8 +74,27 @@ impl Series {
         if count == 0 {
             return Ok(());
         }
-        let shape = all_pairs_shape(&self.calls, rows, blocks, false);
-        let mut argument = device::Series { count: count as u32, rows: rows as u32, ..Zeroable::zeroed() };
+        let width = self.width();
+        let warps = |call: &AllPairs| usize::from(call.task.channels) * if is_deep(call) { width } else { 1 };
+        let shape =
+            all_pairs_shape(self.calls.iter().map(warps).fold(1, usize::max), width, rows, blocks, false);
+        for index in (0..count - rows).rev() {
+            let (next, call) = (self.calls[index + rows], &mut self.calls[index]);
+            if is_deep(call)
+                && is_deep(&next)
+                && (call.task.channels, call.gathers) == (next.task.channels, next.gathers)
+            {
+                // No more than half the slots may be under way, and a call that reduces and gathers has two messages.
+                let room = call.depth / 2 / (1 + call.gathers * u8::from(data_type.is_some()));
+                call.together = (next.together + 1).min(room).min(width as u8);
+            }
+        }
+        let mut argument = device::Series {
+            count: count as u16,
+            rows: rows as u16,
+            width: width as u16,
+            ..Zeroable::zeroed()
+        };
         argument.calls[..count].copy_from_slice(self.calls.drain(..).as_slice());
         // SAFETY: the caller vouches for everything that the tasks address.
         Ok(unsafe {

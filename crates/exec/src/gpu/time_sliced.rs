@@ -2,9 +2,9 @@
 //! with a [gate](allfold_transports::Gate) in between.
 
 use allfold_cuda::Stream;
-use allfold_kernels::{self as device, LINE_BYTES, PHASES, Role};
+use allfold_kernels::{self as device, ANNOUNCES, HEARS, LINE_BYTES, Role};
 
-use super::{Error, Executor, Job, Launch, ONE_WARP, Path};
+use super::{Error, Executor, Job, Launch, ONE_WARP, Path, ZeroCopy};
 use crate::Task;
 
 impl Launch {
@@ -39,10 +39,19 @@ impl Launch {
             // A rank that offers its buffers expects its peers to. If one does not, this one's part runs in one piece.
             let offers = call.offers.is_some();
             let skipped = if offers { stride.div_ceil(round_bytes) * task.gates } else { 0 };
-            for (phase, steps) in PHASES.into_iter().zip([Some(1), Some(1 + skipped), None]) {
-                self.add_zero_copy(executor, call, phase);
+            let [moving, closing] = call.task.program.hops() else {
+                unreachable!("only IPC registrations need two passes")
+            };
+            for (program, trade, steps) in
+                [(moving, ANNOUNCES, Some(1)), (moving, HEARS, Some(1 + skipped)), (closing, 0, None)]
+            {
+                self.add_zero_copy(
+                    executor,
+                    &ZeroCopy { task: Task { program, ..call.task }, ..*call },
+                    trade,
+                );
                 if offers && steps.is_none() {
-                    self.add_encoded(task, executor.encode(task, Role::Fallback), 0);
+                    self.interpreted.add(task, executor.encode(task, Role::Fallback), None, 0);
                     return pass(self);
                 }
                 pass(self)?;
@@ -56,7 +65,7 @@ impl Launch {
                 if let Some(program) = task.program.hops().get(hop).filter(|it| !it.plan.loops.is_empty()) {
                     let part = Task { program, ..*task };
                     let encoded = executor.encode(&part, std::mem::replace(&mut role, Role::Other));
-                    self.add_encoded(&part, narrowed(encoded, start as u64, round_bytes as u64), 0);
+                    self.interpreted.add(&part, narrowed(encoded, start as u64, round_bytes as u64), None, 0);
                     pass(self)?;
                 }
                 (hop < task.gates).then(|| arrive(1)).transpose()?;

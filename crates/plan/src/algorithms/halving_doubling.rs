@@ -27,7 +27,7 @@ use crate::Operand::{self, Direct, Input, Link, Output, Partial, PartialOutput};
 use crate::{Action, Collective, MIN_SLOTS, Placement, Plan, Step};
 
 pub(super) const DEFINITION: Definition =
-    Definition { name: "HalvingDoubling", peers: Peers::Rails, on_one_host: None, plan };
+    Definition { name: "HalvingDoubling", peers: Peers::Rails, runs_as: None, plan };
 
 fn plan(collective: Collective, placement: &Placement, rank: usize) -> Option<Plan> {
     if collective != Collective::AllReduce {

@@ -39,8 +39,8 @@ struct Definition {
     /// As `NCCL_ALGO` and tuning tables spell it.
     name: &'static str,
     peers: Peers,
-    /// Another algorithm, whose plans it takes if all ranks are on one host.
-    on_one_host: Option<Algorithm>,
+    /// Gives another algorithm, whose plans it takes where the two are the same.
+    runs_as: Option<fn(Collective, &Placement) -> Option<Algorithm>>,
     /// The plan of a rank, or `None` on every rank if the algorithm does not apply.
     plan: fn(Collective, &Placement, usize) -> Option<Plan>,
 }
@@ -82,8 +82,8 @@ impl Algorithm {
     }
 
     /// The algorithm whose plans it has on these hosts.
-    pub fn runs_as(self, placement: &Placement) -> Self {
-        self.definition().on_one_host.filter(|_| placement.hosts.len() == 1).unwrap_or(self)
+    pub fn runs_as(self, collective: Collective, placement: &Placement) -> Self {
+        self.definition().runs_as.and_then(|other| other(collective, placement)).unwrap_or(self)
     }
 
     /// For each rank, whether `rank` has a link with it in any algorithm that is not all-pairs.
@@ -102,7 +102,8 @@ impl Algorithm {
     /// The plan of a rank, or `None` on every rank if the algorithm does not apply. A lone rank has only `OneShot`.
     pub fn plan(self, collective: Collective, placement: &Placement, rank: usize) -> Option<Plan> {
         let applies = placement.ranks() > 1 || self == Self::OneShot;
-        applies.then(|| (self.definition().plan)(collective, placement, rank))?
+        applies
+            .then(|| (self.runs_as(collective, placement).definition().plan)(collective, placement, rank))?
     }
 
     /// The plans of all ranks.

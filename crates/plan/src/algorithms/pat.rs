@@ -10,7 +10,7 @@ use crate::patterns::rails::{self, Shape};
 pub(super) const DEFINITION: Definition = Definition {
     name: "PAT",
     peers: Peers::Rails,
-    on_one_host: None,
+    runs_as: None,
     plan: |collective, placement, rank| rails::plan(BINOMIAL, collective, placement, rank),
 };
 

@@ -7,7 +7,7 @@ use crate::patterns::rails::{self, Shape};
 pub(super) const DEFINITION: Definition = Definition {
     name: "RailRing",
     peers: Peers::Rails,
-    on_one_host: None,
+    runs_as: None,
     plan: |collective, placement, rank| rails::plan(CHAIN, collective, placement, rank),
 };
 

@@ -7,7 +7,7 @@ use crate::patterns::rails::{self, Shape};
 pub(super) const DEFINITION: Definition = Definition {
     name: "RailShot",
     peers: Peers::Rails,
-    on_one_host: None,
+    runs_as: None,
     plan: |collective, placement, rank| rails::plan(STAR, collective, placement, rank),
 };
 

@@ -14,7 +14,12 @@ use crate::Operand::{Direct, Input, Link, Output, Partial};
 use crate::{Action, Collective, MIN_SLOTS, Placement, Plan, Step};
 
 pub(super) const DEFINITION: Definition =
-    Definition { name: "Tree", peers: Peers::Rails, on_one_host: Some(Algorithm::TwoShot), plan };
+    Definition { name: "Tree", peers: Peers::Rails, runs_as: Some(runs_as), plan };
+
+/// A lone host is the tree's only node, and its ranks reduce a chunk each.
+fn runs_as(collective: Collective, placement: &Placement) -> Option<Algorithm> {
+    (collective == Collective::AllReduce && placement.hosts.len() == 1).then_some(Algorithm::TwoShot)
+}
 
 /// The chunks on each rail. They follow each other through the tree, which keeps the links' slots full.
 const WAVES: usize = MIN_SLOTS;
@@ -34,9 +39,6 @@ fn plan(collective: Collective, placement: &Placement, rank: usize) -> Option<Pl
     let hosts = &placement.hosts[..];
     if collective != Collective::AllReduce {
         return None;
-    } else if hosts.len() == 1 {
-        // The host is the tree's only node, and its ranks reduce a chunk each.
-        return Algorithm::TwoShot.plan(collective, placement, rank);
     }
     let (host, rails) = (placement.host_of(rank), placement.rails());
     let (parent, children) = family(host, hosts.len());

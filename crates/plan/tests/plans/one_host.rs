@@ -20,7 +20,7 @@ fn every_algorithm_passes_for_1_to_17_ranks() {
                 }
                 assert_eq!(plans.len(), ranks, "{case} applies to some ranks only");
                 let report = check(collective, &plans).unwrap_or_else(|fault| panic!("{case}: {fault}"));
-                if algorithm.runs_as(&placement).keeps_rank_order(collective) {
+                if algorithm.runs_as(collective, &placement).keeps_rank_order(collective) {
                     assert!(report.rank_order, "{case}");
                 } else if ranks > 3 {
                     assert!(!report.rank_order, "{case}");
@@ -44,9 +44,22 @@ fn algorithms_serve_their_collectives() {
 
 #[test]
 fn chunks_that_are_reduced_in_different_orders_are_reported() {
-    assert!(!Unrolled::of(Ring, Collective::AllReduce, 3).check().unwrap().one_order);
+    assert!(!Unrolled::of(Ring, Collective::AllReduce, 4).check().unwrap().one_order);
     let mut plans = Unrolled::of(TwoShot, Collective::AllReduce, 3);
     assert!(plans.check().unwrap().one_order);
     plans.steps[1][1][0].sources.rotate_left(1);
     assert!(!plans.check().unwrap().one_order);
+}
+
+#[test]
+fn a_ring_s_all_reduce_takes_a_hop_for_each_rank_and_loads_both_directions_alike() {
+    for ranks in 4..=17 {
+        for (rank, plan) in
+            Ring.plans(Collective::AllReduce, &Placement::flat(ranks)).unwrap().iter().enumerate()
+        {
+            assert_eq!(plan.stages().count(), ranks / 2 * 2 + 1);
+            let sent = |peer| plan.stages().filter(|stage| stage.sends().any(|it| it == peer)).count();
+            assert_eq!([1, ranks - 1].map(|by| sent((rank + by) % ranks)), [ranks - 1; 2]);
+        }
+    }
 }

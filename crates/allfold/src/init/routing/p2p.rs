@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 
-use allfold_exec::gpu::{copy_words, store_word};
+use allfold_exec::gpu::copy_words;
 use allfold_transports::p2p::{Arena, Offer};
 use allfold_transports::{Layout, Route, probe};
 
@@ -84,9 +84,22 @@ impl Routing<'_, '_> {
     /// Gives the peers whose links have failed, and why.
     fn test_links(&mut self, routes: &[Option<Route>]) -> Result<Vec<(usize, Reach)>> {
         if let Some((context, stream)) = self.gpu {
-            let outboxes = routes.iter().flatten().map(|route| route.outbox);
-            // SAFETY: the resources keep the peers' arenas mapped, and the word is for this.
-            unsafe { store_word(context, stream, probe::WORD, outboxes) }?;
+            let routes = || routes.iter().flatten();
+            // SAFETY: the resources keep all the arenas, the first line of an inbox is for this, and the word lives for ever.
+            unsafe {
+                for route in routes() {
+                    stream.copy(
+                        route.inbox + probe::SOURCE,
+                        std::ptr::from_ref(&probe::WORD) as u64,
+                        size_of::<u64>(),
+                    )?;
+                }
+                copy_words(
+                    context,
+                    stream,
+                    routes().map(|route| (route.inbox + probe::SOURCE, route.outbox)),
+                )?;
+            }
         }
         let written = self.bootstrap.all_gather(routes.iter().map(Option::is_some).collect::<Vec<_>>())?;
         let Some((context, stream)) = self.gpu else { return Ok(Vec::new()) };
