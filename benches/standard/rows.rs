@@ -18,7 +18,7 @@ const MODES: [(&str, &str); 2] = [(", eager", ""), GRAPH];
 type Measure = fn(&Setting) -> Result<Vec<Series>>;
 
 /// A row keeps its number, so new ones go at the end.
-pub const ALL: [(&str, &[Need], Measure); 17] = [
+pub const ALL: [(&str, &[Need], Measure); 18] = [
     ("float32 all-reduce", &[Mps, Nccl], all_reduce),
     ("Windows", &[Mps, Nccl], windows),
     ("Other calls", &[Mps, Nccl], other_calls),
@@ -36,6 +36,7 @@ pub const ALL: [(&str, &[Need], Measure); 17] = [
     ("A group of 32 small all-reduces", &[Mps, Nccl], groups),
     ("Unaligned and odd sizes", &[Mps, Nccl], unaligned),
     ("Beside another build", &[Mps, Baseline], baseline),
+    ("fp8 all-reduce", &[Mps, Nccl], fp8),
 ];
 
 fn all(runs: impl IntoIterator<Item = Run>) -> Result<Vec<Point>> {
@@ -69,6 +70,10 @@ fn beside_nccl(setting: &Setting, runs: impl IntoIterator<Item = Run>) -> Result
 
 fn all_reduce(setting: &Setting) -> Result<Vec<Series>> {
     Ok(vec![Series::new("", beside_nccl(setting, grid(setting, ""))?).mean(2.0).least(1.2)])
+}
+
+fn fp8(setting: &Setting) -> Result<Vec<Series>> {
+    Ok(vec![Series::new("", beside_nccl(setting, grid(setting, "-d f8e4m3"))?).mean(2.0)])
 }
 
 fn windows(setting: &Setting) -> Result<Vec<Series>> {

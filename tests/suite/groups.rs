@@ -40,7 +40,8 @@ pub fn small_calls_in_groups(world: &mut World) -> Result<()> {
     use Collective::*;
     let (team, mut staged) = (world.connect()?, Vec::new());
     for (calls, collective, data_type, most) in [
-        (40, AllReduce, DataType::F32, 600),
+        (10, AllReduce, DataType::F32, 600),
+        (40, AllReduce, DataType::F32, 100),
         (3, ReduceScatter, DataType::F32, 300),
         (3, AllReduce, DataType::Bf16, 3000),
         (2, AllReduce, DataType::I8, 900),

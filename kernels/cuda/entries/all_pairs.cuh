@@ -37,12 +37,13 @@ struct Channel {
     return connector_address(task, channel, index < task.connector_pitch ? index : 2 * rank_of(1)) + offsetof(Connector, slots);
   }
 
-  // The slice of each rank's chunk, or of the buffer's only one.
-  template <bool ALIGNED>
+  // The slice of each rank's chunk, or of the buffer's only one. Where nothing is reduced, all chunks are equally long.
+  template <class Element, bool ALIGNED>
   DEVICE auto chunks(u64 buffer, bool is_chunked, u64 offset) const {
     return [=](auto visit) {
       const auto at = [&](u32 i, u32 chunk) {
-        visit(i, Buffer<ALIGNED>{buffer + chunk * task.stride + offset, {thread, 0, slice_bytes(task, chunk, offset, SLICE)}});
+        const int bytes = REDUCES<Element> ? slice_bytes(task, chunk, offset, SLICE) : exists(i) ? slice_bytes(task, 0, offset, SLICE) : 0;
+        visit(i, Buffer<ALIGNED>{buffer + chunk * task.stride + offset, {thread, 0, bytes}});
       };
       at(0, is_chunked ? call.rank : 0);
       if (!is_chunked) return;
@@ -120,7 +121,7 @@ struct Channel {
   template <class Element, bool ALIGNED>
   DEVICE bool run_slice(u64 offset) {
     Hop hop;
-    hop.load(chunks<ALIGNED>(task.input, call.scatters, offset));
+    hop.load(chunks<Element, ALIGNED>(task.input, call.scatters, offset));
     if (!load_connectors()) return false;
 #pragma unroll 1
     for (bool is_first = true;; is_first = false) {
@@ -133,7 +134,7 @@ struct Channel {
       if constexpr (REDUCES<Element>) reduce<Element>(hop);
       if (!call.gathers) break;
     }
-    hop.store(chunks<ALIGNED>(task.output, call.gathers, offset));
+    hop.store(chunks<Element, ALIGNED>(task.output, call.gathers, offset));
     return true;
   }
 

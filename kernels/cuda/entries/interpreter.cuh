@@ -12,6 +12,7 @@
 template <class Element, class Format, u32 UNITS, u32 FAN, bool ALIGNED>
 DEVICE bool run_piece(const Task& task, Stage stage, Operands operands, const Location* at, Span span) {
   using Piece = Step<Format, UNITS, FAN>;
+  const auto converge = [] { if (std::is_same_v<Format, Ll128>) warp_sync(); };
   const auto slot = [&](const Location& it) { return Slot{it.address, Format::flags(it.flag), span}; };
   const auto visit_at = [&](auto visit, u32 i, const Location& it) {
     if (it.flag != 0) visit(i, slot(it));
@@ -26,7 +27,7 @@ DEVICE bool run_piece(const Task& task, Stage stage, Operands operands, const Lo
   };
   const auto receive = [&](Piece& piece, u32 first) {
     const auto sources = [&](auto visit) {
-      if (Format::FLAGGED) warp_sync();
+      converge();
       each_source(first, [&](u32 i, u32 index) { visit_at(visit, i, at[index]); });
     };
     const auto slots = [&](auto visit) {
@@ -58,12 +59,12 @@ DEVICE bool run_piece(const Task& task, Stage stage, Operands operands, const Lo
   } else if (!receive(result, 0)) {
     return false;
   }
-  result.broadcast([&](auto visit) {
+  result.broadcast([&, source = at[0].address](auto visit) {
 #pragma unroll 1
     for (u32 i = 0; i < operands.destinations(); i++) {
-      const Location& it = at[operands.sources() + i];
-      if (Format::FLAGGED) warp_sync();
-      if (REDUCES<Element> || it.address != at[0].address) visit_at(visit, 0, it);
+      const Location it = at[operands.sources() + i];
+      converge();
+      if (REDUCES<Element> || it.address != source) visit_at(visit, 0, it);
     }
   });
   return true;

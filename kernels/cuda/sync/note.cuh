@@ -31,12 +31,10 @@ DEVICE bool check_abort(const Task& task) {
   return true;
 }
 
-// For a thread, or with `TOGETHER` for a whole warp.
+// A thread's waits lie in the way of every small call, so they keep this out of line. Those of a warp have no registers to spare for that.
+OUT_OF_LINE bool check_abort_apart(const Task& task) { return check_abort(task); }
 template <bool TOGETHER>
-DEVICE bool gives_up(const Task& task) {
-  const bool is_over = check_abort(task);
-  return TOGETHER ? warp_any(is_over) : is_over;
-}
+DEVICE bool gives_up(const Task& task) { return TOGETHER ? warp_any(check_abort(task)) : check_abort_apart(task); }
 
 // Counts the polls of a wait, which looks for an abort only now and then.
 struct Spin {

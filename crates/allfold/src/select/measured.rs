@@ -76,7 +76,7 @@ impl Selector {
         let ranks = self.agreement.ranks;
         let most = match (collective, algorithm) {
             _ if ranks <= 4 => usize::MAX,
-            // A little above this, a lone one-shot is still about as quick. But a group of two-shots is several times as quick.
+            // A little above this, a lone one-shot is still a fifth quicker. But a group of two-shots is several times as quick.
             (Collective::AllReduce, Algorithm::OneShot) => 336 * KIB,
             _ if collective.reduces() => 240 * KIB,
             _ => 192 * KIB,

@@ -89,6 +89,25 @@ fn the_measured_choices_hold() {
 }
 
 #[test]
+fn a_ring_on_one_host_and_short_calls_get_their_own_links() {
+    let traffic = |selector: &Selector, size| {
+        let (operation, mapped) = (Operation::Collective(Collective::AllReduce), Mapped::default());
+        let request = Request { operation, bytes: size * KIB, arithmetic: None, config: None, mapped };
+        selector.select(&request).schedule.class.traffic
+    };
+    let ring = [("NCCL_ALGO", "Ring")];
+    for selector in [together(4, true, &ring), together(8, true, &ring), imagine(HGX, 1, &ring)] {
+        assert_eq!([1, 4 << 10].map(|size| traffic(&selector, size)), [Traffic::Ring; 2]);
+    }
+    for selector in [together(3, true, &ring), together(8, true, &[]), imagine(HGX, 1, &[])] {
+        assert_eq!([1, 4 << 10].map(|size| traffic(&selector, size)), [Traffic::Short, Traffic::AllPairs]);
+        assert_eq!(selector.layout.class(Traffic::Ring, Protocol::Ll128).queues.channels, 0);
+    }
+    assert_eq!(traffic(&imagine(&cube_mesh(), 1, &ring), 1), Traffic::Collective);
+    assert_eq!(traffic(&imagine(HGX, 2, &ring), 1), Traffic::Wide);
+}
+
+#[test]
 fn with_more_blocks_few_ranks_keep_to_ll_for_longer() {
     for (ranks, last) in [(2, 512 * KIB), (4, 224 * KIB)] {
         let selector = together(ranks, true, &[("NCCL_MAX_CTAS", "64")]);
