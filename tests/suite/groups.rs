@@ -61,6 +61,23 @@ pub fn small_calls_in_groups(world: &mut World) -> Result<()> {
     team.destroy()
 }
 
+/// Each call reads what the one before has written.
+pub fn dependent_calls_in_a_group(world: &mut World) -> Result<()> {
+    let team = world.connect()?;
+    let (at, site) = (team.members[0].endpoint(), &team.members[0].site);
+    let buffer = site.allocate(1024)?;
+    site.write(&buffer, 0, &1f32.to_ne_bytes().repeat(256))?;
+    LIBRARY.group(|| {
+        for _ in 0..5 {
+            ok!(ncclAllReduce(buffer.at(0).cast(), buffer.at(0).cast(), 256, 7, 0, at.comm, at.stream));
+        }
+        Ok(())
+    })?;
+    site.synchronize()?;
+    assert_eq!(site.read(&buffer, 0, 1024)?, (team.ranks.pow(5) as f32).to_ne_bytes().repeat(256));
+    team.destroy()
+}
+
 /// More transfers than one launch holds, to every rank, of every size from nothing to many slots.
 pub fn transfers_match_in_order(world: &mut World) -> Result<()> {
     let team = world.connect()?;

@@ -1,7 +1,7 @@
 //! Gathers the small all-pairs tasks of a group into one launch.
 //!
 //! They keep their links and their order, so a peer need not group its calls alike. On deep links, a run of calls with the same
-//! channels is under way at once.
+//! channels is under way at once. So a call that shares a buffer with an earlier one starts a new launch.
 
 use allfold_cuda::Stream;
 use allfold_kernels::{self as device, AllPairs, Kind, Protocol, SERIES_CALLS};
@@ -33,6 +33,18 @@ fn is_deep(call: &AllPairs) -> bool {
     call.depth > 2
 }
 
+/// Whether either touches what the other writes.
+fn must_follow(call: &AllPairs, earlier: &AllPairs) -> bool {
+    let buffers = |&AllPairs { task, scatters, gathers, .. }: &AllPairs| {
+        [(task.input, scatters), (task.output, gathers)]
+            .map(|(start, is_chunked)| start..start + if is_chunked != 0 { task.limit } else { task.stride })
+    };
+    let ([input, output], [read, written]) = (buffers(call), buffers(earlier));
+    [(&input, &written), (&output, &written), (&output, &read)]
+        .iter()
+        .any(|(a, b)| a.start < b.end && b.start < a.end)
+}
+
 impl Series {
     pub fn takes(call: &AllPairs) -> bool {
         call.task.protocol == Protocol::Ll as u8 && call.neighbours == 0
@@ -49,7 +61,8 @@ impl Series {
         executor: &Executor,
         stream: Stream,
     ) -> Result<(), Error> {
-        if kind != self.kind || self.calls.len() + rows.len() > SERIES_CALLS {
+        let depends = rows.iter().any(|call| self.calls.iter().any(|earlier| must_follow(call, earlier)));
+        if kind != self.kind || self.calls.len() + rows.len() > SERIES_CALLS || depends {
             // SAFETY: the caller vouches for everything.
             unsafe { self.submit(executor, stream) }?;
         }
