@@ -73,14 +73,21 @@ fn plan(collective: Collective, placement: &Placement, rank: usize) -> Option<Pl
         let mut nodes = Vec::new();
         for chunk in (number..chunks).step_by(rings.len()) {
             // An all-reduce's chunks follow the ring, so that each pass is one loop however the ranks are placed.
-            let owner = if goes_both_ways { chunk / rings.len() } else { places[collective.root().unwrap_or(chunk)] };
+            let owner =
+                if goes_both_ways { chunk / rings.len() } else { places[collective.root().unwrap_or(chunk)] };
             let ahead = (places[rank] + ranks - owner) % ranks;
             let (way, hops) = if ahead <= reach[0] { (0, ahead) } else { (1, ranks - ahead) };
-            let child = |way: usize| (hops < reach[way]).then(|| Child { rank: neighbours[way], is_leaf: hops + 1 == reach[way] });
+            let child = |way: usize| {
+                (hops < reach[way]).then(|| Child { rank: neighbours[way], is_leaf: hops + 1 == reach[way] })
+            };
             let children = Vec::from_iter(child(way).into_iter().chain(child(1).filter(|_| hops == 0)));
             // The leaves of both ways share a stage.
             let stage = if children.is_empty() { reach[0] } else { hops };
-            nodes.push((way, stage, Node { chunk, parent: (hops > 0).then_some(neighbours[1 - way]), children }));
+            nodes.push((
+                way,
+                stage,
+                Node { chunk, parent: (hops > 0).then_some(neighbours[1 - way]), children },
+            ));
         }
         // Stages repeat only if their steps keep one order.
         nodes.sort_by_key(|it| it.0);
