@@ -142,6 +142,8 @@ pub fn are_as_the_machine_allows(world: &mut World) -> Result<()> {
 
 /// From GPU 0, the others lie beyond one switch, several switches, the CPU, and two CPUs.
 fn in_a_tree(world: &mut World) -> Result<()> {
+    // Over PCIe a ring may be chosen.
+    world.rank_order = false;
     let pci = |bus: &str, inside: &str| format!(r#"<pci busid="eeee:{bus}:00.0">{inside}</pci>"#);
     let gpus = ["01", "02", "03", "04", "05"].map(|bus| pci(bus, ""));
     let switches = pci("a0", &[pci("a1", &gpus[..2].concat()), pci("a2", &gpus[2])].concat());
