@@ -139,6 +139,15 @@ struct Values {
   }
 };
 
+// Takes a source into a product, a minimum or a maximum.
+template <class Element>
+OUT_OF_LINE Values<Element> combine(Values<Element> totals, Vector source, const Task& task) {
+  const auto values = Values<Element>::unpack(source);
+  if (task.op == Operator::Product) totals.update([&](auto total, u32 i) { return Element::product(task, total, values.at[i]); });
+  else totals.update([&](auto total, u32 i) { return Element::extreme(task, total, values.at[i]); });
+  return totals;
+}
+
 // The end of an integer average.
 template <class Element>
 OUT_OF_LINE Vector divide(Vector vector, const Task& task) {

@@ -71,22 +71,15 @@ struct Reduction {
   DEVICE void take(Sources sources) {
     const auto with = [&](auto function) {
 #pragma unroll
-      for (u32 v = 0; v < Data::VECTORS; v++) {
-        sources(v, [&](Vector source, bool is_partial) {
-          const auto values = Values<Element>::unpack(source);
-          const auto weight = is_partial ? 1 : Element::weight(task);
-          totals[v].update([&](auto total, u32 i) { return function(total, values.at[i], weight); });
-        });
-      }
+      for (u32 v = 0; v < Data::VECTORS; v++) sources(v, [&](Vector source, bool is_partial) { function(totals[v], source, is_partial); });
     };
-    const auto sum = [&](auto a, auto b, auto weight) { return Element::sum(task, a, b, weight); };
-    const auto product = [&](auto a, auto b, auto) { return Element::product(task, a, b); };
-    const auto extreme = [&](auto a, auto b, auto) { return Element::extreme(task, a, b); };
-    // Each `with` is a copy of the code. Among floats the sum and the average are worth their own.
-    if (task.op == Operator::Sum && (Element::INTEGER || task.scaling != Scaling::Average)) with([&](auto a, auto b, auto) { return sum(a, b, 1); });
-    else if constexpr (Element::INTEGER) task.op == Operator::Product ? with(product) : with(extreme);
-    else if (task.op == Operator::Sum) with(sum);
-    else with([&](auto a, auto b, auto) { return task.op == Operator::Product ? product(a, b, 1) : extreme(a, b, 1); });
+    const auto add = [&](auto& sums, Vector source, auto weight) {
+      sums.update([&, values = Values<Element>::unpack(source)](auto sum, u32 i) { return Element::sum(task, sum, values.at[i], weight); });
+    };
+    // Each `with` is a copy of the code, and only the sum and the average of floats are worth having in line.
+    if (task.op != Operator::Sum) with([&](auto& total, Vector source, bool) { total = combine(total, source, task); });
+    else if (Element::INTEGER || task.scaling != Scaling::Average) with([&](auto& sums, Vector source, bool) { add(sums, source, 1); });
+    else with([&](auto& sums, Vector source, bool is_partial) { add(sums, source, is_partial ? 1 : Element::weight(task)); });
   }
 
   // Rounds the totals into the vectors from `first` on. If it is the last reduction, an integer average then divides.
