@@ -22,24 +22,25 @@ pub enum Residence {
     Unknown,
     /// It is pinned or managed.
     Anywhere,
-    Gpu(Device),
+    /// With the addresses of its allocation.
+    Gpu(Device, Range<u64>),
 }
 
 pub fn residence(address: u64) -> Result<Residence> {
-    Ok(
-        match attributes(
-            address,
-            [
-                sys::CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
-                sys::CU_POINTER_ATTRIBUTE_IS_MANAGED,
-                sys::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
-            ],
-        )? {
-            [0, ..] => Residence::Unknown,
-            [sys::CU_MEMORYTYPE_DEVICE, 0, ordinal] => Residence::Gpu(Device(ordinal as i32)),
-            _ => Residence::Anywhere,
-        },
-    )
+    let asked = [
+        sys::CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+        sys::CU_POINTER_ATTRIBUTE_IS_MANAGED,
+        sys::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+        sys::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+        sys::CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+    ];
+    Ok(match attributes(address, asked)? {
+        [0, ..] => Residence::Unknown,
+        [sys::CU_MEMORYTYPE_DEVICE, 0, ordinal, start, bytes] => {
+            Residence::Gpu(Device(ordinal as i32), start..start + bytes)
+        }
+        _ => Residence::Anywhere,
+    })
 }
 
 /// Whether kernels of the current context can use an address. The driver can be asked in two ways, and a yes to either

@@ -133,34 +133,34 @@ struct Values {
 
   // Replaces each value by `function(value, index)`.
   template <class Function>
-  DEVICE void update(Function function) {
+  DEVICE Values& update(Function function) {
 #pragma unroll
     for (u32 i = 0; i < COUNT; i++) at[i] = function(at[i], i);
+    return *this;
   }
-};
 
-// Takes a source into a product, a minimum or a maximum.
-template <class Element>
-OUT_OF_LINE Values<Element> combine(Values<Element> totals, Vector source, const Task& task) {
-  const auto values = Values<Element>::unpack(source);
-  if (task.op == Operator::Product) totals.update([&](auto total, u32 i) { return Element::product(task, total, values.at[i]); });
-  else totals.update([&](auto total, u32 i) { return Element::extreme(task, total, values.at[i]); });
-  return totals;
-}
+  DEVICE void add(Vector source, Value weight, const Task& task) {
+    update([&, values = unpack(source)](Value sum, u32 i) { return Element::sum(task, sum, values.at[i], weight); });
+  }
+
+  // For a product, a minimum or a maximum. In line, that would be a third of the code of one-byte floats.
+  DEVICE Values& combine(Vector source, const Task& task) {
+    const Values values = unpack(source);
+    if (task.op == Operator::Product) return update([&](Value total, u32 i) { return Element::product(task, total, values.at[i]); });
+    return update([&](Value total, u32 i) { return Element::extreme(task, total, values.at[i]); });
+  }
+  static OUT_OF_LINE Values combine_apart(Values totals, Vector source, const Task& task) { return totals.combine(source, task); }
+};
 
 // The end of an integer average.
 template <class Element>
 OUT_OF_LINE Vector divide(Vector vector, const Task& task) {
-  auto values = Values<Element>::unpack(vector);
-  values.update([&](auto value, u32) { return Element::quotient(task, value); });
-  return values.pack();
+  return Values<Element>::unpack(vector).update([&](auto value, u32) { return Element::quotient(task, value); }).pack();
 }
 
 // PreMulSum. The product is rounded to the element type, because that is what peers receive.
 template <class Element>
 OUT_OF_LINE Vector premultiply(Vector vector, const Task& task) {
   const auto factor = Element::factor(task);
-  auto values = Values<Element>::unpack(vector);
-  values.update([&](auto value, u32) { return Element::product(task, value, factor); });
-  return values.pack();
+  return Values<Element>::unpack(vector).update([&](auto value, u32) { return Element::product(task, value, factor); }).pack();
 }

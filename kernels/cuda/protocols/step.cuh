@@ -73,13 +73,12 @@ struct Reduction {
 #pragma unroll
       for (u32 v = 0; v < Data::VECTORS; v++) sources(v, [&](Vector source, bool is_partial) { function(totals[v], source, is_partial); });
     };
-    const auto add = [&](auto& sums, Vector source, auto weight) {
-      sums.update([&, values = Values<Element>::unpack(source)](auto sum, u32 i) { return Element::sum(task, sum, values.at[i], weight); });
-    };
-    // Each `with` is a copy of the code, and only the sum and the average of floats are worth having in line.
-    if (task.op != Operator::Sum) with([&](auto& total, Vector source, bool) { total = combine(total, source, task); });
-    else if (Element::INTEGER || task.scaling != Scaling::Average) with([&](auto& sums, Vector source, bool) { add(sums, source, 1); });
-    else with([&](auto& sums, Vector source, bool is_partial) { add(sums, source, is_partial ? 1 : Element::weight(task)); });
+    // Each `with` is a copy of the code. Among floats the sum and the average are worth their own.
+    const bool is_sum = task.op == Operator::Sum, is_average = !Element::INTEGER && task.scaling == Scaling::Average;
+    if (is_sum && !is_average) with([&](auto& total, Vector source, bool) { total.add(source, 1, task); });
+    else if (is_sum) with([&](auto& total, Vector source, bool is_partial) { total.add(source, is_partial ? 1 : Element::weight(task), task); });
+    else if (IS_NARROW<Element>) with([&](auto& total, Vector source, bool) { total = total.combine_apart(total, source, task); });
+    else with([&](auto& total, Vector source, bool) { total.combine(source, task); });
   }
 
   // Rounds the totals into the vectors from `first` on. If it is the last reduction, an integer average then divides.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::buffers::Loan;
 use super::communicator::Communicator;
 use super::op::Op;
-use crate::enqueue::call::Call;
+use crate::enqueue::call::{Call, Verified};
 use crate::enqueue::{self, Batch};
 use crate::error::Result;
 
@@ -89,6 +89,9 @@ impl Communicator {
     /// them until the call has run. The same goes for the scalar of [`crate::Reduction::ScaledSumAt`].
     pub unsafe fn run_raw(&self, call: &Call) -> Result<()> {
         // SAFETY: the caller vouches for the stream and the buffers.
-        unsafe { call.check(&self.0)?.map_or(Ok(()), |work| enqueue::run_alone(&self.0, work)) }
+        unsafe {
+            call.check(&self.0, &mut Verified::default())?
+                .map_or(Ok(()), |work| enqueue::run_alone(&self.0, work))
+        }
     }
 }

@@ -1,6 +1,7 @@
 //! A call as the user states it, and the checks that make it work for the scheduler.
 
 use std::ffi::c_void;
+use std::ops::Range;
 use std::ptr::{null, null_mut};
 
 use allfold_cuda::{Context, Residence, Stream};
@@ -31,6 +32,14 @@ pub struct Call {
     config: CollConfig,
     /// Of a put or a get.
     window_offset: WindowOffset,
+}
+
+/// What a group's earlier calls in one context have passed with, so that the driver is not asked again.
+#[derive(Default)]
+pub(crate) struct Verified {
+    stream: Option<Stream>,
+    /// The allocations of the latest input and output that were on its GPU.
+    allocations: [Range<u64>; 2],
 }
 
 impl Call {
@@ -159,7 +168,7 @@ impl Call {
     ///
     /// # Safety
     /// The stream must be alive for as long as the work.
-    pub(crate) unsafe fn check(&self, comm: &Comm) -> Result<Option<Work>> {
+    pub(crate) unsafe fn check(&self, comm: &Comm, verified: &mut Verified) -> Result<Option<Work>> {
         let Self { operation, input, output, count, data_type, reduction, .. } = *self;
         comm.monitor.check()?;
         let Identity { rank, ranks, .. } = comm.identity;
@@ -176,8 +185,7 @@ impl Call {
             Buffer { name: "sendbuff", address: input, bytes: parts.0 * bytes },
             Buffer { name: "recvbuff", address: output, bytes: parts.1 * bytes },
         ];
-        let used = || buffers.iter().filter(|buffer| buffer.bytes > 0);
-        used().try_for_each(Buffer::check_range)?;
+        buffers.iter().filter(|buffer| buffer.bytes > 0).try_for_each(Buffer::check_range)?;
         if let Some(collective) = collective {
             check_overlap(&buffers, collective.in_place_parts(rank), bytes)?;
         }
@@ -209,8 +217,15 @@ impl Call {
         let _entered = comm.identity.context.map(Context::enter).transpose()?;
         if let Some(context) = comm.identity.context {
             work.capture = stream.capture()?.map(|capture| capture.id);
-            check_stream(stream, context)?;
-            used().try_for_each(|buffer| buffer.check_reachable(context, work.capture.is_some()))?;
+            if verified.stream != Some(stream) {
+                check_stream(stream, context)?;
+                verified.stream = Some(stream);
+            }
+            for (buffer, known) in buffers.iter().zip(&mut verified.allocations) {
+                if buffer.bytes > 0 && !known.contains(&buffer.address) {
+                    *known = buffer.check_reachable(context, work.capture.is_some())?;
+                }
+            }
         }
         if let Operation::Access(peer, direction) = operation {
             let far = if direction == Direction::Send { &mut work.output } else { &mut work.input };
@@ -271,8 +286,8 @@ impl Buffer {
         Ok(())
     }
 
-    /// The context must be current.
-    fn check_reachable(&self, context: Context, is_captured: bool) -> Result<()> {
+    /// The context must be current. Gives the buffer's allocation, or an empty range if that is not on the context's GPU.
+    fn check_reachable(&self, context: Context, is_captured: bool) -> Result<Range<u64>> {
         let (&Self { name, address, .. }, own) = (self, context.device());
         match allfold_cuda::residence(address)? {
             // Memory that a graph allocates has no mapping until the graph is launched.
@@ -281,16 +296,17 @@ impl Buffer {
                 Argument,
                 "{name} ({address:#x}) is not device, pinned or managed memory, so the GPU cannot reach it"
             ),
-            Residence::Gpu(home) if home != own => ensure!(
+            Residence::Gpu(home, allocation) if home == own => return Ok(allocation),
+            Residence::Gpu(home, _) => ensure!(
                 allfold_cuda::is_accessible(address),
                 Argument,
                 "{name} ({address:#x}) is on GPU {}, which GPU {} of the communicator cannot reach without peer access",
                 home.ordinal() as isize,
                 own.ordinal()
             ),
-            _ => {}
+            Residence::Anywhere => {}
         }
-        Ok(())
+        Ok(0..0)
     }
 }
 

@@ -11,10 +11,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use allfold_cuda::Context;
 use allfold_transports::Direction;
 use smallvec::SmallVec;
 
-use self::call::Call;
+use self::call::{Call, Verified};
 use self::member::Member;
 use crate::comm::Comm;
 use crate::error::{Result, ensure};
@@ -24,6 +25,8 @@ use crate::op::work::{Queue, Work};
 #[derive(Default)]
 pub struct Batch {
     shares: Vec<(Arc<Comm>, Vec<Work>)>,
+    /// For the context of the latest call.
+    verified: (Option<Context>, Verified),
 }
 
 impl Batch {
@@ -32,8 +35,12 @@ impl Batch {
     /// # Safety
     /// As for [`Group::add_raw`](crate::Group::add_raw).
     pub unsafe fn add(&mut self, comm: &Arc<Comm>, calls: &[Call]) -> Result<()> {
+        if self.verified.0 != comm.identity.context {
+            self.verified = (comm.identity.context, Verified::default());
+        }
         // SAFETY: the caller vouches for the streams.
-        let checked = calls.iter().filter_map(|call| unsafe { call.check(comm) }.transpose());
+        let checked =
+            calls.iter().filter_map(|call| unsafe { call.check(comm, &mut self.verified.1) }.transpose());
         let checked = checked.collect::<Result<SmallVec<[_; 1]>>>()?;
         match self.shares.iter_mut().rfind(|(known, _)| Arc::ptr_eq(known, comm)) {
             Some((_, works)) => works.extend(checked),

@@ -202,7 +202,7 @@ impl Init<'_, '_> {
         let executor = self.resources.executor.insert(executor.into()).clone();
         let events = self.resources.events.insert(Events::new(context)?.into()).clone();
         let (limit, may_trap) = (self.failure.abort_timeout(), context.device().is_time_sliced());
-        self.abort.hold_kernels(&events, Hold { rank, limit, may_trap });
+        self.abort.hold_kernels(&events, Hold { rank, limit, gpu: context.device().uuid()?, may_trap });
         Ok(Engine::Gpu(Box::new(GpuEngine {
             executor,
             order: Order::new(events, self.settings.orders_graphs),

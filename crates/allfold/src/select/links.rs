@@ -140,9 +140,9 @@ fn all_pairs_queues(agreement: &Agreement, protocol: Protocol) -> Queues {
     Queues { channels: most.min(ctas * TEAMS_PER_BLOCK), slots, slot_bytes }
 }
 
-/// Each warp of a block can have a call under way on one channel. The rank's links take 4 MiB.
+/// Four one-shot calls can be under way on a channel. The rank's links take 4 MiB, so deeper ones would serve only shorter calls.
 fn short_queues(agreement: &Agreement) -> Queues {
-    let (usual, slots) = (all_pairs_queues(agreement, Protocol::Ll), 2 * TEAMS_PER_BLOCK);
+    let (usual, slots) = (all_pairs_queues(agreement, Protocol::Ll), 8);
     let room = 4 * MIB / ((agreement.ranks - 1).max(1) * slots * UNIT_BYTES);
     Queues { channels: usual.channels.min(room), slots, ..usual }
 }

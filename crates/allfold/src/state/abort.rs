@@ -18,6 +18,7 @@ use allfold_transports::AbortWord;
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::state::guard::Guards;
+use crate::state::trap;
 
 /// Aborts one rank, from any thread and with no help from its peers.
 #[derive(Clone, Debug)]
@@ -56,6 +57,8 @@ pub(crate) struct AbortState {
 pub(crate) struct Hold {
     pub rank: usize,
     pub limit: Duration,
+    /// Its UUID.
+    pub gpu: [u8; 16],
     /// Under MPS a trap would end the server's other clients too.
     pub may_trap: bool,
 }
@@ -223,7 +226,7 @@ impl health::Engine for AbortState {
     }
 
     fn tick(&self, is_last: bool) {
-        let Some(((_, since), &Hold { rank, limit, may_trap })) = self.cause.get().zip(self.hold.get())
+        let Some(((_, since), &Hold { rank, limit, gpu, may_trap })) = self.cause.get().zip(self.hold.get())
         else {
             return;
         };
@@ -232,6 +235,7 @@ impl health::Engine for AbortState {
             self.word.command(Command::GiveUp);
         } else if since.elapsed() >= limit
             && !self.word.has_command()
+            && (!may_trap || trap::take_turn(gpu))
             && !self.is_overdue.swap(true, Ordering::Relaxed)
         {
             let fate = match may_trap {

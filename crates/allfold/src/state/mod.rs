@@ -9,3 +9,4 @@ pub mod interrupt;
 pub mod monitor;
 pub mod resources;
 pub mod topology;
+mod trap;

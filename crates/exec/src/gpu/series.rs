@@ -71,12 +71,18 @@ impl Series {
         Ok(())
     }
 
-    /// The warps of each deep channel: enough for the calls, if a block and the grid have room.
+    /// No more than half the slots may be under way, and a call that reduces and gathers has two messages.
+    fn most_under_way(&self, call: &AllPairs) -> u8 {
+        call.depth / 2 / (1 + call.gathers * u8::from(self.kind.data_type.is_some()))
+    }
+
+    /// The warps of each deep channel: enough for the calls, if the links and the grid have room.
     fn width(&self) -> usize {
         let SeriesKind { rows, blocks, .. } = self.kind;
         let deep = || self.calls.iter().filter(|it| is_deep(it));
-        let room = |call: &AllPairs| blocks / rows * TEAMS_PER_BLOCK / usize::from(call.task.channels);
-        let wanted = deep().count().div_ceil(rows).next_power_of_two().min(TEAMS_PER_BLOCK);
+        let in_grid = |call: &AllPairs| blocks / rows * TEAMS_PER_BLOCK / usize::from(call.task.channels);
+        let room = |call| in_grid(call).min(self.most_under_way(call).into());
+        let wanted = deep().count().div_ceil(rows).next_power_of_two();
         1 << deep().map(room).fold(wanted, usize::min).ilog2()
     }
 
@@ -97,9 +103,7 @@ impl Series {
                 && is_deep(&next)
                 && (call.task.channels, call.gathers) == (next.task.channels, next.gathers)
             {
-                // No more than half the slots may be under way, and a call that reduces and gathers has two messages.
-                let room = call.depth / 2 / (1 + call.gathers * u8::from(data_type.is_some()));
-                call.together = (next.together + 1).min(room).min(width as u8);
+                call.together = (next.together + 1).min(width as u8);
             }
         }
         let mut argument = device::Series {
