@@ -13,6 +13,8 @@ use crate::report::Point;
 
 pub const ALLFOLD: &str = env!("CARGO_BIN_EXE_allfold");
 const BENCH: [&str; 3] = ["bench", "--json", "--out-of-place-only"];
+/// A run takes seconds. One that stalls, in either library, fails its row and is named.
+const TIME_LIMIT: &str = "5m";
 pub const RANKS: [usize; 3] = [2, 4, 8];
 
 #[derive(Clone, Copy)]
@@ -101,8 +103,12 @@ impl Setting {
     }
 
     fn bench(&self, label: &str, ranks: usize, flags: &str) -> Run {
-        let mut command = Command::new(ALLFOLD);
-        command.args(BENCH).args(flags.split_whitespace()).envs(self.variables(ranks));
+        let mut command = Command::new("timeout");
+        command
+            .args(["--verbose", "--foreground", TIME_LIMIT, ALLFOLD])
+            .args(BENCH)
+            .args(flags.split_whitespace())
+            .envs(self.variables(ranks));
         // Otherwise each check pays for fresh pages.
         command.env("GLIBC_TUNABLES", "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=0x400000000");
         Run { label: format!("{ranks} ranks{label}"), command }

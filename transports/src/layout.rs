@@ -5,7 +5,7 @@ use allfold_kernels::{Connector, End, Protocol, UNIT_BYTES};
 
 /// Counts have 64 bits and never wrap, but LL's flags hold only the low 32. Counts start just below that wrap,
 /// so that every run crosses it early. The gap lets each slot be written once before it.
-pub(crate) const FIRST_COUNT: u64 = (1 << 32) - 12;
+pub(crate) const FIRST_COUNT: u64 = (1 << 32) - 36;
 
 pub(crate) const LARGEST_PAGE: usize = 64 << 10;
 

@@ -70,15 +70,15 @@ fn one_host_queues(agreement: &Agreement, traffic: Traffic, protocol: Protocol) 
         let slots = ((2 * MIB / peers).min(link_bytes) / (64 * KIB)).next_power_of_two().max(4);
         return queues(agreement, protocol, 1, slots, slots * 64 * KIB);
     }
-    let in_cache = |rank_bytes: usize| rank_bytes.min(CACHED_BYTES / sharers);
     let (slots, rank_bytes) = match protocol {
         // Each round of slices costs a time slice of every rank.
         Protocol::Simple if time_sliced && !is_transfer => (2, 32 * MIB),
-        Protocol::Simple => (2, in_cache(16 * MIB)),
+        Protocol::Simple => (2, (16 * MIB).min(CACHED_BYTES / sharers)),
         Protocol::Ll if is_transfer => (4, MIB),
         Protocol::Ll128 if is_transfer => (2, 4 * MIB),
         Protocol::Ll => (8, 4 * MIB),
-        Protocol::Ll128 => (2, in_cache(8 * MIB)),
+        // An eighth more keeps nearly all warps busy in a broadcast among eight ranks.
+        Protocol::Ll128 => (2, (8 * MIB).min(CACHED_BYTES * 9 / 8 / sharers)),
     };
     let channels = if is_transfer { transfer_channels(agreement) } else { ctas };
     queues(agreement, protocol, channels, slots, rank_bytes / peers)
@@ -140,11 +140,12 @@ fn all_pairs_queues(agreement: &Agreement, protocol: Protocol) -> Queues {
     Queues { channels: most.min(ctas * TEAMS_PER_BLOCK), slots, slot_bytes }
 }
 
-/// Four one-shot calls can be under way on a channel. The rank's links take 4 MiB, so deeper ones would serve only shorter calls.
+/// Half as many one-shot calls as there are slots can be under way on a channel. The rank's links take 4 MiB, so among more ranks
+/// they give up depth before they give up length.
 fn short_queues(agreement: &Agreement) -> Queues {
-    let (usual, slots) = (all_pairs_queues(agreement, Protocol::Ll), 8);
-    let room = 4 * MIB / ((agreement.ranks - 1).max(1) * slots * UNIT_BYTES);
-    Queues { channels: usual.channels.min(room), slots, ..usual }
+    let (usual, peers) = (all_pairs_queues(agreement, Protocol::Ll), (agreement.ranks - 1).max(1));
+    let slots = 1 << (2 * TEAMS_PER_BLOCK / peers).max(8).ilog2();
+    Queues { channels: usual.channels.min(4 * MIB / (peers * slots * UNIT_BYTES)), slots, ..usual }
 }
 
 /// Where LL128 is safe, all-pairs algorithms are better than a ring, so it has links only if it was asked for.
