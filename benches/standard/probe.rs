@@ -1,7 +1,5 @@
 //! What `allfold bench` does not measure: init, memory, the CPU's time in a call, and plain copies. Times are in µs.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::path::Path;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
@@ -9,7 +7,7 @@ use std::time::{Duration, Instant};
 use allfold::{DataType, Location, Memory, UniqueId};
 use allfold_cuda::{Context, Module, PinnedRange, Shape, Stream};
 use allfold_harness::ranks::{self, Ending, Worker};
-use allfold_harness::{Buffer, Case, Endpoint, Library, Operation, Operator, Site, median};
+use allfold_harness::{Buffer, Case, Counting, Endpoint, Library, Operation, Operator, Site, median};
 use anyhow::{Context as _, Result, ensure};
 use serde::{Deserialize, Serialize};
 
@@ -46,28 +44,8 @@ fn begin(stage: impl Into<String>) {
     *STAGE.lock().expect("nothing panics under this lock") = stage.into();
 }
 
-struct Counting;
-
-thread_local! {
-    static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
-}
-
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
-
-// SAFETY: it passes every request on.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller vouches for the layout.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: the caller vouches for both.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
 
 pub fn launch(ranks: usize, nccl: Option<&Path>, variables: &[(&str, String)]) -> Result<Findings> {
     let file = tempfile::NamedTempFile::new()?;
@@ -191,10 +169,10 @@ impl Probe<'_> {
         let (mut calls, mut launches) = (Vec::new(), Vec::new());
         for _ in 0..31 {
             self.await_idle_ranks()?;
-            let before = ALLOCATIONS.get();
+            let before = ALLOCATOR.allocations();
             let time =
                 microseconds(|| (0..BATCH).try_for_each(|_| self.call(&Library::ALLFOLD, endpoint, &case)))?;
-            findings.allocations += ALLOCATIONS.get() - before;
+            findings.allocations += ALLOCATOR.allocations() - before;
             calls.push(time);
             self.await_idle_ranks()?;
             // SAFETY: the kernel does nothing.

@@ -5,6 +5,7 @@ mod nvcc;
 
 use std::collections::BTreeSet;
 use std::path::Path;
+use std::process::Command;
 use std::sync::LazyLock;
 
 use allfold_kernels::{ARCHITECTURES, Kind, SERVICE, SERVICES, UNITS};
@@ -15,17 +16,19 @@ const MARK: &str = "/* peer */";
 /// Whatever the build is for, these are compiled too. Between them they have every line that depends on the architecture.
 const LATEST: [(&str, u32); 3] = [("e4m3", 90), ("bf16", 100), ("service", 90)];
 
+fn compiler() -> &'static Path {
+    Path::new(option_env!("NVCC").unwrap_or_else(|| panic!("the build has no kernels: run ci/setup")))
+}
+
 /// The architecture and the text of each unit's PTX.
 static PTX: LazyLock<Vec<(u32, String)>> = LazyLock::new(|| {
-    let compiler =
-        Path::new(option_env!("NVCC").unwrap_or_else(|| panic!("the build has no kernels: run ci/setup")));
     let read = |folder: &str, unit, architecture| {
         let file = nvcc::output(Path::new(folder), unit, architecture, "ptx");
         (architecture, std::fs::read_to_string(file).unwrap())
     };
     let compile = |(unit, architecture)| {
         let folder = env!("CARGO_TARGET_TMPDIR");
-        nvcc::compile(compiler, Path::new(folder), unit, architecture);
+        nvcc::compile(compiler(), Path::new(folder), unit, architecture);
         read(folder, unit, architecture)
     };
     let built =
@@ -119,6 +122,26 @@ fn every_kernel_has_the_accesses_that_its_protocols_need() {
         let marked = all.filter(|&(_, marked)| marked).map(|(name, _)| name);
         assert_eq!(marked.collect::<BTreeSet<_>>(), needed.iter().copied().collect(), "in {name}");
     }
+}
+
+/// `griddepcontrol.wait` shows the stream's earlier writes to this grid only, so a peer may read a buffer only if its offer is a release.
+#[test]
+fn an_offer_is_released_and_acquired() {
+    let (file, mut compiler) =
+        (Path::new(env!("CARGO_TARGET_TMPDIR")).join("offers.ptx"), Command::new(compiler()));
+    nvcc::run(compiler.args(["-std=c++17", "--ptx", "-arch=compute_90", "tests/offers.cu", "-o"]).arg(&file));
+    let ptx = std::fs::read_to_string(file).unwrap();
+    let accesses = |entry| {
+        let text = ptx.split(".entry ").find(|it| it.starts_with(entry)).unwrap();
+        Vec::from_iter(text.split(MARK).skip(1).flat_map(|it| it.split([' ', ';']).nth(1)))
+    };
+    let announces = accesses("announce");
+    let after_offer = announces.rsplit(|&it| it == "st.relaxed.sys.global.v2.u64").next().unwrap();
+    assert!(
+        after_offer.windows(2).any(|it| it == ["fence.acq_rel.sys", "st.relaxed.sys.global.u64"]),
+        "{announces:?}"
+    );
+    assert_eq!(accesses("hear")[..2], ["ld.acquire.sys.global.u64", "ld.relaxed.sys.global.v2.u64"]);
 }
 
 /// The host lets a kernel start early if its PTX is for Hopper or later.

@@ -267,6 +267,7 @@ impl Catalogue {
         self.add("small_calls_in_groups", processes(3), groups::small_calls_in_groups)
             .with(&[("NCCL_ALGO", "TwoShot")]);
         self.add("dependent_calls_in_a_group", processes(3), groups::dependent_calls_in_a_group);
+        self.add("no_allocation", processes(2), properties::a_repeated_call_allocates_nothing);
         self.for_one_sided_calls_of_gpus();
         for protocol in PROTOCOLS {
             // The smallest ring that is no all-pairs algorithm has four ranks.

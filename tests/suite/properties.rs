@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use allfold::{Collective, DataType};
-use allfold_harness::{Case, Operation, Operator};
+use allfold_harness::{Case, Counting, Operation, Operator};
 use allfold_plan::{Algorithm, Placement};
 use anyhow::{Context, Result, ensure};
 
@@ -14,6 +14,23 @@ use crate::world::{LIBRARY, Team, World, asked_calls, set};
 
 /// Calls that are enqueued before any is waited for.
 const BURST: usize = 6;
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+/// However many different calls have come before it.
+pub fn a_repeated_call_allocates_nothing(world: &mut World) -> Result<()> {
+    let team = world.connect()?;
+    let repeated = Staged::new(&team, team.case(Operation::ALL_REDUCE, 256))?;
+    repeated.enqueue()?;
+    for (operation, count) in Operation::shared(0, 1).into_iter().flat_map(|it| [(it, 1), (it, 1000)]) {
+        world.check(&team, &[team.case(operation, count)])?;
+        let before = ALLOCATOR.allocations();
+        repeated.enqueue()?;
+        ensure!(ALLOCATOR.allocations() == before, "it has allocated after {operation:?} of {count}");
+    }
+    repeated.verify_guards().and_then(|()| team.destroy())
+}
 
 pub fn every_call(world: &mut World) -> Result<()> {
     sweep(world, world.rank_order, 1, |_| true)?.destroy()

@@ -21,7 +21,9 @@ impl Choices {
     #[inline]
     pub fn note(&self, rank: usize, work: &Work, choice: Choice) {
         let named @ (function, _) = (work.operation.name(), choice);
-        if self.last.replace(Some(named)) != Some(named) && self.all.borrow_mut().insert(named) {
+        // An insertion makes room before it looks, and a repeated call must not allocate.
+        if self.last.replace(Some(named)) != Some(named) && !self.all.borrow().contains(&named) {
+            self.all.borrow_mut().insert(named);
             log::info!(
                 "rank {rank} runs {function} with {choice}, first for a count of {} bytes",
                 work.bytes
