@@ -104,6 +104,7 @@ pub fn all() -> Vec<Scenario> {
     all.on = On::Emulated("sixteen", Machine::new(16, |_, _| Link::NvLink));
     all.add("mix", one_thread(16), mix::run);
     all.for_paths_of_large_jobs();
+    all.for_domains();
 
     let mut time_sliced = Machine::new(1, |_, _| Link::NvLink);
     (time_sliced.mps, time_sliced.multiprocessors) = (false, 12);

@@ -7,6 +7,7 @@ mod catalogue;
 mod cluster;
 mod configs;
 mod differential;
+mod domains;
 mod encryption;
 mod exports;
 mod faults;

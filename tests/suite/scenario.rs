@@ -1,7 +1,6 @@
 //! A scenario: a test, the machine that it runs on, and how its ranks are started.
 
 use std::fs::File;
-use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
@@ -175,10 +174,10 @@ impl Scenario {
     fn launch(&self, real_gpus: usize, seed: u64) -> Result<()> {
         let libraries = tempfile::tempdir()?;
         self.variables.iter().try_for_each(|&variable| plugins::build(variable, libraries.path()))?;
-        let (gpus, emulation) = match &self.on {
-            On::Host => (0, Vec::new()),
-            On::Gpu => (real_gpus, Vec::new()),
-            On::Emulated(_, machine) => (machine.gpus(), emulation(machine.clone(), seed, libraries.path())?),
+        let gpus = match &self.on {
+            On::Host => 0,
+            On::Gpu => real_gpus,
+            On::Emulated(_, machine) => Machine::install(libraries.path()).map(|()| machine.each_host)?,
         };
         ensure!(gpus >= self.gpus, "the trial needs {} GPUs, and there are {gpus}", self.gpus);
         // Many scenarios provoke messages, so these are shown only with a failure.
@@ -192,8 +191,12 @@ impl Scenario {
         };
         let command = |process: usize| {
             let mut command = self.command(process, cluster.as_ref())?;
-            if !emulation.is_empty() {
-                command.env_remove("CUDA_VISIBLE_DEVICES").envs(emulation.clone());
+            if let On::Emulated(_, machine) = &self.on {
+                command.env_remove("CUDA_VISIBLE_DEVICES").envs(emulation(
+                    machine.clone(),
+                    seed,
+                    self.host_of(process),
+                ));
             }
             let others = std::env::var_os("LD_LIBRARY_PATH");
             let folders = others.iter().flat_map(std::env::split_paths);
@@ -242,11 +245,14 @@ impl Scenario {
         Ok(())
     }
 
+    fn host_of(&self, process: usize) -> usize {
+        self.hosts.map_or(0, |(_, hosts)| hosts.get(process).copied().unwrap_or(process))
+    }
+
     /// Starts a process on its host.
     fn command(&self, process: usize, cluster: Option<&Cluster>) -> Result<Command> {
         let mut command = ranks::local_command(self.start.threads)?;
-        let Some((network, hosts)) = self.hosts else { return Ok(command) };
-        let host = hosts.get(process).copied().unwrap_or(process);
+        let (Some(network), host) = (self.network(), self.host_of(process)) else { return Ok(command) };
         if let Some([program, words @ ..]) = cluster.map(|cluster| cluster.enter(host)) {
             let inner = std::mem::replace(&mut command, Command::new(program));
             command.args(words).arg(inner.get_program()).env_remove("NCCL_SOCKET_IFNAME");
@@ -258,11 +264,9 @@ impl Scenario {
     }
 }
 
-/// Puts the emulator among the libraries under NVIDIA's names, and gives its variables.
-fn emulation(mut machine: Machine, seed: u64, libraries: &Path) -> Result<Vec<(&'static str, String)>> {
-    Machine::install(libraries)?;
-    machine.seed = seed;
+/// The emulator's variables for a process. If the machine has one host, all hosts of a scenario have its GPUs.
+fn emulation(mut machine: Machine, seed: u64, host: usize) -> [(&'static str, String); 2] {
+    (machine.seed, machine.host) = (seed, host % (machine.gpus() / machine.each_host));
     // With small links, the smaller calls of emulation still use each slot many times.
-    let links = ("NCCL_BUFFSIZE", "16384".into());
-    Ok(vec![machine.variable(), links])
+    [machine.variable(), ("NCCL_BUFFSIZE", "16384".into())]
 }

@@ -110,6 +110,32 @@ impl Machine {
         machine
     }
 
+    /// Whether it has GPUs, and all of them are linked to an NVSwitch.
+    pub fn has_nvswitch(&self) -> bool {
+        let gpus = self.gpus();
+        !gpus.is_empty() && gpus.iter().all(|&gpu| self.nvlink(gpu, Peer::Switch).is_some())
+    }
+
+    /// So many of it as one machine, whose NVSwitches are one fabric. That stands for an NVLink domain of several hosts.
+    pub fn repeat(&self, times: usize) -> Self {
+        let mut all = Self::default();
+        for copy in 0..times {
+            let first = all.nodes.len();
+            all.nodes.extend(self.nodes.iter().map(|node| Node {
+                parent: node.parent.map(|it| first + it),
+                bus_id: node.bus_id.map(|BusId([domain, bus, device, function])| {
+                    BusId([(copy as u32) << 24 | domain & 0xff_ffff, bus, device, function])
+                }),
+                ..node.clone()
+            }));
+            all.nvlinks.extend(self.nvlinks.iter().map(|link| {
+                let peer = if let Peer::Gpu(peer) = link.peer { Peer::Gpu(first + peer) } else { link.peer };
+                NvLink { gpu: first + link.gpu, peer, ..*link }
+            }));
+        }
+        all
+    }
+
     /// The GPUs in the order of their bus ids, which is how `nvidia-smi` numbers them.
     pub fn gpus(&self) -> Vec<usize> {
         let mut gpus: Vec<_> = self.all(|kind| matches!(kind, Kind::Gpu { .. })).collect();

@@ -64,7 +64,7 @@ impl Device {
     }
 
     /// Whether it can have a handle for other hosts of an NVLink domain. Drivers that are too old refuse the question.
-    pub(crate) fn has_fabric_handles(self) -> bool {
+    pub fn has_fabric_handles(self) -> bool {
         self.attribute(sys::CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED).is_ok_and(|has| has != 0)
     }
 

@@ -23,7 +23,7 @@ pub use memory::{
     residence,
 };
 pub use module::{Function, Module, Shape};
-pub use nvml::{GpuFacts, P2pFacts, gpu_facts, p2p_status};
-pub use shareable::{AddressRange, export};
+pub use nvml::{Clique, GpuFacts, P2pFacts, clique, gpu_facts, p2p_status};
+pub use shareable::{AddressRange, Exported, FabricHandle, export, export_to_fabric};
 pub use stream::{Event, OwnedStream, Stream};
 pub use sys::IpcHandle;

@@ -7,9 +7,38 @@ use nvml_wrapper::enums::device::SampleValue;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::structs::device::FieldId;
 use nvml_wrapper::{Device, Nvml};
+use nvml_wrapper_sys::bindings::{NVML_GPU_FABRIC_STATE_COMPLETED, nvmlDevice_t, nvmlGpuFabricInfo_v2_t};
 use uuid::Uuid;
 
 static NVML: LazyLock<Option<Nvml>> = LazyLock::new(|| Nvml::init().ok());
+
+fn device(uuid: [u8; 16]) -> Option<Device<'static>> {
+    NVML.as_ref()?.device_by_uuid(format!("GPU-{}", Uuid::from_bytes(uuid))).ok()
+}
+
+/// GPUs that NVSwitches join.
+pub struct Clique {
+    /// None if the switches are those of one machine.
+    pub cluster: Option<Uuid>,
+    pub id: u32,
+}
+
+/// That of a GPU which has registered with its fabric.
+pub fn clique(gpu: [u8; 16]) -> Option<Clique> {
+    type Query = unsafe extern "C" fn(nvmlDevice_t, *mut nvmlGpuFabricInfo_v2_t) -> u32;
+    let device = device(gpu)?;
+    // SAFETY: NVML is loaded already, and the call has this type. It fills in the version of the struct that it is given.
+    let info = unsafe {
+        let library = libloading::Library::new("libnvidia-ml.so.1").ok()?;
+        let query = library.get::<Query>(b"nvmlDeviceGetGpuFabricInfoV").ok()?;
+        let version = size_of::<nvmlGpuFabricInfo_v2_t>() as u32 | 2 << 24;
+        let mut info = nvmlGpuFabricInfo_v2_t { version, ..std::mem::zeroed() };
+        (query(device.handle(), &mut info) == 0).then_some(info)?
+    };
+    let cluster = Some(Uuid::from_bytes(info.clusterUuid)).filter(|it| !it.is_nil());
+    (u32::from(info.state) == NVML_GPU_FABRIC_STATE_COMPLETED && info.status == 0)
+        .then_some(Clique { cluster, id: info.cliqueId })
+}
 
 /// What NVML says of P2P from one GPU to another. Both are false if it says nothing.
 #[derive(Default)]
@@ -22,7 +51,6 @@ pub struct P2pFacts {
 /// The GPUs need not be visible to CUDA.
 pub fn p2p_status(from: [u8; 16], to: [u8; 16]) -> P2pFacts {
     use P2pCapabilitiesIndex::{NvLink, Read, Write};
-    let device = |uuid| NVML.as_ref()?.device_by_uuid(format!("GPU-{}", Uuid::from_bytes(uuid))).ok();
     let Some((from, to)) = device(from).zip(device(to)) else { return P2pFacts::default() };
     let works = |index| from.p2p_status(&to, index).ok().map(|status| status == P2pStatus::Ok);
     P2pFacts {

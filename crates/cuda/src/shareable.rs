@@ -1,4 +1,4 @@
-//! Device memory that is passed by descriptor, and the ranges of addresses that it is mapped at.
+//! Device memory that is passed by descriptor or by fabric handle, and the ranges of addresses that it is mapped at.
 //! Unlike `cuMemFree`, no call here waits for running kernels, so a range must outlive those that use it.
 
 use std::ops::Range;
@@ -14,8 +14,71 @@ impl From<Device> for Location {
     }
 }
 
+/// A `CUmemFabricHandle`. It is good on every host of the exporter's NVLink domain, for users who share its IMEX channel.
+pub type FabricHandle = [[u8; 32]; 2];
+
+/// What another process has exported.
+#[derive(Clone, Copy)]
+pub enum Exported<'a> {
+    Descriptor(BorrowedFd<'a>),
+    Fabric(&'a FabricHandle),
+}
+
 /// A `CUmemGenericAllocationHandle`. A mapping keeps the memory after this has gone.
-struct Physical(u64);
+pub(crate) struct Physical(pub u64);
+
+impl Physical {
+    /// That around an address, with its addresses.
+    fn around(address: u64) -> Result<(Range<u64>, Self)> {
+        let (mut start, mut bytes) = (0, 0);
+        // SAFETY: the driver checks the address, and gives a new reference.
+        unsafe {
+            call!(cuMemGetAddressRange_v2(&mut start, &mut bytes, address))?;
+            Ok((start..start + bytes as u64, Self(fetch!(cuMemRetainAllocationHandle(start))?)))
+        }
+    }
+
+    pub fn import(exported: Exported) -> Result<Self> {
+        let (handle, kind) = match exported {
+            Exported::Descriptor(it) => {
+                (it.as_raw_fd() as usize, sys::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR)
+            }
+            Exported::Fabric(it) => {
+                (std::ptr::from_ref(it).expose_provenance(), sys::CU_MEM_HANDLE_TYPE_FABRIC)
+            }
+        };
+        // SAFETY: the driver checks the handle, and does not keep it.
+        unsafe { fetch!(cuMemImportFromShareableHandle(handle, kind)) }.map(Self)
+    }
+
+    pub fn descriptor(&self) -> Result<OwnedFd> {
+        // SAFETY: the driver gives a new descriptor.
+        unsafe {
+            fetch!(cuMemExportToShareableHandle(self.0, sys::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0))
+                .map(|it| OwnedFd::from_raw_fd(it))
+        }
+    }
+
+    pub fn fabric_handle(&self) -> Result<FabricHandle> {
+        let mut handle = FabricHandle::default();
+        // SAFETY: it has room for a handle of that kind.
+        unsafe {
+            call!(cuMemExportToShareableHandle(
+                (&raw mut handle).cast(),
+                self.0,
+                sys::CU_MEM_HANDLE_TYPE_FABRIC,
+                0
+            ))
+        }
+        .map(|()| handle)
+    }
+}
+
+/// Those of memory that other processes map, with or without those of other hosts.
+pub(crate) fn handle_kinds(with_fabric: bool) -> u32 {
+    sys::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+        | if with_fabric { sys::CU_MEM_HANDLE_TYPE_FABRIC } else { 0 }
+}
 
 impl Drop for Physical {
     fn drop(&mut self) {
@@ -48,25 +111,15 @@ impl AddressRange {
             users.extend(device.can_access(home)?.then_some(device));
         }
         let serves_rdma = home.shares_memory_with_nics()?;
-        let create = |handle_kinds| Self::create(context, bytes, handle_kinds, serves_rdma, &users);
+        let create =
+            |with_fabric| Self::create(context, bytes, handle_kinds(with_fabric), serves_rdma, &users);
         // A device may offer fabric handles to a user who lacks the IMEX channel that they need.
-        let with_fabric = home
-            .has_fabric_handles()
-            .then(|| create(sys::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR | sys::CU_MEM_HANDLE_TYPE_FABRIC));
-        with_fabric
-            .and_then(Result::ok)
-            .map_or_else(|| create(sys::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR), Ok)
+        home.has_fabric_handles().then(|| create(true)).and_then(Result::ok).map_or_else(|| create(false), Ok)
     }
 
     /// New memory that can be exported too, but is open only to the context's device.
-    pub fn allocate_for_links(context: Context, bytes: usize) -> Result<Self> {
-        Self::create(
-            context,
-            bytes,
-            sys::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
-            false,
-            &[context.device()],
-        )
+    pub fn allocate_for_links(context: Context, bytes: usize, with_fabric: bool) -> Result<Self> {
+        Self::create(context, bytes, handle_kinds(with_fabric), false, &[context.device()])
     }
 
     fn create(
@@ -99,19 +152,18 @@ impl AddressRange {
     }
 
     /// Maps the `bytes` that any process has exported, for this range's device.
-    pub fn import(&mut self, offset: usize, bytes: usize, descriptor: BorrowedFd) -> Result<()> {
+    pub fn import(&mut self, offset: usize, bytes: usize, exported: Exported) -> Result<()> {
         let _entered = self.context.enter()?;
-        // SAFETY: the driver checks the descriptor, and does not keep it.
-        let handle = unsafe {
-            fetch!(cuMemImportFromShareableHandle(
-                descriptor.as_raw_fd() as usize,
-                sys::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
-            ))
-        }?;
-        self.map(offset, bytes, &Physical(handle), &[self.context.device()])
+        self.map(offset, bytes, &Physical::import(exported)?, &[self.context.device()])
     }
 
-    fn map(&mut self, offset: usize, bytes: usize, memory: &Physical, users: &[Device]) -> Result<()> {
+    pub(crate) fn map(
+        &mut self,
+        offset: usize,
+        bytes: usize,
+        memory: &Physical,
+        users: &[Device],
+    ) -> Result<()> {
         assert!(offset + bytes <= self.bytes, "a mapping lies within its range");
         let address = self.address + offset as u64;
         // SAFETY: the addresses are ours, and the driver refuses any that are mapped.
@@ -160,13 +212,12 @@ impl Drop for AddressRange {
 /// The allocation around an address, and a descriptor of it. It fails for memory that was not made to be shared, such
 /// as that of `cudaMalloc`.
 pub fn export(context: Context, address: u64) -> Result<(Range<u64>, OwnedFd)> {
-    let (_entered, mut start, mut bytes) = (context.enter()?, 0, 0);
-    // SAFETY: the driver checks the address, and gives a new reference and a new descriptor.
-    unsafe {
-        call!(cuMemGetAddressRange_v2(&mut start, &mut bytes, address))?;
-        let memory = Physical(fetch!(cuMemRetainAllocationHandle(start))?);
-        let descriptor =
-            fetch!(cuMemExportToShareableHandle(memory.0, sys::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0))?;
-        Ok((start..start + bytes as u64, OwnedFd::from_raw_fd(descriptor)))
-    }
+    let _entered = context.enter()?;
+    Physical::around(address).and_then(|(whole, memory)| Ok((whole, memory.descriptor()?)))
+}
+
+/// Likewise for other hosts.
+pub fn export_to_fabric(context: Context, address: u64) -> Result<(Range<u64>, FabricHandle)> {
+    let _entered = context.enter()?;
+    Physical::around(address).and_then(|(whole, memory)| Ok((whole, memory.fabric_handle()?)))
 }

@@ -12,7 +12,7 @@ const REASONS: &[(&str, &[&str])] = &[
     ),
     ("allfold does not use NVLS", &["NVLS"]),
     ("allfold does not use CollNet", &["COLLNET", "IGNORE_COLLNET"]),
-    ("allfold does not use multi-node NVLink", &["MNNVL"]),
+    ("allfold takes NVLink domains from NVML, and only NCCL_MNNVL_ENABLE applies", &["MNNVL"]),
     ("allfold has no device API", &["GIN_", "GDAKI_", "DEV_API_", "LSA_"]),
     ("`allfold status` takes the place of RAS, and needs no setting", &["RAS_"]),
     (

@@ -42,6 +42,7 @@ pub const SETTINGS: &[(&str, &str)] = &[
     ("NCCL_LOCAL_REGISTER", "1"),
     ("NCCL_MAX_CTAS", ""),
     ("NCCL_MAX_NCHANNELS", ""),
+    ("NCCL_MNNVL_ENABLE", "2"),
     ("NCCL_MULTI_RANK_GPU_ENABLE", ""),
     ("NCCL_NET", ""),
     ("NCCL_NET_GDR_LEVEL", "PXB"),

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use crate::handles::{Handle, Table};
+use crate::handles::{Handle, PerGpu, Table};
 use crate::machine::machine;
 use crate::memory::{Memory, Storage};
 use crate::objects::{Capture, Event, Executable, Function, Graph, IpcHandle, Stream, UserObject};
@@ -59,9 +59,9 @@ pub struct Driver {
     /// The threads that wait for work to finish.
     pub waiters: usize,
     /// By GPU, the calls that wait for all its work. They hold up new work.
-    pub draining: [usize; 16],
+    pub draining: PerGpu<usize>,
     /// By GPU. Its work ends at once, and calls in its context fail.
-    pub has_trapped: [bool; 16],
+    pub has_trapped: PerGpu<bool>,
     /// For how long the engine has run and found nothing that could go on.
     pub stalled: Duration,
     pub last_call: Option<Instant>,

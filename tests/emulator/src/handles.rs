@@ -1,10 +1,36 @@
 //! The numbers that name the driver's objects and its work.
 
 use std::collections::BTreeMap;
+use std::ops::{Deref, DerefMut};
+
+use crate::machine::MAX_GPUS;
 
 pub type Handle = usize;
 /// Numbers submitted work. Zero is work that finished long ago.
 pub type Ticket = u64;
+
+/// A value for each GPU.
+pub struct PerGpu<T>([T; MAX_GPUS]);
+
+impl<T: Default> Default for PerGpu<T> {
+    fn default() -> Self {
+        Self(std::array::from_fn(|_| T::default()))
+    }
+}
+
+impl<T> Deref for PerGpu<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        &self.0
+    }
+}
+
+impl<T> DerefMut for PerGpu<T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        &mut self.0
+    }
+}
 
 /// Objects of one kind. A handle is never used again, so a use after the end always shows.
 pub struct Table<T>(BTreeMap<Handle, T>);

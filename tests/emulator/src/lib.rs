@@ -52,4 +52,4 @@ pub use api::graph::*;
 pub use api::memory::*;
 pub use api::module::*;
 pub use api::stream::*;
-pub use machine::{Link, Machine};
+pub use machine::{Link, Machine, Refusal};

@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+pub const MAX_GPUS: usize = 128;
+
 /// How one GPU's stores reach another's memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Link {
@@ -24,10 +26,28 @@ pub enum Link {
     NvLink,
 }
 
+/// A step of a set-up that can be made to fail on one GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Refusal {
+    /// NVML says that the GPU has not registered with the fabric.
+    FabricState,
+    FabricCreate,
+    FabricExport,
+    FabricImport,
+}
+
+/// The GPUs of all hosts. A process sees those of one.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Machine {
+    /// The GPUs of each host, and the process's host.
+    pub each_host: usize,
+    pub host: usize,
+    /// For each GPU, its clique. With none, NVML knows of no fabric.
+    pub cliques: Vec<u32>,
+    /// With the GPU on which it happens.
+    pub refusal: Option<(Refusal, usize)>,
     /// By writer, then by owner.
-    links: Vec<Vec<Link>>,
+    pub links: Vec<Vec<Link>>,
     /// Of each GPU. One holds 512 threads.
     pub multiprocessors: usize,
     /// Of each GPU, as in "sm_90".
@@ -55,10 +75,14 @@ impl Machine {
     const VARIABLE: &str = "ALLFOLD_EMULATED_MACHINE";
 
     pub fn new(gpus: usize, link: impl Fn(usize, usize) -> Link) -> Self {
-        assert!((1..=16).contains(&gpus), "a machine has 1 to 16 GPUs");
+        assert!((1..=MAX_GPUS).contains(&gpus), "a machine has 1 to {MAX_GPUS} GPUs");
         let row = |a| (0..gpus).map(|b| if a == b { Link::NvLink } else { link(a, b) }).collect();
         let links = (0..gpus).map(row).collect();
         Self {
+            each_host: gpus,
+            host: 0,
+            cliques: Vec::new(),
+            refusal: None,
             links,
             multiprocessors: 4,
             architectures: vec![90; gpus],
@@ -71,6 +95,23 @@ impl Machine {
             seed: 0,
             patience: Duration::from_secs(20),
         }
+    }
+
+    /// NVLink domains of so many hosts each, whose users have an IMEX channel.
+    pub fn racks(racks: usize, hosts: usize, each_host: usize) -> Self {
+        let (gpus, rack) = (racks * hosts * each_host, |gpu| (gpu / (hosts * each_host)) as u32);
+        let links = Self::new(gpus, |a, b| if rack(a) == rack(b) { Link::NvLink } else { Link::None });
+        Self { each_host, cliques: (0..gpus).map(rack).collect(), imex: true, ..links }
+    }
+
+    /// Those of the process's host.
+    pub fn own_gpus(&self) -> std::ops::Range<usize> {
+        self.host * self.each_host..(self.host + 1) * self.each_host
+    }
+
+    /// Gives the code if the GPU is to refuse the step.
+    pub(crate) fn allow(&self, step: Refusal, gpu: usize, code: u32) -> Result<(), u32> {
+        if self.refusal == Some((step, gpu)) { Err(code) } else { Ok(()) }
     }
 
     pub fn gpus(&self) -> usize {

@@ -10,6 +10,7 @@ use std::sync::{Arc, Weak};
 use memmap2::MmapRaw;
 use rustix::fs::{MemfdFlags, memfd_create};
 
+use crate::handles::PerGpu;
 use crate::machine::machine;
 
 pub const LINE: usize = 128;
@@ -90,14 +91,14 @@ pub struct Region {
     /// The GPU that holds the bytes, if it is not the host.
     pub home: Option<usize>,
     /// A bit for each context that has the region mapped. Peer access adds to it for allocated memory.
-    pub open_to: u32,
+    pub open_to: u128,
     /// Whether more than one GPU or process may be using it.
     pub shared: bool,
 }
 
 impl Region {
     /// `peers` has a bit for each that the GPU has enabled.
-    fn is_open(&self, gpu: usize, peers: u32) -> bool {
+    fn is_open(&self, gpu: usize, peers: u128) -> bool {
         (self.origin == Origin::Allocated && peers & self.open_to != 0) || self.open_to >> gpu & 1 != 0
     }
 }
@@ -127,7 +128,7 @@ pub struct Memory {
     /// For each place, the allocation that was last exported there.
     places: Vec<u64>,
     /// By context, a bit for each peer that it has enabled.
-    pub peers: [u32; 16],
+    pub peers: PerGpu<u128>,
 }
 
 impl Memory {

@@ -131,6 +131,6 @@ fn map(
             .map(|it| (it.address(), Box::new(it) as _));
     };
     let mut range = AddressRange::reserve(context, request.bytes)?;
-    range.import(0, request.bytes, descriptor.as_fd())?;
+    range.import(0, request.bytes, allfold_cuda::Exported::Descriptor(descriptor.as_fd()))?;
     Ok((range.address(), Box::new(range)))
 }

@@ -1,14 +1,15 @@
 //! Inboxes in GPU memory, which peers write directly. A rank's inboxes are one allocation, its arena.
 //!
 //! A rank may leave while a slower peer still stores credits there. So an arena comes from `cuMemCreate`, which CUDA keeps
-//! until its last mapping has gone, and other processes map it by descriptor. Ranks of one process share its address.
+//! until its last mapping has gone, and other processes map it by descriptor. Ranks of one process share its address, and
+//! those on other hosts of an NVLink domain map it by fabric handle.
 
 mod legacy;
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
 
-use allfold_cuda::{AddressRange, Context, ImportedMemory, IpcHandle, Stream};
+use allfold_cuda::{AddressRange, Context, Exported, FabricHandle, ImportedMemory, IpcHandle, Stream};
 use serde::{Deserialize, Serialize};
 
 use self::legacy::LegacyMemory;
@@ -42,6 +43,18 @@ pub struct Offer {
     bytes: usize,
     /// For legacy IPC: the handle, or why there is none.
     handle: Option<Result<[[u8; 32]; 2], String>>,
+    /// For other hosts: the handle, or why there is none.
+    fabric: Result<FabricHandle, String>,
+}
+
+/// How far an arena's peers may be.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Sharing {
+    /// On its host, with legacy IPC only.
+    Legacy,
+    Host,
+    /// Also on other hosts. If the driver refuses that, only those find that they cannot reach it.
+    Fabric,
 }
 
 impl Offer {
@@ -57,12 +70,28 @@ impl Arena {
     pub fn new(
         context: Context,
         bytes: usize,
-        may_use_cumem: bool,
+        sharing: Sharing,
         stream: Stream,
     ) -> Result<(Arc<Self>, OwnedFd), Error> {
         static PROCESS: OnceLock<[u8; 16]> = OnceLock::new();
-        let shareable = may_use_cumem && context.device().shares_memory_by_descriptor()?;
-        let (memory, descriptor, handle) = match shareable.then(|| allocate_shareable(context, bytes)) {
+        let shareable = sharing != Sharing::Legacy && context.device().shares_memory_by_descriptor()?;
+        let mut fabric = Err("its inboxes have no fabric handle".into());
+        let mut allocate = || {
+            let for_fabric = || {
+                let (range, descriptor) = allocate_shareable(context, bytes, true)?;
+                allfold_cuda::export_to_fabric(context, range.address()).map(|it| ((range, descriptor), it.1))
+            };
+            match (sharing == Sharing::Fabric).then(for_fabric) {
+                Some(Ok((memory, handle))) => {
+                    fabric = Ok(handle);
+                    return Ok(memory);
+                }
+                Some(Err(error)) => fabric = Err(error.to_string()),
+                None => {}
+            }
+            allocate_shareable(context, bytes, false)
+        };
+        let (memory, descriptor, handle) = match shareable.then(&mut allocate) {
             Some(Ok((range, descriptor))) => (Memory::Shareable(range), descriptor, None),
             Some(Err(error @ allfold_cuda::Error::NoMemory { .. })) => return Err(error.into()),
             refusal => {
@@ -78,7 +107,7 @@ impl Arena {
         let mut name = [0; 16];
         rustix::rand::getrandom(&mut name, rustix::rand::GetRandomFlags::empty())
             .map_err(std::io::Error::from)?;
-        let offer = Offer { process: *PROCESS.get_or_init(|| name), name, bytes, handle };
+        let offer = Offer { process: *PROCESS.get_or_init(|| name), name, bytes, handle, fabric };
         let arena = Arc::new(Self { memory, context, offer });
         // SAFETY: the range is the allocation, which outlives the wait.
         unsafe { stream.fill(arena.address(), 0, bytes) }?;
@@ -105,21 +134,22 @@ impl Arena {
         self.offer.clone()
     }
 
-    /// Maps a peer's arena for this arena's context, or says why that is impossible. One of another process comes with its
-    /// descriptor.
+    /// Maps a peer's arena for this arena's context, or says why that is impossible. One of another process on this host comes
+    /// with its descriptor.
     pub fn reach(&self, offer: &Offer, descriptor: Option<OwnedFd>) -> Result<PeerArena, String> {
+        let import = |exported: Exported| {
+            let mut range = AddressRange::reserve(self.context, offer.bytes)?;
+            range.import(0, offer.bytes, exported).map(|()| PeerArena::Imported(range))
+        };
         let reached = match (descriptor, &offer.handle) {
-            (None, _) => {
+            (None, _) if offer.is_in_process_of(&self.offer) => {
                 let all = arenas().clone();
                 let sibling = all.iter().filter_map(Weak::upgrade).find(|it| it.offer.name == offer.name);
                 let sibling = sibling.ok_or("its owner has left")?;
                 sibling.open_to(self.context).map(|()| PeerArena::Sibling(sibling))
             }
-            (Some(descriptor), None) => {
-                AddressRange::reserve(self.context, offer.bytes).and_then(|mut range| {
-                    range.import(0, offer.bytes, descriptor.as_fd()).map(|()| PeerArena::Imported(range))
-                })
-            }
+            (None, _) => import(Exported::Fabric(offer.fabric.as_ref()?)),
+            (Some(descriptor), None) => import(Exported::Descriptor(descriptor.as_fd())),
             (Some(descriptor), Some(handle)) => ImportedMemory::new(self.context, IpcHandle(handle.clone()?))
                 .map(|memory| PeerArena::Legacy(memory, descriptor)),
         };
@@ -152,8 +182,12 @@ impl Arena {
     }
 }
 
-fn allocate_shareable(context: Context, bytes: usize) -> allfold_cuda::Result<(AddressRange, OwnedFd)> {
-    let range = AddressRange::allocate_for_links(context, bytes)?;
+fn allocate_shareable(
+    context: Context,
+    bytes: usize,
+    with_fabric: bool,
+) -> allfold_cuda::Result<(AddressRange, OwnedFd)> {
+    let range = AddressRange::allocate_for_links(context, bytes, with_fabric)?;
     allfold_cuda::export(context, range.address()).map(|(_, descriptor)| (range, descriptor))
 }
 

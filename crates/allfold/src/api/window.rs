@@ -21,7 +21,7 @@ impl Communicator {
     /// [`Self::local_window`].
     pub fn window<T: bytemuck::Pod>(&self, length: usize) -> Result<Window<T>> {
         ensure!(
-            self.0.selector.hosts() == 1,
+            self.0.selector.domains() == 1,
             Usage,
             "there can be no window: that needs ranks on one host (local_window maps the ranks of each host)"
         );

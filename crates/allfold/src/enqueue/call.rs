@@ -173,7 +173,7 @@ impl Call {
         comm.monitor.check()?;
         let Identity { rank, ranks, .. } = comm.identity;
         let collective = if let Operation::Collective(it) = operation { Some(it) } else { None };
-        let parts = self.check_ranks(&comm.identity, comm.selector.hosts())?;
+        let parts = self.check_ranks(&comm.identity, comm.selector.domains())?;
         let largest = count.saturating_mul(data_type.size() * collective.map_or(1, |it| it.parts(ranks)));
         ensure!(
             largest <= isize::MAX as usize,
@@ -238,7 +238,11 @@ impl Call {
     }
 
     /// Checks the root or the peer. Gives how many times `count` elements this rank reads and writes.
-    fn check_ranks(&self, &Identity { rank, ranks, .. }: &Identity, hosts: usize) -> Result<(usize, usize)> {
+    fn check_ranks(
+        &self,
+        &Identity { rank, ranks, .. }: &Identity,
+        domains: usize,
+    ) -> Result<(usize, usize)> {
         let (named, parts) = match self.operation {
             Operation::Collective(it) => (it.root().map(|root| ("root", root)), it.buffer_parts(ranks, rank)),
             Operation::Transfer(peer, direction) | Operation::Access(peer, direction) => {
@@ -250,7 +254,7 @@ impl Call {
                     Argument,
                     "a pair of ranks has only {SIGNAL_CHANNELS} signals in all contexts"
                 );
-                ensure!(hosts == 1, Argument, "signals need all ranks on one host");
+                ensure!(domains == 1, Argument, "signals need all ranks on one host or in one NVLink domain");
                 (Some(("peer", peer)), (0, 0))
             }
         };

@@ -62,12 +62,13 @@ pub fn connect(joiner: &Joiner, bootstrap: &mut Bootstrap, mut timer: PhaseTimer
     let mut init =
         Init { identity, settings, failure, topology, abort, health, gpu, bootstrap, resources, shared };
 
-    let routed = init.link_within_hosts(&mut infos, agreement)?;
+    let routed = init.link_within_domains(&mut infos, agreement)?;
     let (agreement, job) = (routed.agreement, init.job(routed.agreement));
     let can_map = |a: usize, b: usize| routed.fabric.p2p[a][b] || infos[a].gpu.or(infos[b].gpu).is_none();
-    let team = Team::of(rank, &routed.fabric.hosts, can_map);
+    let team =
+        Team::of(rank, &routed.fabric.domains, can_map).map(|it| it.by_fabric(infos[rank].clique.is_some()));
     timer.end("links");
-    let (selector, connectors) = init.link_hosts_and_select(routed, &infos)?;
+    let (selector, connectors) = init.link_domains_and_select(routed, &infos)?;
     timer.end("topology and network");
     let team = team.map(|team| init.guard_windows(team, &connectors));
     // SAFETY: the mailbox keeps the shared resources, which hold the memory of the routes.
@@ -140,27 +141,27 @@ struct Init<'a, 'b> {
 impl Init<'_, '_> {
     fn job(&self, agreement: Agreement) -> Job {
         let Identity { id, rank, ranks, .. } = self.identity;
-        Job { id: id.digest(), rank, ranks, hosts: agreement.hosts }
+        Job { id: id.digest(), rank, ranks, hosts: agreement.domains }
     }
 
-    fn link_within_hosts(&mut self, infos: &mut [RankInfo], agreement: Agreement) -> Result<Routed> {
+    fn link_within_domains(&mut self, infos: &mut [RankInfo], agreement: Agreement) -> Result<Routed> {
         let Self { identity, ref topology, gpu, ref mut bootstrap, ref mut resources, .. } = *self;
         Routing { identity, infos, topology, gpu, bootstrap, resources }.run(agreement)
     }
 
     /// The network's speed enters the selector, which in turn says which links between hosts must be wide.
-    fn link_hosts_and_select(
+    fn link_domains_and_select(
         &mut self,
         routed: Routed,
         infos: &[RankInfo],
     ) -> Result<(Selector, Vec<Connector>)> {
         let Routed { agreement, layout, mut routes, mut fabric } = routed;
-        let (job, hosts, topology, gpu) =
-            (self.job(agreement), fabric.hosts.clone(), &self.topology, self.gpu);
+        let (job, topology, gpu) = (self.job(agreement), &self.topology, self.gpu);
+        let (hosts, domains) = (&fabric.hosts.clone(), &fabric.domains.clone());
         let networking =
-            |settings| Networking { job, hosts: &hosts, settings, topology, layout: &layout, gpu };
+            |settings| Networking { job, hosts, domains, settings, topology, layout: &layout, gpu };
         let agree = || networking(NetworkSettings::from_environment()?).agree(self.bootstrap);
-        let uplink = (agreement.hosts > 1).then(agree).transpose()?;
+        let uplink = (agreement.domains > 1).then(agree).transpose()?;
         fabric.network = uplink.as_ref().map(|uplink| uplink.network);
         let findings = Findings { job, topology, infos, agreement, layout: layout.clone(), fabric };
         let selector = Selector::agree(findings, self.bootstrap)?;

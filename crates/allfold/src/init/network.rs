@@ -38,6 +38,7 @@ pub struct Networking<'a> {
     pub job: Job,
     /// For each rank.
     pub hosts: &'a [usize],
+    pub domains: &'a [usize],
     pub settings: NetworkSettings,
     pub topology: &'a LocalTopology,
     pub layout: &'a Layout,
@@ -90,7 +91,7 @@ impl<'a> Networking<'a> {
         let queue_pairs = offers.iter().map(|offer| offer.queue_pairs).fold(1, usize::max);
         ports.truncate(stripes);
 
-        let network = Network { rdma: uses_rdma, speed: self.slowest_host(&nics) };
+        let network = Network { rdma: uses_rdma, speed: self.slowest_domain(&nics) };
         let nics = nics[self.job.rank].iter().take(stripes).map(|nic| nic.0.clone()).collect();
         let tcp = if self.settings.encrypts { "encrypted TCP" } else { "TCP" };
         let means = plugin
@@ -166,13 +167,15 @@ impl<'a> Networking<'a> {
         Ok(None)
     }
 
-    fn slowest_host(&self, nics: &[Nics]) -> Option<f64> {
-        let of_host = |host: usize| {
-            let on_host = nics.iter().zip(self.hosts).filter(|(_, other)| **other == host);
-            let nics: std::collections::BTreeMap<_, _> = on_host.flat_map(|(nics, _)| nics.clone()).collect();
+    fn slowest_domain(&self, nics: &[Nics]) -> Option<f64> {
+        let of_domain = |domain: usize| {
+            let ranks = (0..nics.len()).filter(|&rank| self.domains[rank] == domain);
+            let of_rank =
+                |rank: usize| nics[rank].iter().map(move |(name, speed)| ((self.hosts[rank], name), *speed));
+            let nics: std::collections::BTreeMap<_, _> = ranks.flat_map(of_rank).collect();
             nics.into_values().sum::<Option<f64>>().filter(|&speed| speed > 0.0)
         };
-        (0..=*self.hosts.iter().max()?).try_fold(f64::INFINITY, |least, host| Some(least.min(of_host(host)?)))
+        (0..=*self.domains.iter().max()?).try_fold(f64::INFINITY, |least, it| Some(least.min(of_domain(it)?)))
     }
 }
 
@@ -258,14 +261,14 @@ impl Uplink<'_> {
     /// Makes the buffers, on the GPU if that works, and a wire for each stripe. With no ports that is TCP.
     fn wire(&self, wide: &[bool], host_timeout: Duration) -> Result<(Buffers, Vec<Box<dyn Wire>>)> {
         let Self {
-            networking: Networking { job: Job { rank, .. }, hosts, layout, gpu, ref settings, .. },
+            networking: Networking { job: Job { rank, .. }, domains, layout, gpu, ref settings, .. },
             ref ports,
             is_near,
             stripes,
             queue_pairs,
             ..
         } = *self;
-        let remote = (0..hosts.len()).filter(|&peer| hosts[peer] != hosts[rank]);
+        let remote = (0..domains.len()).filter(|&peer| domains[peer] != domains[rank]);
         let peers: Vec<_> = remote.map(|peer| (peer, wide[peer])).collect();
         let (context, stream) = gpu.unzip();
         let options =

@@ -27,8 +27,8 @@ impl Selector {
         };
         let table = named.filter(|named| named.0 == job.rank).map(read).transpose()?;
 
-        let hosts = agreement::hosts(infos);
-        let sizes = (0..job.hosts).map(|host| hosts.iter().filter(|&&other| other == host).count());
+        let domains = agreement::domains(infos);
+        let sizes = (0..job.hosts).map(|domain| domains.iter().filter(|&&other| other == domain).count());
         let tuner = Tuner::load(
             job,
             sizes.fold([usize::MAX, 0], |[least, most], size| [least.min(size), most.max(size)]),
@@ -62,7 +62,7 @@ impl Selector {
         );
         if self.settings.reproducible {
             log::warn!("{start}. ALLFOLD_REPRODUCIBLE is set, so such rows are passed over");
-        } else if self.agreement.hosts == 1 {
+        } else if self.agreement.domains == 1 {
             log::warn!("{start}, so a result may depend on its call's size");
         }
     }

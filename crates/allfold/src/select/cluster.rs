@@ -1,9 +1,9 @@
-//! The hosts of a communicator, as the algorithms and the cost model see them.
+//! The hosts of a communicator, as the algorithms and the cost model see them. An NVLink domain is one host to them.
 //!
 //! Ranks of one host may see different machines, each from its container. So the first rank of each host
 //! describes it, and all others take its word.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::OnceLock;
 
 use allfold_control::Bootstrap;
@@ -153,19 +153,25 @@ pub enum WireKey {
 impl Cluster {
     pub fn agree(findings: &Findings, bootstrap: &mut Bootstrap) -> Result<Self> {
         let Findings { job: Job { rank, .. }, topology, infos, agreement, ref fabric, .. } = *findings;
-        let own: Vec<_> = (0..agreement.ranks).filter(|&it| fabric.hosts[it] == fabric.hosts[rank]).collect();
+        let own: Vec<_> =
+            (0..agreement.ranks).filter(|&it| fabric.domains[it] == fabric.domains[rank]).collect();
         let uuid = |rank: usize| infos[rank].gpu.map(|gpu| gpu.uuid);
         let mut uuids: Vec<_> = own.iter().filter_map(|&rank| uuid(rank)).collect();
-        uuids.sort();
-        uuids.dedup();
+        let mut seen = BTreeSet::new();
+        uuids.retain(|&uuid| seen.insert(uuid));
         // Then there is nothing to learn, and every rank can describe the host.
-        let is_plain = agreement.hosts == 1 && uuids.len() < 2;
+        let is_plain = agreement.domains == 1 && uuids.len() < 2;
 
         let describe = || {
             let assumed = Machine::assumed(uuids.len(), fabric.whole_lines);
+            // The other hosts of a domain are taken to be like this one.
+            let rack = infos[rank].clique.as_ref().and_then(|_| topology.repeated(uuids.len()));
             let found = (!is_plain && !uuids.is_empty()).then(|| topology.locate(&uuids)).flatten();
-            let (machine, nodes) = found.unwrap_or((&assumed, assumed.gpus()));
-            let node = |uuid| nodes[uuids.binary_search(&uuid).expect("it is of this host")];
+            let (machine, nodes) = found.unwrap_or_else(|| {
+                let machine = rack.as_ref().unwrap_or(&assumed);
+                (machine, machine.gpus())
+            });
+            let node = |uuid| nodes[uuids.iter().position(|&it| it == uuid).expect("it is of this domain")];
             let members = own.iter().map(|&rank| (rank, uuid(rank).map(node))).collect();
             Description::new(
                 machine,
@@ -194,7 +200,7 @@ impl Cluster {
         Placement::new(self.hosts.iter().map(|it| it.host.clone()).collect())
     }
 
-    pub fn share_a_host(&self, a: usize, b: usize) -> bool {
+    pub fn share_a_domain(&self, a: usize, b: usize) -> bool {
         self.places[a].0 == self.places[b].0
     }
 

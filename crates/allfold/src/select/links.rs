@@ -21,9 +21,9 @@ pub const SIGNAL_CHANNELS: usize = 32;
 
 /// The links of a communicator.
 pub fn layout(agreement: &Agreement) -> Layout {
-    let Agreement { ranks, hosts, largest_host, host_ranks, ctas, .. } = *agreement;
+    let Agreement { ranks, domains, largest_domain, host_ranks, ctas, .. } = *agreement;
     // The CPU executor and the proxies speak Simple only.
-    let has_flags = host_ranks == 0 && (hosts == 1 || largest_host > 1);
+    let has_flags = host_ranks == 0 && (domains == 1 || largest_domain > 1);
     Layout::new(ranks, |traffic, protocol| match (traffic, protocol) {
         (_, Protocol::Ll | Protocol::Ll128) if !has_flags => Queues::default(),
         (Traffic::AllPairs, _) => all_pairs_queues(agreement, protocol),
@@ -33,16 +33,16 @@ pub fn layout(agreement: &Agreement) -> Layout {
             // A rank that takes a slot for its second barrier may have a peer that still reads its offers.
             Queues { channels: ctas, slots: 4, slot_bytes: 0 }
         }
-        (Traffic::Signal, Protocol::Simple) if hosts == 1 => {
+        (Traffic::Signal, Protocol::Simple) if domains == 1 => {
             Queues { channels: SIGNAL_CHANNELS, slots: 1, slot_bytes: 0 }
         }
         (Traffic::Short | Traffic::ZeroCopy | Traffic::Signal, _) => Queues::default(),
         (Traffic::Tagged, _) if host_ranks < ranks => Queues::default(),
-        (Traffic::Tagged, _) if hosts > 1 => {
+        (Traffic::Tagged, _) if domains > 1 => {
             queues(agreement, protocol, 1, 4, MIB.min(16 * MIB / (ranks - 1)))
         }
-        (_, Protocol::Simple) if hosts > 1 => network_queues(agreement, traffic),
-        _ if hosts > 1 => flagged_queues_beside_a_network(agreement, traffic, protocol),
+        (_, Protocol::Simple) if domains > 1 => network_queues(agreement, traffic),
+        _ if domains > 1 => flagged_queues_beside_a_network(agreement, traffic, protocol),
         (Traffic::Wide, _) => Queues::default(),
         _ => one_host_queues(agreement, traffic, protocol),
     })
@@ -86,10 +86,12 @@ fn one_host_queues(agreement: &Agreement, traffic: Traffic, protocol: Protocol) 
 
 /// Those of Simple in a job of several hosts. A network needs large messages, so channels give way before slots do.
 fn network_queues(agreement: &Agreement, traffic: Traffic) -> Queues {
-    let Agreement { ranks, hosts, host_ranks, ctas, .. } = *agreement;
+    let Agreement { ranks, domains, host_ranks, ctas, .. } = *agreement;
     let (channels, rank_bytes, pairs) = match traffic {
         // The ranks of its host and of its rail.
-        Traffic::Wide => (ctas, if host_ranks == ranks { 16 } else { 64 } * MIB, ranks / hosts + hosts - 2),
+        Traffic::Wide => {
+            (ctas, if host_ranks == ranks { 16 } else { 64 } * MIB, ranks / domains + domains - 2)
+        }
         Traffic::PointToPoint => (transfer_channels(agreement).min(8), 16 * MIB, ranks - 1),
         _ => (ctas.min(16), 16 * MIB, ranks - 1),
     };
@@ -102,7 +104,7 @@ fn network_queues(agreement: &Agreement, traffic: Traffic) -> Queues {
 fn flagged_queues_beside_a_network(agreement: &Agreement, traffic: Traffic, protocol: Protocol) -> Queues {
     let simple = network_queues(agreement, traffic);
     let (slots, rank_bytes) = if protocol == Protocol::Ll { (4, MIB) } else { (2, 4 * MIB) };
-    let bytes = rank_bytes * if traffic == Traffic::Wide { 2 } else { 1 } / (agreement.largest_host - 1);
+    let bytes = rank_bytes * if traffic == Traffic::Wide { 2 } else { 1 } / (agreement.largest_domain - 1);
     let own = queues(agreement, protocol, simple.channels, slots, bytes);
     Queues { slot_bytes: own.slot_bytes.min(simple.slot_bytes), ..own }
 }
@@ -119,7 +121,7 @@ fn as_asked(bytes: usize, link_bytes: usize, protocol: Protocol) -> usize {
 }
 
 fn has_all_pairs_kernel(agreement: &Agreement) -> bool {
-    agreement.hosts == 1 && agreement.host_ranks == 0 && (2..=ALL_PAIRS_RANKS).contains(&agreement.ranks)
+    agreement.domains == 1 && agreement.host_ranks == 0 && (2..=ALL_PAIRS_RANKS).contains(&agreement.ranks)
 }
 
 /// Every warp is a channel. LL serves small calls, so it needs fewer. Among few ranks a slice in LL128 is long. So on one GPU,
@@ -166,14 +168,15 @@ mod tests {
 
     #[test]
     fn nccl_s_default_buffer_changes_nothing_and_a_larger_one_enlarges_slots() {
-        let slot_bytes = |ranks, hosts, traffic, link_bytes| {
+        let slot_bytes = |ranks, domains, traffic, link_bytes| {
             let agreement = Agreement {
                 ranks,
-                hosts,
-                largest_host: ranks / hosts,
+                domains,
+                largest_domain: ranks / domains,
                 host_ranks: 0,
                 sharers: 1,
                 time_sliced: false,
+                has_one_host: true,
                 asks_for_ring: false,
                 ctas: 32,
                 link_bytes,
@@ -191,11 +194,12 @@ mod tests {
         for (ranks, sharers, channels) in [(2, 2, 1024), (4, 4, 448), (2, 1, 256), (4, 1, 256), (4, 2, 256)] {
             let agreement = Agreement {
                 ranks,
-                hosts: 1,
-                largest_host: ranks,
+                domains: 1,
+                largest_domain: ranks,
                 host_ranks: 0,
                 sharers,
                 time_sliced: false,
+                has_one_host: true,
                 asks_for_ring: false,
                 ctas: 64,
                 link_bytes: usize::MAX,

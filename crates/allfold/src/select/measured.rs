@@ -113,7 +113,7 @@ impl Selector {
 
     /// For a send to a peer, or a receive from it.
     pub(super) fn transfer_class(&self, peer: usize, bytes: usize) -> &BufferClass {
-        let is_near = self.cluster.share_a_host(self.programs.rank, peer);
+        let is_near = self.cluster.share_a_domain(self.programs.rank, peer);
         let protocol = if is_near { self.protocol(None, bytes, None) } else { Protocol::Simple };
         self.layout.class(Traffic::PointToPoint, protocol)
     }

@@ -100,8 +100,8 @@ impl Selector {
         }
     }
 
-    pub fn hosts(&self) -> usize {
-        self.agreement.hosts
+    pub fn domains(&self) -> usize {
+        self.agreement.domains
     }
 
     pub fn layout(&self) -> &Layout {
@@ -232,9 +232,9 @@ impl Selector {
     }
 
     /// Whether reading a peer's buffer is quick enough for IPC registrations. Over PCIe it is not, and time-sliced ranks would
-    /// need more of them.
+    /// need more of them. They are kept in memory of one host.
     pub fn may_use_ipc(&self) -> bool {
-        self.whole_lines && self.has_all_pairs_kernel()
+        self.whole_lines && self.has_all_pairs_kernel() && self.agreement.has_one_host
     }
 
     fn program(&self, collective: Collective, algorithm: Algorithm) -> &Program {
@@ -248,8 +248,8 @@ impl Selector {
         bytes: usize,
         arithmetic: Option<Arithmetic>,
     ) -> (Algorithm, &BufferClass) {
-        let Agreement { ranks, hosts, host_ranks, sharers, .. } = self.agreement;
-        if hosts == 1 && (ranks == 1 || host_ranks > 0 || sharers > 1) {
+        let Agreement { ranks, domains, host_ranks, sharers, .. } = self.agreement;
+        if domains == 1 && (ranks == 1 || host_ranks > 0 || sharers > 1) {
             self.choose_as_measured(collective, bytes, arithmetic)
         } else {
             self.choose_by_model(collective, bytes, arithmetic)
@@ -317,7 +317,7 @@ impl Selector {
         is_plain: bool,
     ) -> &BufferClass {
         let straight_line = self.program(collective, algorithm).straight_line().filter(|_| is_plain);
-        let is_wide = self.agreement.hosts > 1 && !algorithm.is_all_pairs();
+        let is_wide = self.agreement.domains > 1 && !algorithm.is_all_pairs();
         (straight_line.map(|it| self.layout.class(it, protocol)).filter(|it| it.queues.channels > 0))
             .unwrap_or_else(|| {
                 self.layout.class(if is_wide { Traffic::Wide } else { Traffic::Collective }, protocol)

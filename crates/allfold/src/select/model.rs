@@ -74,12 +74,13 @@ impl Selector {
         }
         // Fully connected ranks reduce in rank order, unless `NCCL_ALGO` takes away a way to do so.
         let asked = [Algorithm::OneShot, Algorithm::TwoShot].map(|it| self.is_asked_for(collective, it));
-        if self.agreement.hosts == 1 && self.whole_lines && asked == [true; 2] {
+        if self.agreement.domains == 1 && self.whole_lines && asked == [true; 2] {
             algorithms.retain(|it| it.keeps_rank_order(collective));
         }
 
         let keeps_to_rails = |it: &Algorithm| it.keeps_to_rails();
-        if self.agreement.hosts > 1 && !self.settings.crosses_rails && algorithms.iter().any(keeps_to_rails) {
+        if self.agreement.domains > 1 && !self.settings.crosses_rails && algorithms.iter().any(keeps_to_rails)
+        {
             algorithms.retain(keeps_to_rails);
         }
 

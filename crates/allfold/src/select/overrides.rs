@@ -103,7 +103,7 @@ impl Selector {
         let config = options.min_by(|&a, &b| cost(a).total_cmp(&cost(b))).unwrap_or(default);
         if default.keeps_rank_order(collective)
             && !self.reduces_in_rank_order(collective, config.algorithm())
-            && self.agreement.hosts == 1
+            && self.agreement.domains == 1
         {
             static WARNED: std::sync::Once = std::sync::Once::new();
             let name = &tuner.name;

@@ -55,13 +55,19 @@ pub struct P2pSettings {
     pub level: Option<P2pLevel>,
     /// Whether inboxes may come from `cuMemCreate`.
     pub cumem: bool,
+    /// Whether NVLink may join hosts.
+    pub across_hosts: bool,
 }
 
 impl P2pSettings {
     pub(super) fn read(variables: &Variables) -> Self {
         let level = P2pLevel::read(variables, "NCCL_P2P_LEVEL");
         // -2 is NCCL's value for "where the driver has it".
-        Self { level, cumem: variables.integer("NCCL_CUMEM_ENABLE").is_none_or(|it| it > 0 || it == -2) }
+        Self {
+            level,
+            across_hosts: variables.integer("NCCL_MNNVL_ENABLE") != Some(0),
+            cumem: variables.integer("NCCL_CUMEM_ENABLE").is_none_or(|it| it > 0 || it == -2),
+        }
     }
 }
 

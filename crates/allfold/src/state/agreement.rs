@@ -2,6 +2,7 @@
 //! Every rank must select alike, so nothing else may enter the choice of an algorithm.
 
 use std::collections::{HashMap, HashSet};
+use std::hash::Hash;
 
 use allfold_cuda::Context;
 use allfold_plan::{Algorithm, Collective};
@@ -21,6 +22,8 @@ pub struct RankInfo {
     scope: u64,
     /// Ranks that differ in this count as being on different hosts. Routing sets it for all ranks alike.
     pub host_part: usize,
+    /// The name of its NVLink domain, if that spans hosts. Routing sets it too.
+    pub clique: Option<String>,
     /// Its process, if that is time-sliced with others on its GPU.
     pub time_sliced: Option<u32>,
     pub gpu: Option<Gpu>,
@@ -38,18 +41,27 @@ pub struct Gpu {
 impl RankInfo {
     pub fn new(scope: u64, gpu: Option<Gpu>, settings: Settings) -> Self {
         let version = env!("CARGO_PKG_VERSION").into();
-        Self { version, scope, host_part: 0, time_sliced: None, gpu, architecture: 0, settings }
+        Self { version, scope, host_part: 0, clique: None, time_sliced: None, gpu, architecture: 0, settings }
     }
 }
 
 /// For each rank, the number of its host. Hosts are numbered in the order of their first ranks.
 pub fn hosts(infos: &[RankInfo]) -> Vec<usize> {
+    numbered(infos.iter().map(|info| (info.scope, &info.settings.host, info.host_part)))
+}
+
+/// Likewise for its *domain*: the ranks that need no network between them. That is a host, or the hosts that NVLink joins.
+pub fn domains(infos: &[RankInfo]) -> Vec<usize> {
+    numbered(infos.iter().zip(hosts(infos)).map(|(info, host)| info.clique.as_ref().ok_or(host)))
+}
+
+fn numbered<Key: Hash + Eq>(keys: impl Iterator<Item = Key>) -> Vec<usize> {
     let mut known = HashMap::new();
-    let mut number = |host| {
+    let number = |key| {
         let next = known.len();
-        *known.entry(host).or_insert(next)
+        *known.entry(key).or_insert(next)
     };
-    infos.iter().map(|info| number((info.scope, &info.settings.host, info.host_part))).collect()
+    keys.map(number).collect()
 }
 
 impl Gpu {
@@ -65,9 +77,10 @@ impl Gpu {
 #[derive(Clone, Copy, Debug)]
 pub struct Agreement {
     pub ranks: usize,
-    pub hosts: usize,
-    /// The most ranks on one host.
-    pub largest_host: usize,
+    pub domains: usize,
+    /// The most ranks in one domain.
+    pub largest_domain: usize,
+    pub has_one_host: bool,
     /// The ranks with no GPU.
     pub host_ranks: usize,
     /// The most ranks on one GPU.
@@ -86,14 +99,15 @@ impl Agreement {
     pub fn reach(infos: &[RankInfo]) -> Result<Self> {
         let (first, algorithms) = (&infos[0], &infos[0].settings.algorithms);
         let link_bytes = infos.iter().flat_map(|it| it.settings.link_bytes).fold(usize::MAX, usize::min);
-        let mut sorted = hosts(infos);
+        let mut sorted = domains(infos);
         sorted.sort_unstable();
         let sizes = || sorted.chunk_by(|a, b| a == b).map(<[_]>::len);
-        let (ranks, hosts) = (infos.len(), sizes().count());
+        let (ranks, has_one_host) = (infos.len(), hosts(infos).iter().all(|&host| host == 0));
         let mut agreement = Self {
             ranks,
-            hosts,
-            largest_host: sizes().fold(0, usize::max),
+            has_one_host,
+            domains: sizes().count(),
+            largest_domain: sizes().fold(0, usize::max),
             host_ranks: 0,
             sharers: 0,
             time_sliced: false,
@@ -145,7 +159,7 @@ impl Agreement {
             agreement.ctas = 1;
         }
         let processes: HashSet<_> = infos.iter().flat_map(|info| info.time_sliced).collect();
-        agreement.time_sliced = hosts == 1 && agreement.sharers > 1 && processes.len() == ranks;
+        agreement.time_sliced = has_one_host && agreement.sharers > 1 && processes.len() == ranks;
         Ok(agreement)
     }
 }

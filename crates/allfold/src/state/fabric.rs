@@ -4,11 +4,13 @@
 pub struct Fabric {
     /// For each rank, the number of its host. Hosts are numbered in the order of their first ranks.
     pub hosts: Vec<usize>,
+    /// Likewise for its [domain](super::agreement::domains).
+    pub domains: Vec<usize>,
     /// For each pair of ranks, whether they write to and read from each other's GPU memory.
     pub p2p: Vec<Vec<bool>>,
-    /// Whether a warp's store of 128 bytes arrives whole between any two ranks of a host.
+    /// Whether a warp's store of 128 bytes arrives whole between any two ranks of a domain.
     pub whole_lines: bool,
-    /// What joins the hosts, if there are several.
+    /// What joins the domains, if there are several.
     pub network: Option<Network>,
 }
 
@@ -16,6 +18,6 @@ pub struct Fabric {
 pub struct Network {
     /// RDMA, as opposed to TCP.
     pub rdma: bool,
-    /// The least that a host's NICs in use carry together, in GB/s each way, if their speeds are known.
+    /// The least that a domain's NICs in use carry together, in GB/s each way, if their speeds are known.
     pub speed: Option<f64>,
 }

@@ -32,6 +32,12 @@ impl LocalTopology {
         Some((self.local.machine(), nodes))
     }
 
+    /// As many such machines on one NVSwitch fabric as have so many GPUs, if this one is seen to have the switches.
+    pub fn repeated(&self, gpus: usize) -> Option<Machine> {
+        let machine = self.local.machine();
+        machine.has_nvswitch().then(|| machine.repeat(gpus.div_ceil(machine.gpus().len())))
+    }
+
     /// Of these RDMA devices, those that the rank should use, best first, with their distances from its GPU.
     /// With no GPU, or none of them in the machine's description, that is all of them.
     pub fn nearest_nics(&self, among: &[String]) -> Vec<(String, Distance)> {

@@ -37,8 +37,8 @@ calls! {
     fn cuInit(call, _flags: u32) {
         const NO_DEVICE: u32 = 100;
         let visible: Vec<_> = match std::env::var("CUDA_VISIBLE_DEVICES") {
-            Ok(list) => list.split(',').map_while(|it| it.parse().ok().filter(|&it| it < machine().gpus())).collect(),
-            Err(_) => (0..machine().gpus()).collect(),
+            Ok(list) => list.split(',').map_while(|it| machine().own_gpus().nth(it.parse().ok()?)).collect(),
+            Err(_) => machine().own_gpus().collect(),
         };
         if visible.is_empty() {
             return Err(NO_DEVICE);

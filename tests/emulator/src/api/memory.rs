@@ -10,7 +10,7 @@ use rustix::mm::{MapFlags, ProtFlags, mmap};
 use super::context::{NO_PEER_ACCESS, context_of};
 use crate::driver::{Call, Code};
 use crate::handles::Handle;
-use crate::machine::{Link, machine};
+use crate::machine::{Link, MAX_GPUS, Refusal, machine};
 use crate::memory::{CAPACITY, Creation, GPU_BYTES, Origin, PITCH, Region, Storage};
 use crate::objects::IpcHandle;
 
@@ -239,10 +239,11 @@ calls! {
         demand!(matches!(properties, [1, _, 1, _, 0, 0, 0 | 0x100, 0]), "cuMemCreate: {properties:?} is not emulated");
         machine().virtual_memory.then_some(()).ok_or(NOT_SUPPORTED)?;
         (handle_kinds & FABRIC == 0 || machine().imex).then_some(()).ok_or(NOT_PERMITTED)?;
+        (handle_kinds & FABRIC != 0).then(|| machine().allow(Refusal::FabricCreate, gpu, NOT_PERMITTED)).transpose()?;
         (bytes <= call.memory.free(gpu)).then_some(()).ok_or(OUT_OF_MEMORY)?;
         demand!(bytes.is_multiple_of(GRANULE), "cuMemCreate: {bytes} is not a multiple of the granularity");
         let storage = Storage::private(room_for(bytes)?);
-        let storage = Arc::new(if handle_kinds & DESCRIPTOR != 0 { storage.in_file(gpu) } else { storage });
+        let storage = Arc::new(if handle_kinds != 0 { storage.in_file(gpu) } else { storage });
         call.memory.creations.retain(|it| it.storage.strong_count() > 0);
         call.memory.creations.push(Creation { storage: Arc::downgrade(&storage), gpu, bytes, handle_kinds, serves_rdma });
         *handle = call.physical.add((gpu, storage));
@@ -258,19 +259,43 @@ calls! {
         call.physical.take(handle);
     }
 
-    fn cuMemExportToShareableHandle(call, descriptor: &mut i32, handle: Handle, _kind: u32, _flags: u64) {
-        let Storage::File(file, _) = &*call.physical.at(handle).1 else { return Err(INVALID_VALUE) };
-        *descriptor = file.try_clone().expect("a free descriptor").into_raw_fd();
+    fn cuMemExportToShareableHandle(call, exported: *mut i32, handle: Handle, kind: u32, _flags: u64) {
+        let (gpu, storage) = call.physical.at(handle).clone();
+        let creation = call.memory.creations.iter().find(|it| it.storage.as_ptr() == Arc::as_ptr(&storage));
+        let (Storage::File(file, _), true) = (&*storage, creation.is_none_or(|it| it.handle_kinds & kind != 0)) else {
+            return Err(INVALID_VALUE);
+        };
+        // SAFETY: the caller gives room for a handle of that kind.
+        unsafe {
+            if kind == DESCRIPTOR {
+                exported.write(file.try_clone().expect("a free descriptor").into_raw_fd());
+            } else {
+                machine().allow(Refusal::FabricExport, gpu, NOT_PERMITTED)?;
+                exported.cast::<[i32; 2]>().write_unaligned([std::process::id() as i32, file.as_raw_fd()]);
+            }
+        }
     }
 
-    fn cuMemImportFromShareableHandle(call, handle: &mut Handle, descriptor: *mut c_void, _kind: u32) {
+    fn cuMemImportFromShareableHandle(call, handle: &mut Handle, exported: *mut c_void, kind: u32) {
         machine().ipc.then_some(()).ok_or(NOT_PERMITTED)?;
-        let (gpu, storage) = Storage::import(std::process::id(), descriptor as i32).ok_or(INVALID_VALUE)?;
+        let (own, machine) = (call.current(), machine());
+        let [process, descriptor] = match kind {
+            DESCRIPTOR => [std::process::id() as i32, exported as i32],
+            // SAFETY: the caller gives a handle of that kind.
+            _ => unsafe { exported.cast::<[i32; 2]>().read_unaligned() },
+        };
+        let (gpu, storage) = Storage::import(process as u32, descriptor).ok_or(INVALID_VALUE)?;
+        if kind == DESCRIPTOR {
+            demand!(machine.own_gpus().contains(&gpu), "a descriptor has come from another host");
+        } else {
+            machine.allow(Refusal::FabricImport, own, NOT_PERMITTED)?;
+            (machine.imex && machine.cliques.get(gpu) == machine.cliques.get(own)).then_some(()).ok_or(NOT_PERMITTED)?;
+        }
         *handle = call.physical.add((gpu, storage.into()));
     }
 
     fn cuMemAddressReserve(call, address: &mut u64, bytes: usize, _alignment: usize, _hint: u64, _flags: u64) {
-        (1..=16 * PITCH).contains(&bytes).then_some(()).ok_or(OUT_OF_MEMORY)?;
+        (1..=MAX_GPUS * PITCH).contains(&bytes).then_some(()).ok_or(OUT_OF_MEMORY)?;
         for start in (0..bytes).step_by(PITCH) {
             let region = call.region(Origin::Reserved, PITCH.min(bytes - start), None);
             *address = call.memory.add(Region { open_to: 0, ..region }) - start as u64;

@@ -1,8 +1,8 @@
-//! NVML. It sees every GPU, whatever `CUDA_VISIBLE_DEVICES` says. A device's handle is its place plus one.
+//! NVML. It sees every GPU of its host, whatever `CUDA_VISIBLE_DEVICES` says. A device's handle is its place plus one.
 
 use std::ffi::{CStr, c_char};
 
-use crate::machine::{Link, machine, uuid};
+use crate::machine::{Link, Refusal, machine, uuid};
 
 const UNSUPPORTED: u32 = 3;
 
@@ -14,7 +14,7 @@ fn uuid_text(gpu: usize) -> String {
 fn nvlinks(gpu: usize) -> Vec<Option<usize>> {
     let gpus = machine().gpus();
     let peers = |gpu| (0..gpus).filter(move |&peer| peer != gpu && machine().link(gpu, peer) == Link::NvLink);
-    let has_switch = (0..gpus).all(|gpu| peers(gpu).count() == gpus - 1);
+    let has_switch = !machine().cliques.is_empty() || (0..gpus).all(|gpu| peers(gpu).count() == gpus - 1);
     if has_switch { vec![None; 18] } else { peers(gpu).map(Some).collect() }
 }
 
@@ -39,7 +39,7 @@ pub unsafe extern "C" fn nvmlDeviceGetHandleByUUID(name: *const c_char, device: 
     const NOT_FOUND: u32 = 6;
     // SAFETY: the caller gives a string.
     let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
-    let found = (0..machine().gpus()).find(|&gpu| name == uuid_text(gpu));
+    let found = machine().own_gpus().find(|&gpu| name == uuid_text(gpu));
     *device = found.map_or(0, |gpu| gpu + 1);
     found.map_or(NOT_FOUND, |_| 0)
 }
@@ -63,14 +63,14 @@ pub extern "C" fn nvmlDeviceGetP2PStatus(a: usize, b: usize, capability: u32, st
 
 #[unsafe(no_mangle)]
 pub extern "C" fn nvmlDeviceGetCount_v2(count: &mut u32) -> u32 {
-    *count = machine().gpus() as u32;
+    *count = machine().each_host as u32;
     0
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn nvmlDeviceGetHandleByIndex_v2(index: u32, device: &mut usize) -> u32 {
-    demand!((index as usize) < machine().gpus(), "there is no GPU {index}");
-    *device = index as usize + 1;
+    *device =
+        machine().own_gpus().nth(index as usize).unwrap_or_else(|| fault!("there is no GPU {index}")) + 1;
     0
 }
 
@@ -105,4 +105,29 @@ pub extern "C" fn nvmlDeviceGetNvLinkState(device: usize, link: u32, is_active: 
 pub extern "C" fn nvmlDeviceGetNvLinkRemotePciInfo_v2(device: usize, link: u32, info: &mut PciInfo) -> u32 {
     let peer = nvlinks(device - 1).get(link as usize).copied().flatten();
     peer.map_or(UNSUPPORTED, |peer| nvmlDeviceGetPciInfo_v3(peer + 1, info))
+}
+
+/// A `nvmlGpuFabricInfo_v2_t`.
+#[repr(C)]
+pub struct FabricInfo {
+    version: u32,
+    cluster: [u8; 16],
+    status: u32,
+    clique: u32,
+    state: u8,
+    health: u32,
+}
+
+/// As on real machines, only switches that join hosts have a cluster's UUID.
+#[unsafe(no_mangle)]
+pub extern "C" fn nvmlDeviceGetGpuFabricInfoV(device: usize, info: &mut FabricInfo) -> u32 {
+    const IN_PROGRESS: u32 = 2;
+    const COMPLETED: u32 = 3;
+    demand!(info.version == 2 << 24 | 36, "only version 2 of the fabric's info is emulated");
+    let (machine, gpu) = (machine(), device - 1);
+    let Some(&clique) = machine.cliques.get(gpu) else { return UNSUPPORTED };
+    let state = machine.allow(Refusal::FabricState, gpu, IN_PROGRESS).err().unwrap_or(COMPLETED) as u8;
+    let cluster = [u8::from(machine.each_host < machine.gpus()); 16];
+    *info = FabricInfo { version: info.version, cluster, status: 0, clique, state, health: 0 };
+    0
 }

@@ -1,8 +1,10 @@
-//! Decides how each pair of ranks on one host is linked, and maps the links.
+//! Decides how each pair of ranks in one domain is linked, and maps the links.
 //!
 //! A pair uses P2P if the [`policy`] allows that and the link passes a test, and else shared memory. If that is forbidden
-//! too, the host is split into parts that count as hosts, so that the network joins them.
+//! too, the host is split into parts that count as hosts, so that the network joins them. A domain of several hosts
+//! needs NVLink between all its pairs, and is otherwise split into those hosts.
 
+mod cliques;
 mod p2p;
 mod policy;
 
@@ -72,23 +74,45 @@ pub struct Routing<'a, 'b> {
 }
 
 pub struct Routed {
-    /// It has more hosts than at first if any was split.
+    /// It has other domains than at first if any hosts were joined or split.
     pub agreement: Agreement,
     pub layout: Layout,
-    /// For each rank. Only those to the ranks of this host are filled in.
+    /// For each rank. Only those to the ranks of this domain are filled in.
     pub routes: Vec<Route>,
     pub fabric: Fabric,
 }
 
 impl Routing<'_, '_> {
     pub fn run(mut self, agreement: Agreement) -> Result<Routed> {
+        if agreement.has_one_host || agreement.host_ranks == agreement.ranks {
+            return self.link(agreement);
+        }
+        self.join_cliques()?;
+        self.link_anew()
+    }
+
+    /// Once the domains have changed, the links have another layout. No kernel has used the old ones since their test.
+    fn link_anew(self) -> Result<Routed> {
+        (self.resources.peers, self.resources.arena) = (Vec::new(), None);
+        let agreement = Agreement::reach(self.infos)?;
+        self.link(agreement)
+    }
+
+    fn link(mut self, agreement: Agreement) -> Result<Routed> {
         let Identity { rank, ranks, context, .. } = self.identity;
-        let (hosts, layout) = (agreement::hosts(self.infos), links::layout(&agreement));
-        let local: Vec<_> = (0..ranks).filter(|&other| hosts[other] == hosts[rank]).collect();
-        let (direct, reaches) = self.link_by_p2p(&local, &layout)?;
-        let pairs = || (0..ranks).flat_map(|a| (a + 1..ranks).map(move |b| (a, b)));
-        let indirect: Vec<_> =
-            pairs().filter(|&(a, b)| hosts[a] == hosts[b] && !reaches.has_p2p(a, b)).collect();
+        let (hosts, domains, layout) =
+            (agreement::hosts(self.infos), agreement::domains(self.infos), links::layout(&agreement));
+        let local: Vec<_> = (0..ranks).filter(|&other| domains[other] == domains[rank]).collect();
+        let (direct, reaches) = self.link_by_p2p(&local, &hosts, &layout)?;
+        let pairs = || {
+            (0..ranks)
+                .flat_map(|a| (a + 1..ranks).map(move |b| (a, b)))
+                .filter(|&(a, b)| domains[a] == domains[b])
+        };
+        if self.part_failed_cliques(pairs(), &reaches) {
+            return self.link_anew();
+        }
+        let indirect: Vec<_> = pairs().filter(|&(a, b)| !reaches.has_p2p(a, b)).collect();
 
         let forbids = |rank: usize| !self.infos[rank].settings.shared_memory;
         let apart: Vec<_> = indirect.iter().copied().filter(|&(a, b)| forbids(a) || forbids(b)).collect();
@@ -98,10 +122,7 @@ impl Routing<'_, '_> {
                 warn_of_failures(&apart, &reaches, "the network");
             }
             self.infos.iter_mut().zip(split_hosts(&hosts, &apart)).for_each(|(it, part)| it.host_part = part);
-            // Links between hosts have another layout. No kernel has used these since the test.
-            (self.resources.peers, self.resources.arena) = (Vec::new(), None);
-            let agreement = Agreement::reach(self.infos)?;
-            return self.run(agreement);
+            return self.link_anew();
         }
         if rank == 0 {
             warn_of_failures(&indirect, &reaches, "shared memory");
@@ -122,9 +143,13 @@ impl Routing<'_, '_> {
         let (direct, shared) = (local.len() - 1 - shared.len(), shared.len());
         log::info!("rank {rank} of {ranks} reaches {direct} peers by P2P and {shared} by shared memory");
         let p2p = (0..ranks).map(|a| (0..ranks).map(|b| reaches.has_p2p(a, b)).collect()).collect();
-        let whole_lines =
-            pairs().all(|(a, b)| hosts[a] != hosts[b] || *reaches.between(a, b) == Reach::Lines);
-        Ok(Routed { agreement, layout, routes, fabric: Fabric { hosts, p2p, whole_lines, network: None } })
+        let whole_lines = pairs().all(|(a, b)| *reaches.between(a, b) == Reach::Lines);
+        Ok(Routed {
+            agreement,
+            layout,
+            routes,
+            fabric: Fabric { hosts, domains, p2p, whole_lines, network: None },
+        })
     }
 }
 
@@ -140,7 +165,7 @@ fn split_hosts(hosts: &[usize], apart: &[(usize, usize)]) -> Vec<usize> {
     parts
 }
 
-/// The numbers of two ranks among those of their host.
+/// The numbers of two ranks among those of their domain.
 fn places(local: &[usize], rank: usize, peer: usize) -> (usize, usize) {
     [rank, peer].map(|rank| local.partition_point(|&other| other < rank)).into()
 }

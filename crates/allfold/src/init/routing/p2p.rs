@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 
 use allfold_exec::gpu::copy_words;
-use allfold_transports::p2p::{Arena, Offer};
+use allfold_transports::p2p::{Arena, Offer, Sharing};
 use allfold_transports::{Layout, Route, probe};
 
 use super::{Failure, Reach, Reaches, Routing, places, policy};
@@ -16,6 +16,7 @@ impl Routing<'_, '_> {
     pub(super) fn link_by_p2p(
         &mut self,
         local: &[usize],
+        hosts: &[usize],
         layout: &Layout,
     ) -> Result<(Vec<Option<Route>>, Reaches)> {
         let Identity { rank, ranks, .. } = self.identity;
@@ -23,17 +24,23 @@ impl Routing<'_, '_> {
         if self.infos.iter().filter(|it| policy::wants_p2p(it)).count() < 2 {
             return Ok((routes, Reaches(vec![vec![Reach::Unwanted; ranks]; ranks])));
         }
-        let mut own = policy::reaches(rank, local, self.infos, self.topology);
+        let mut own = policy::reaches(rank, local, hosts, self.infos, self.topology);
         let allowed = Reaches(self.bootstrap.all_gather(own.clone())?);
         let peers: Vec<_> = (0..ranks).filter(|&peer| allowed.has_p2p(rank, peer)).collect();
 
-        let (bytes, cumem) = (layout.rank_bytes(local.len()), self.infos[rank].settings.p2p_links.cumem);
+        let sharing = match &self.infos[rank] {
+            info if info.clique.is_some() => Sharing::Fabric,
+            info if info.settings.p2p_links.cumem => Sharing::Host,
+            _ => Sharing::Legacy,
+        };
+        let bytes = layout.rank_bytes(local.len());
         let gpu = self.gpu.filter(|_| !peers.is_empty());
         let (arena, descriptor) =
-            gpu.map(|(context, stream)| Arena::new(context, bytes, cumem, stream)).transpose()?.unzip();
+            gpu.map(|(context, stream)| Arena::new(context, bytes, sharing, stream)).transpose()?.unzip();
         self.resources.arena = arena.clone();
         let offers = self.bootstrap.all_gather(arena.as_ref().map(|arena| arena.offer()))?;
-        let mut descriptors = self.pass_descriptors(descriptor, &offers, &allowed)?;
+        let mut descriptors =
+            self.pass_descriptors(descriptor, &offers, |a, b| hosts[a] == hosts[b] && allowed.has_p2p(a, b))?;
         for peer in peers {
             let (arena, offer) = arena.as_ref().zip(offers[peer].as_ref()).expect("both ends have an arena");
             match arena.reach(offer, descriptors.remove(&peer)) {
@@ -50,17 +57,17 @@ impl Routing<'_, '_> {
         Ok((routes, Reaches(self.bootstrap.all_gather(own)?)))
     }
 
-    /// Gives the descriptor of each peer in another process.
+    /// Gives the descriptor of each peer in another process of this host.
     fn pass_descriptors(
         &mut self,
         own: Option<OwnedFd>,
         offers: &[Option<Offer>],
-        allowed: &Reaches,
+        are_near: impl Fn(usize, usize) -> bool + Copy,
     ) -> Result<BTreeMap<usize, OwnedFd>> {
         let strangers = |rank: usize| {
             (0..offers.len()).filter(move |&peer| {
                 let both = offers[rank].as_ref().zip(offers[peer].as_ref());
-                allowed.has_p2p(rank, peer) && both.is_some_and(|(a, b)| !a.is_in_process_of(b))
+                are_near(rank, peer) && both.is_some_and(|(a, b)| !a.is_in_process_of(b))
             })
         };
         // Linux counts all of a user's descriptors that are in flight against one limit, often 1,024.
@@ -83,22 +90,12 @@ impl Routing<'_, '_> {
 
     /// Gives the peers whose links have failed, and why.
     fn test_links(&mut self, routes: &[Option<Route>]) -> Result<Vec<(usize, Reach)>> {
-        if let Some((context, stream)) = self.gpu {
-            let routes = || routes.iter().flatten();
+        if let Some(((context, stream), first)) = self.gpu.zip(routes.iter().flatten().next()) {
+            let source = first.inbox + probe::SOURCE;
             // SAFETY: the resources keep all the arenas, the first line of an inbox is for this, and the word lives for ever.
             unsafe {
-                for route in routes() {
-                    stream.copy(
-                        route.inbox + probe::SOURCE,
-                        std::ptr::from_ref(&probe::WORD) as u64,
-                        size_of::<u64>(),
-                    )?;
-                }
-                copy_words(
-                    context,
-                    stream,
-                    routes().map(|route| (route.inbox + probe::SOURCE, route.outbox)),
-                )?;
+                stream.copy(source, std::ptr::from_ref(&probe::WORD) as u64, size_of::<u64>())?;
+                copy_words(context, stream, routes.iter().flatten().map(|route| (source, route.outbox)))?;
             }
         }
         let written = self.bootstrap.all_gather(routes.iter().map(Option::is_some).collect::<Vec<_>>())?;

@@ -12,10 +12,11 @@ pub(super) fn wants_p2p(info: &RankInfo) -> bool {
     info.gpu.is_some() && info.settings.p2p && info.settings.p2p_links.level != Some(P2pLevel::Never)
 }
 
-/// For each rank, how this one may reach it if the link passes its test. `local` is the ranks of its host.
+/// For each rank, how this one may reach it if the link passes its test. `local` is the ranks of its domain.
 pub(super) fn reaches(
     rank: usize,
     local: &[usize],
+    hosts: &[usize],
     infos: &[RankInfo],
     topology: &LocalTopology,
 ) -> Vec<Reach> {
@@ -28,7 +29,8 @@ pub(super) fn reaches(
         let Some((own, other)) = uuid(rank).zip(uuid(peer)).filter(|_| is_wanted) else {
             return Reach::Unwanted;
         };
-        if own == other {
+        // NVML sees no GPU of another host. A clique has only GPUs from Hopper on.
+        if own == other || hosts[peer] != hosts[rank] {
             return Reach::Lines;
         }
         let status = allfold_cuda::p2p_status(own, other);

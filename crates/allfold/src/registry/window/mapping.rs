@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use allfold_control::Bootstrap;
-use allfold_cuda::{AddressRange, Context, allocation_id, relax_capture_mode};
+use allfold_cuda::{AddressRange, Context, Exported, FabricHandle, allocation_id, relax_capture_mode};
 use allfold_exec::gpu::Events;
 use allfold_kernels::{OFFSET_BITS, Offer};
 use memmap2::MmapRaw;
@@ -50,8 +50,8 @@ struct Flat {
     events: Arc<Events>,
 }
 
-/// The size of an allocation, and where a buffer lies in it.
-type Extent = (u64, Range<u64>);
+/// The size of an allocation, where a buffer lies in it, and its handle for other hosts.
+type Extent = (u64, Range<u64>, Option<FabricHandle>);
 
 impl Mapping {
     /// All ranks must call. The teams work side by side, and all end with a window or none does.
@@ -63,19 +63,23 @@ impl Mapping {
         bootstrap: &mut Bootstrap,
     ) -> Outcome<Self> {
         let _entered = gpu.map(|gpu| gpu.context.enter()).transpose()?;
+        let by_descriptor = |(whole, descriptor)| (whole, Some(descriptor), None);
         let exported = match gpu {
-            Some(gpu) => allfold_cuda::export(gpu.context, buffer.start).ok(),
-            None => memory::export(buffer.start)?,
+            Some(gpu) if team.by_fabric => allfold_cuda::export_to_fabric(gpu.context, buffer.start)
+                .ok()
+                .map(|(whole, it)| (whole, None, Some(it))),
+            Some(gpu) => allfold_cuda::export(gpu.context, buffer.start).ok().map(by_descriptor),
+            None => memory::export(buffer.start)?.map(by_descriptor),
         };
-        let exported = exported.filter(|(whole, _)| buffer.end <= whole.end);
-        let extent = |whole: &Range<u64>| -> Extent {
-            (whole.end - whole.start, buffer.start - whole.start..buffer.end - whole.start)
+        let exported = exported.filter(|(whole, ..)| buffer.end <= whole.end);
+        let extent = |(whole, _, handle): &(Range<u64>, _, _)| -> Extent {
+            (whole.end - whole.start, buffer.start - whole.start..buffer.end - whole.start, *handle)
         };
-        let extents = bootstrap.all_gather(exported.as_ref().map(|(whole, _)| extent(whole)))?;
+        let extents = bootstrap.all_gather(exported.as_ref().map(extent))?;
         if let Some(rank) = extents.iter().position(Option::is_none) {
             return Ok(Err(format!("that of rank {rank} does not lie in one allocation of ncclMemAlloc")));
         }
-        let (whole, descriptor) = exported.expect("every rank has one");
+        let (whole, descriptor, _) = exported.expect("every rank has one");
         let extents: Vec<_> = team.ranks().iter().flat_map(|&rank| extents[rank].clone()).collect();
 
         let spacing = team.spacing(extents.iter().fold(1, |most, extent| extent.0.max(most)));
@@ -89,12 +93,17 @@ impl Mapping {
             flat: None,
         };
         for turn in 0..team.turns() {
-            let passed = bootstrap.share(&team.starting_with(turn), || descriptor.try_clone())?;
-            let mapped = passed.zip(extents.get(turn)).map(|(passed, (size, part))| {
-                let owner = team.ranks()[turn];
+            let lend = || descriptor.as_ref().expect("a rank that passes one has it").try_clone();
+            let passed = bootstrap.share(&team.starting_with(turn), lend)?;
+            let mapped = extents.get(turn).map(|(size, part, handle)| {
+                let (owner, passed) =
+                    (team.ranks()[turn], || passed.as_ref().expect("there is no fabric handle"));
+                let exported = || {
+                    handle.as_ref().map_or_else(|| Exported::Descriptor(passed().as_fd()), Exported::Fabric)
+                };
                 let start = match &mut range {
-                    Some(range) => import(range, spacing.offset(owner), *size, &passed),
-                    None => mapping.map_file(&passed),
+                    Some(range) => import(range, spacing.offset(owner), *size, exported()),
+                    None => mapping.map_file(passed()),
                 };
                 let start = start.map_err(|why| format!("that of rank {owner} cannot be mapped: {why}"))?;
                 mapping.parts.push(start + part.start..start + part.end);
@@ -156,9 +165,9 @@ fn import(
     range: &mut AddressRange,
     offset: u64,
     size: u64,
-    descriptor: &OwnedFd,
+    exported: Exported,
 ) -> std::result::Result<u64, String> {
-    range.import(offset as usize, size as usize, descriptor.as_fd()).map_err(|error| error.to_string())?;
+    range.import(offset as usize, size as usize, exported).map_err(|error| error.to_string())?;
     Ok(range.address() + offset)
 }
 

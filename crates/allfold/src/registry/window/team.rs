@@ -1,4 +1,4 @@
-//! The ranks that map each other's parts of a window: those of one host. It also lays their parts out in addresses.
+//! The ranks that map each other's parts of a window: those of one domain. It also lays their parts out in addresses.
 //!
 //! A kernel finds a peer's part at `base + rank * pitch`, with no table. Only the addresses from the team's first rank to
 //! its last are reserved, so the range grows with the host, and not with the job.
@@ -19,6 +19,8 @@ pub struct Team {
     /// NCCL's LSA teams are runs of successive ranks on one host, which all have this length.
     lsa_size: usize,
     is_everyone: bool,
+    /// Whether it spans hosts, so that its ranks pass fabric handles in place of descriptors.
+    pub by_fabric: bool,
 }
 
 /// Where a team's allocations lie in a range of addresses.
@@ -70,7 +72,12 @@ impl Team {
             ranks: teams.swap_remove(hosts[rank]),
             largest,
             lsa_size,
+            by_fabric: false,
         })
+    }
+
+    pub fn by_fabric(self, by_fabric: bool) -> Self {
+        Self { by_fabric, ..self }
     }
 
     pub fn ranks(&self) -> &[usize] {
@@ -92,9 +99,13 @@ impl Team {
         self.largest
     }
 
-    /// The team with the rank whose turn it is in front, or nobody if all have had theirs.
+    /// Those who pass a descriptor: the team with the rank whose turn it is in front, or nobody if all have had theirs.
     pub fn starting_with(&self, turn: usize) -> Vec<usize> {
-        if turn < self.ranks.len() { [&self.ranks[turn..], &self.ranks[..turn]].concat() } else { Vec::new() }
+        if turn < self.ranks.len() && !self.by_fabric {
+            [&self.ranks[turn..], &self.ranks[..turn]].concat()
+        } else {
+            Vec::new()
+        }
     }
 
     /// For allocations of at most `bytes`.

@@ -1,0 +1,63 @@
+//! Finds the NVLink domains that span hosts, such as an NVL72 rack. Their ranks map each other's memory by fabric handle.
+//!
+//! Containers on one machine count as hosts, and its NVSwitches then make such a domain.
+
+use std::collections::BTreeSet;
+
+use super::{Reach, Reaches, Routing, policy};
+use crate::error::Result;
+use crate::state::agreement;
+
+impl Routing<'_, '_> {
+    /// A host joins a clique only with all its ranks, which would otherwise need the network between them.
+    pub(super) fn join_cliques(&mut self) -> Result<()> {
+        let (named, hosts) = (self.bootstrap.all_gather(self.own_clique())?, agreement::hosts(self.infos));
+        let ranks = || 0..hosts.len();
+        let is_shared_by_host =
+            |rank: usize| ranks().all(|it| hosts[it] != hosts[rank] || named[it] == named[rank]);
+        let joined =
+            Vec::from_iter(ranks().map(|rank| named[rank].as_ref().filter(|_| is_shared_by_host(rank))));
+        for (rank, info) in self.infos.iter_mut().enumerate() {
+            let spans_hosts = ranks().any(|it| joined[it] == joined[rank] && hosts[it] != hosts[rank]);
+            info.clique = joined[rank].filter(|_| spans_hosts).cloned();
+        }
+        Ok(())
+    }
+
+    fn own_clique(&self) -> Option<String> {
+        let (info, (context, _)) = (&self.infos[self.identity.rank], self.gpu?);
+        let links = info.settings.p2p_links;
+        let is_wanted = policy::wants_p2p(info) && links.cumem && links.across_hosts;
+        let gpu = info.gpu.filter(|_| is_wanted && context.device().has_fabric_handles())?;
+        let clique = allfold_cuda::clique(gpu.uuid)?;
+        let cluster = match clique.cluster {
+            Some(cluster) => cluster.to_string(),
+            None => std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()? + &info.settings.host,
+        };
+        Some(format!("{cluster}.{}", clique.id))
+    }
+
+    /// Parts each clique in which a pair lacks NVLink into its hosts. Says whether there was any.
+    pub(super) fn part_failed_cliques(
+        &mut self,
+        pairs: impl Iterator<Item = (usize, usize)>,
+        reaches: &Reaches,
+    ) -> bool {
+        let mut failed = BTreeSet::new();
+        for (a, b) in pairs.filter(|&(a, b)| *reaches.between(a, b) != Reach::Lines) {
+            let Some(clique) = self.infos[a].clique.clone() else { continue };
+            if failed.insert(clique) && self.identity.rank == 0 {
+                let why = match reaches.between(a, b) {
+                    Reach::Failed(why) => why.to_string(),
+                    _ => "NVML does not say that NVLink joins them".into(),
+                };
+                log::warn!(
+                    "the hosts of an NVLink domain use the network, since rank {a} and rank {b} cannot use NVLink: {why}. Check that all \
+                     ranks have one IMEX channel and that nvidia-imex runs, or set NCCL_MNNVL_ENABLE=0"
+                );
+            }
+        }
+        self.infos.iter_mut().for_each(|info| _ = info.clique.take_if(|it| failed.contains(it)));
+        !failed.is_empty()
+    }
+}
