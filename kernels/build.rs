@@ -12,7 +12,7 @@ use std::process::Command;
 use std::sync::Mutex;
 
 use nvcc::run;
-use units::{SERVICE, UNITS};
+use units::{ELEMENT_UNITS, UNITS};
 
 /// Machine code from this generation on lies with the PTX, in an image that is packed twice as tightly. Drivers before
 /// CUDA 12.4 cannot unpack that, and can run none of it anyway.

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::SERVICE;
+use crate::ELEMENT_UNITS;
 
 pub fn run(command: &mut Command) -> String {
     let output = command.output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
@@ -23,7 +23,7 @@ pub fn compile(nvcc: &Path, folder: &Path, unit: &str, architecture: u32) {
     let mut command = Command::new(nvcc);
     command.args(["--fmad=false", "-Wno-deprecated-gpu-targets", "-std=c++17", "--ptx"]);
     command.arg(format!("-DINSTANCES=KERNELS({unit})"));
-    let source = if unit == SERVICE { SERVICE } else { "collectives" };
+    let source = if ELEMENT_UNITS.contains(&unit) { "collectives" } else { unit };
     run(command
         .args([&format!("-arch=compute_{architecture}"), &format!("cuda/entries/{source}.cu"), "-o"])
         .arg(&ptx));

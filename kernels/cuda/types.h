@@ -22,6 +22,7 @@ constexpr u32 INLINE_WORDS = 252;
 constexpr u32 UPLOAD_WORDS = 1020;
 constexpr u32 ALL_PAIRS_RANKS = 8;
 constexpr u32 RING_UNITS = 2;
+constexpr u32 SCRATCH_BYTES = 256 << 10;
 constexpr u32 SERIES_CALLS = 34;
 constexpr u32 OFFSET_BITS = 40;
 constexpr u32 OP_COUNT_BITS = 40;

@@ -13,6 +13,9 @@ pub enum Kind {
 /// The kernels of the service unit, after `allfold_`.
 pub const SERVICES: [&str; 4] = ["upload", "probe", "claim", "gate"];
 
+/// Those of the multicast unit: the interpreter for each type that a switch sums, and a test.
+pub const MULTICASTS: [&str; 4] = ["multicast_f32", "multicast_f16", "multicast_bf16", "multicast_probe"];
+
 impl Kind {
     pub const ALL: [Self; 4] = [Self::Interpreter, Self::AllPairs, Self::Series, Self::Ring];
 

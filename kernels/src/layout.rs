@@ -26,6 +26,9 @@ pub fn all_pairs_units(protocol: Protocol, ranks: usize) -> usize {
 /// Likewise in a ring, for LL128.
 pub const RING_UNITS: usize = 2;
 
+/// The multicast scratch of one channel. It holds a slice of each chunk.
+pub const SCRATCH_BYTES: usize = 256 << 10;
+
 /// The shared memory in which a team keeps its links, and the location of each operand of a stage.
 pub fn team_bytes(links: usize, operands: usize) -> usize {
     links * (size_of::<Connector>() + 16) + operands * 32

@@ -6,10 +6,10 @@ mod op_tag;
 #[macro_use]
 mod units;
 
-pub use entries::{Kind, SERVICES};
+pub use entries::{Kind, MULTICASTS, SERVICES};
 pub use layout::*;
 pub use op_tag::OpTag;
-pub use units::{SERVICE, UNITS, ptx_architecture};
+pub use units::{ELEMENT_UNITS, UNITS, ptx_architecture};
 
 #[repr(C, align(16))]
 struct Aligned<Bytes: ?Sized>(Bytes);

@@ -8,13 +8,13 @@ use std::path::Path;
 use std::process::Command;
 use std::sync::LazyLock;
 
-use allfold_kernels::{ARCHITECTURES, Kind, SERVICE, SERVICES, UNITS};
+use allfold_kernels::{ARCHITECTURES, ELEMENT_UNITS, Kind, MULTICASTS, SERVICES, UNITS};
 
 /// What cuda/device/access.cuh puts before an access to memory that crosses ranks.
 const MARK: &str = "/* peer */";
 
 /// Whatever the build is for, these are compiled too. Between them they have every line that depends on the architecture.
-const LATEST: [(&str, u32); 3] = [("e4m3", 90), ("bf16", 100), ("service", 90)];
+const LATEST: [(&str, u32); 4] = [("e4m3", 90), ("bf16", 100), ("multicast", 100), ("service", 90)];
 
 fn compiler() -> &'static Path {
     Path::new(option_env!("NVCC").unwrap_or_else(|| panic!("the build has no kernels: run ci/setup")))
@@ -78,7 +78,7 @@ fn faults(ptx: &str) -> Vec<String> {
                 || name.starts_with("red.");
         if has(&["nc", "ldu", "tex"]) {
             Some(format!("{name} is a non-coherent load"))
-        } else if (marked || synchronises) && !has(&["sys"]) {
+        } else if (marked || synchronises) && !has(&["sys", "alias"]) {
             Some(format!("{name} is not system scope"))
         } else {
             None
@@ -90,9 +90,9 @@ fn faults(ptx: &str) -> Vec<String> {
 /// So the test of the entries' plans, in crates/exec, misses none.
 #[test]
 fn the_compiled_kernels_are_those_that_are_listed() {
-    let listed =
-        UNITS.iter().filter(|&&it| it != SERVICE).flat_map(|unit| Kind::ALL.map(|kind| kind.entry(unit)));
-    let listed: BTreeSet<_> = listed.chain(SERVICES.map(|name| format!("allfold_{name}"))).collect();
+    let listed = ELEMENT_UNITS.iter().flat_map(|unit| Kind::ALL.map(|kind| kind.entry(unit)));
+    let listed: BTreeSet<_> =
+        listed.chain([SERVICES, MULTICASTS].concat().iter().map(|name| format!("allfold_{name}"))).collect();
     assert_eq!(kernels().map(|it| format!("allfold_{}", it.name)).collect::<BTreeSet<_>>(), listed);
 }
 
@@ -113,13 +113,16 @@ fn every_kernel_has_the_accesses_that_its_protocols_need() {
             "probe" => &[store],
             "claim" => &[look],
             "gate" => &[acquire, look, word, store, release, fence],
+            "multicast_probe" => &[release_fence],
+            _ if name.starts_with("multicast_") => &[acquire, load, look, word, store, fence, release_fence],
             _ if ["all_pairs_", "series_", "ring_"].iter().any(|it| name.starts_with(it)) => {
                 &[acquire, load, word, store]
             }
             _ => &[acquire, load, look, word, store, release, fence, release_fence],
         };
         let all = callees(&kernel).flat_map(instructions).chain(instructions(kernel.text));
-        let marked = all.filter(|&(_, marked)| marked).map(|(name, _)| name);
+        let marked =
+            all.filter(|&(name, marked)| marked && !name.starts_with("multimem")).map(|(name, _)| name);
         assert_eq!(marked.collect::<BTreeSet<_>>(), needed.iter().copied().collect(), "in {name}");
     }
 }
@@ -150,6 +153,21 @@ fn from_hopper_on_no_kernel_overtakes_the_one_before_it() {
     assert!(kernels().any(|it| it.architecture == 90) && kernels().any(|it| it.architecture == 100));
     for Kernel { name, architecture, text, .. } in kernels().filter(|it| it.name != "ring_bytes") {
         assert_eq!(text.contains("griddepcontrol.wait"), architecture >= 90, "{name} for sm_{architecture}");
+    }
+}
+
+#[test]
+fn from_hopper_on_the_switch_sums_each_type_in_f32() {
+    let multicasts = Vec::from_iter(kernels().filter(|it| it.name.starts_with("multicast_")));
+    assert!(multicasts.iter().any(|it| it.architecture >= 90));
+    for Kernel { name, architecture, text, .. } in multicasts {
+        let sum = match name {
+            "multicast_f16" => "add.acc::f32.v4.f16x2",
+            "multicast_bf16" => "add.acc::f32.v4.bf16x2",
+            _ => "add.v4.f32",
+        };
+        let has = [sum, "multimem.st.", "fence.proxy.alias"].map(|it| text.contains(it));
+        assert_eq!(has, [architecture >= 90; 3], "{name} for sm_{architecture}");
     }
 }
 

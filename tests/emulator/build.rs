@@ -16,8 +16,7 @@ fn main() {
         "-Wno-unknown-pragmas",
         "-shared",
     ]);
-    let instances =
-        units::UNITS.iter().filter(|&&it| it != units::SERVICE).map(|it| format!("KERNELS({it}) "));
+    let instances = units::ELEMENT_UNITS.iter().map(|it| format!("KERNELS({it}) "));
     compiler.arg(format!("-DINSTANCES={}", String::from_iter(instances)));
     compiler.args(["-fvisibility=hidden", "-I../../kernels/cuda", "twin/kernels.cpp", "-o", &library]);
     // The lints run nothing.

@@ -105,6 +105,7 @@ pub fn all() -> Vec<Scenario> {
     all.add("mix", one_thread(16), mix::run);
     all.for_paths_of_large_jobs();
     all.for_domains();
+    all.for_multicast();
 
     let mut time_sliced = Machine::new(1, |_, _| Link::NvLink);
     (time_sliced.mps, time_sliced.multiprocessors) = (false, 12);

@@ -17,6 +17,7 @@ mod launchers;
 mod life_cycle;
 mod links;
 mod mix;
+mod multicast;
 mod network;
 mod one_sided;
 mod order;

@@ -96,7 +96,7 @@ pub fn every_algorithm(world: &mut World) -> Result<()> {
     let two_hosts = Placement::new(
         (0..2).map(|rank| Host { ranks: vec![rank], rails: 1, rings: vec![vec![rank]] }).collect(),
     );
-    Algorithm::ALL.into_iter().try_for_each(|algorithm| {
+    Algorithm::ALL.into_iter().filter(|it| !it.multicasts()).try_for_each(|algorithm| {
         set("NCCL_ALGO", algorithm.name());
         let team = world.connect()?;
         check_every_collective(world, &team).context(algorithm.name())?;

@@ -12,6 +12,13 @@ use crate::world::{LIBRARY, Member, Team};
 
 const GUARD: u8 = 0xc7;
 
+#[derive(Clone, Copy, PartialEq)]
+enum Layout {
+    Any,
+    Aligned,
+    Alike,
+}
+
 /// An allocation and what it held before the call.
 struct Region {
     buffer: Buffer,
@@ -35,17 +42,22 @@ pub struct Staged {
 impl Staged {
     /// Each rank draws its own alignments, and whether it works in place.
     pub fn new(team: &Team, case: Case) -> Result<Self> {
-        Self::lay_out(team, case, false)
+        Self::lay_out(team, case, Layout::Any)
     }
 
     /// Likewise, but every buffer starts at a whole vector.
     pub fn aligned(team: &Team, case: Case) -> Result<Self> {
-        Self::lay_out(team, case, true)
+        Self::lay_out(team, case, Layout::Aligned)
     }
 
-    fn lay_out(team: &Team, case: Case, aligned: bool) -> Result<Self> {
+    /// Likewise, and every rank's lie at the same places in memory of the same size.
+    pub fn alike(team: &Team, case: Case) -> Result<Self> {
+        Self::lay_out(team, case, Layout::Alike)
+    }
+
+    fn lay_out(team: &Team, case: Case, layout: Layout) -> Result<Self> {
         let shares =
-            team.members.iter().map(|member| Share::new(member, &case, aligned)).collect::<Result<_>>()?;
+            team.members.iter().map(|member| Share::new(member, &case, layout)).collect::<Result<_>>()?;
         let staged = Self { case, shares };
         staged.reset()?;
         Ok(staged)
@@ -106,14 +118,16 @@ impl Staged {
 }
 
 impl Share {
-    fn new(member: &Member, case: &Case, aligned: bool) -> Result<Self> {
+    fn new(member: &Member, case: &Case, layout: Layout) -> Result<Self> {
         let Member { rank, ref site, .. } = *member;
-        let mut random = fastrand::Rng::with_seed(case.seed ^ (rank as u64) << 40);
+        let mut random = fastrand::Rng::with_seed(
+            case.seed ^ if layout == Layout::Alike { 0 } else { (rank as u64) << 40 },
+        );
         let mut guard = || match random.u8(..4) {
             // The buffer touches the allocation's edge, where a memory checker sees stray reads too.
             0 => 0,
             // A single buffer that is not aligned would keep most calls from using their windows.
-            1 if !aligned && (member.pool.is_none() || random.u8(..16) == 0) => {
+            1 if layout == Layout::Any && (member.pool.is_none() || random.u8(..16) == 0) => {
                 256 + case.data_type.size() * random.usize(1..16)
             }
             _ => 256,
@@ -132,6 +146,9 @@ impl Share {
             Some(_) => vec![vec![GUARD; input.end.max(output.end) + guards[0][1]]],
             None => vec![vec![GUARD; input.end + guards[0][1]], vec![GUARD; output.end + guards[1][1]]],
         };
+        if layout == Layout::Alike {
+            images[0].resize(2 * 256 + case.ranks * case.part_bytes(), GUARD);
+        }
         images[0][input.clone()].copy_from_slice(&data);
         let region = |before: Vec<u8>| Ok(Region { buffer: member.allocate(before.len())?, before });
         let regions = images.into_iter().map(region).collect::<Result<_>>()?;

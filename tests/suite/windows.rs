@@ -60,6 +60,10 @@ pub struct Pool {
 }
 
 impl Pool {
+    pub fn start_at(&self, offset: usize) {
+        self.next.set(offset);
+    }
+
     pub fn take(&self, bytes: usize) -> Buffer {
         let start = if self.next.get() + bytes <= self.memory.bytes() { self.next.get() } else { 0 };
         self.next.set((start + bytes).next_multiple_of(256));

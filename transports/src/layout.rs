@@ -21,6 +21,8 @@ pub enum Traffic {
     Ring,
     /// Zero-copy plans. Their links carry only offers and barriers, and have no credits.
     ZeroCopy,
+    /// NVLS through the scratch. Its links carry only barriers, and what would be their slots lies there.
+    Multicast,
     /// Sends and receives, which need no order against collectives.
     PointToPoint,
     /// Messages with no data and no op tag. A sender never waits for room.
@@ -84,6 +86,12 @@ pub struct BufferClass {
 }
 
 impl BufferClass {
+    fn in_inbox(&self) -> Queues {
+        let slot_bytes =
+            if self.traffic == Traffic::Multicast { self.op_tag_bytes } else { self.queues.slot_bytes };
+        Queues { slot_bytes, ..self.queues }
+    }
+
     /// The bytes of data that a slot holds.
     pub fn slot_payload(&self) -> usize {
         (self.queues.slot_bytes - self.op_tag_bytes) / UNIT_BYTES * self.protocol.unit_payload()
@@ -129,7 +137,8 @@ pub struct Layout {
 impl Layout {
     pub fn new(ranks: usize, queues: impl Fn(Traffic, Protocol) -> Queues) -> Self {
         use Traffic::*;
-        let all = [Collective, AllPairs, Short, Ring, ZeroCopy, PointToPoint, Signal, Tagged, Wide];
+        let all =
+            [Collective, AllPairs, Short, Ring, ZeroCopy, Multicast, PointToPoint, Signal, Tagged, Wide];
         let mut order: Vec<_> =
             all.into_iter().flat_map(|it| Protocol::ALL.map(|protocol| (it, protocol))).collect();
         order.sort_by_key(|&(traffic, protocol)| {
@@ -141,7 +150,7 @@ impl Layout {
             let op_tag_bytes = if traffic.is_straight_line() || traffic == Signal { 0 } else { LINE };
             let (mut queues, connector_pitch) = (queues(traffic, protocol), 2 * ranks);
             queues.slot_bytes += op_tag_bytes;
-            present.push(BufferClass {
+            let class = BufferClass {
                 traffic,
                 protocol,
                 queues,
@@ -149,8 +158,9 @@ impl Layout {
                 connector_pitch,
                 op_tag_bytes,
                 offset,
-            });
-            offset += queues.channels * queues.channel_bytes();
+            };
+            present.push(class);
+            offset += queues.channels * class.in_inbox().channel_bytes();
             first_connector += queues.channels * connector_pitch;
         }
         let mut classes = present.clone();
@@ -182,8 +192,8 @@ impl Layout {
     }
 
     pub(crate) fn inbox_bytes(&self) -> usize {
-        let BufferClass { offset, queues, .. } = self.present.last().expect("an inbox has buffer classes");
-        (offset + queues.channels * queues.channel_bytes()).next_multiple_of(LARGEST_PAGE)
+        let last = self.present.last().expect("an inbox has buffer classes");
+        (last.offset + last.queues.channels * last.in_inbox().channel_bytes()).next_multiple_of(LARGEST_PAGE)
     }
 
     /// The bytes of the counters of one proxied inbox.
@@ -194,8 +204,9 @@ impl Layout {
     pub(crate) fn links(&self) -> impl Iterator<Item = Link> {
         let channels =
             self.present.iter().flat_map(|&it| (0..it.queues.channels).map(move |channel| (it, channel)));
-        channels.enumerate().map(|(index, (class @ BufferClass { queues, offset, .. }, channel))| {
-            let counters = (offset + channel * queues.channel_bytes()) as u64;
+        channels.enumerate().map(|(index, (class, channel))| {
+            let queues = class.in_inbox();
+            let counters = (class.offset + channel * queues.channel_bytes()) as u64;
             let (proxied_counters, slots) = ((index * 2 * LINE) as u64, counters + 2 * LINE as u64);
             Link { class, channel, queues, counters, proxied_counters, slots }
         })

@@ -41,12 +41,12 @@ fn the_environment_beats_the_file_which_beats_the_default() {
 
 #[test]
 fn mistakes_are_named() {
-    let shown = info("NCCL_MAX_CTAS=many\nwhat\n", &[("ALLFOLD_TIMOUT", "5"), ("NCCL_NVLS_ENABLE", "0")]);
+    let shown = info("NCCL_MAX_CTAS=many\nwhat\n", &[("ALLFOLD_TIMOUT", "5"), ("NCCL_NVLS_NCHANNELS", "0")]);
     let warnings = shown["warnings"].to_string();
     for words in [".nccl.conf:2 is ignored", "is ALLFOLD_TIMEOUT meant?", "NCCL_MAX_CTAS is \\\"many\\\""] {
         assert!(warnings.contains(words), "{warnings}");
     }
-    assert_eq!(shown["ignored"], json!(["ALLFOLD_TIMOUT", "NCCL_NVLS_ENABLE"]));
+    assert_eq!(shown["ignored"], json!(["ALLFOLD_TIMOUT", "NCCL_NVLS_NCHANNELS"]));
     assert!(info("", &[("NCCL_CONF_FILE", "absent")])["warnings"].to_string().contains("absent is ignored"));
 }
 
@@ -85,7 +85,7 @@ fn warnings_about_a_huge_file_are_short() {
 
 #[test]
 fn each_variable_with_no_effect_has_its_reason() {
-    let names = ["NCCL_NVLS_ENABLE", "NCCL_MIN_NCHANNELS", "NCCL_OFI_X", "NCCL_VERSION", "nccl_algo"];
+    let names = ["NCCL_NVLS_NCHANNELS", "NCCL_MIN_NCHANNELS", "NCCL_OFI_X", "NCCL_VERSION", "nccl_algo"];
     let shown = info("", &names.map(|name| (name, "1")));
     assert_eq!(shown["ignored"].as_array().unwrap().len(), names.len());
     for (name, words) in names.into_iter().zip(["NVLS", "NCCL_MAX_CTAS", "plugin", "image", "upper case"]) {

@@ -68,6 +68,11 @@ impl Device {
         self.attribute(sys::CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED).is_ok_and(|has| has != 0)
     }
 
+    /// Likewise for NVLS.
+    pub fn has_multicast(self) -> bool {
+        self.attribute(sys::CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED).is_ok_and(|has| has != 0)
+    }
+
     /// Whether the driver says that this process takes turns with others on the GPU, as it does without MPS. Drivers
     /// that are too old to say refuse the question.
     pub fn is_time_sliced(self) -> bool {

@@ -10,6 +10,7 @@ mod driver;
 mod graph;
 mod memory;
 mod module;
+mod multicast;
 mod nvml;
 mod shareable;
 mod stream;
@@ -23,6 +24,7 @@ pub use memory::{
     residence,
 };
 pub use module::{Function, Module, Shape};
+pub use multicast::Multicast;
 pub use nvml::{Clique, GpuFacts, P2pFacts, clique, gpu_facts, p2p_status};
 pub use shareable::{AddressRange, Exported, FabricHandle, export, export_to_fabric};
 pub use stream::{Event, OwnedStream, Stream};

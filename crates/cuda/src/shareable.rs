@@ -75,7 +75,7 @@ impl Physical {
 }
 
 /// Those of memory that other processes map, with or without those of other hosts.
-pub(crate) fn handle_kinds(with_fabric: bool) -> u32 {
+fn handle_kinds(with_fabric: bool) -> u32 {
     sys::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
         | if with_fabric { sys::CU_MEM_HANDLE_TYPE_FABRIC } else { 0 }
 }

@@ -55,6 +55,15 @@ pub struct AccessDescription {
     pub access: u32,
 }
 
+/// A `CUmulticastObjectProp`.
+#[repr(C)]
+pub struct MulticastProperties {
+    pub devices: u32,
+    pub bytes: usize,
+    pub handle_kinds: u64,
+    pub flags: u64,
+}
+
 constants! {
     CUDA_ERROR_OUT_OF_MEMORY: u32 = 2;
     CUDA_ERROR_STUB_LIBRARY: u32 = 34;
@@ -62,6 +71,7 @@ constants! {
     CUDA_ERROR_ALREADY_MAPPED: u32 = 208;
     CUDA_ERROR_NOT_READY: u32 = 600;
     CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED: u32 = 704;
+    CUDA_ERROR_NOT_SUPPORTED: u32 = 801;
     CUDA_ERROR_STREAM_CAPTURE_INVALIDATED: u32 = 901;
 
     CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: u32 = 16;
@@ -73,6 +83,7 @@ constants! {
     CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED: u32 = 110;
     CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED: u32 = 124;
     CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED: u32 = 128;
+    CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED: u32 = 132;
     CU_DEVICE_ATTRIBUTE_MPS_ENABLED: u32 = 133;
 
     CU_POINTER_ATTRIBUTE_CONTEXT: u32 = 1;
@@ -104,6 +115,7 @@ constants! {
     CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR: u32 = 1;
     CU_MEM_LOCATION_TYPE_DEVICE: u32 = 1;
     CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD: u32 = 1;
+    CU_MULTICAST_GRANULARITY_MINIMUM: u32 = 0;
     CU_STREAM_ADD_CAPTURE_DEPENDENCIES: u32 = 0;
     CU_STREAM_CAPTURE_MODE_RELAXED: u32 = 2;
     CU_STREAM_CAPTURE_MODE_THREAD_LOCAL: u32 = 1;
@@ -191,4 +203,11 @@ calls! {
     cuGraphExecDestroy(Handle);
     cuUserObjectCreate(*mut Handle, *mut c_void, unsafe extern "C" fn(*mut c_void), u32, u32);
     cuGraphRetainUserObject(Handle, Handle, u32, u32);
+
+    @since 12.1:
+    cuMulticastGetGranularity(*mut usize, *const MulticastProperties, u32);
+    cuMulticastCreate(*mut u64, *const MulticastProperties);
+    cuMulticastAddDevice(u64, i32);
+    cuMulticastBindAddr(u64, usize, u64, usize, u64);
+    cuMulticastUnbind(u64, i32, usize, usize);
 }

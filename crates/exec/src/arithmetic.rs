@@ -103,6 +103,11 @@ impl Arithmetic {
         self.operator == Operator::Sum && self.scaling == Scaling::None
     }
 
+    /// Whether an NVSwitch can do it.
+    pub fn suits_a_switch(&self) -> bool {
+        self.is_plain_sum() && matches!(self.data_type, DataType::F32 | DataType::F16 | DataType::Bf16)
+    }
+
     /// Whether a rank's input is multiplied as it is read, even by a step that only copies.
     pub fn scales_input(&self) -> bool {
         matches!(self.scaling, Scaling::Immediate | Scaling::Indirect)

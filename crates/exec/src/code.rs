@@ -10,7 +10,7 @@
 //! | Operand | Two words, the low one first. Place: 3; is the first to receive on its link: 1; link: 16; stride, chunk: 22 each |
 //!
 //! The operands of a [barrier](crate::barriers) follow those of its stage's steps, and belong to none. A peer's input has the link
-//! from that peer, and its output the link to it.
+//! from that peer, and its output the link to it. The operands of NVLS have the [first two links](multicast_link).
 //!
 //! Links are numbered within the program, so its size follows the peers that it uses and not the ranks of the job. The
 //! widths for a stage are beyond what a block's shared memory holds.
@@ -39,7 +39,8 @@ fn pack<const FIELDS: usize>(fields: [(usize, u32); FIELDS]) -> u64 {
 }
 
 impl Code {
-    pub fn new(plan: &Plan) -> Self {
+    /// In a zero-copy plan, the offers have opened every link.
+    pub fn new(plan: &Plan, is_zero_copy: bool) -> Self {
         let steps = || plan.loops.iter().flat_map(|it| &it.stages).flat_map(|stage| &stage.steps);
         let mut links = BTreeMap::new();
         for step in steps() {
@@ -59,7 +60,7 @@ impl Code {
         code.push([(plan.chunks, 22)]);
         code.push([(links.len(), 16)]);
         links.into_iter().for_each(|(connector, trades)| code.push([(connector, 31), (trades.into(), 1)]));
-        let mut opened = BTreeSet::new();
+        let mut opened = BTreeSet::from_iter(code.connectors.iter().copied().filter(|_| is_zero_copy));
         for it in &plan.loops {
             code.push([(it.rounds, 32)]);
             (1..)
@@ -96,13 +97,11 @@ impl Code {
         }
         for step in steps.into_iter().chain(barriers) {
             for (index, (operand, connector)) in operands(step).enumerate() {
-                // The offers before a barrier have had the op tag.
                 let receives = index < step.sources.len() && operand.peer().is_some();
-                let opens = receives
-                    && step.action != Action::Barrier
-                    && connector.is_some_and(|it| opened.insert(it));
-                let link =
-                    connector.map_or(0, |connector| self.connectors.partition_point(|&it| it < connector));
+                let opens = receives && connector.is_some_and(|it| opened.insert(it));
+                let link = connector.map_or(multicast_link(operand), |connector| {
+                    self.connectors.partition_point(|&it| it < connector)
+                });
                 let chunk = operand.chunk().unwrap_or(step.chunk);
                 let word = pack([
                     (place(operand), 3),
@@ -131,6 +130,11 @@ fn operands(step: &Step) -> impl Iterator<Item = (Operand, Option<usize>)> {
     sources.chain(step.destinations.iter().map(move |&it| with_connector(it, Direction::Send)))
 }
 
+/// As kernels/cuda/entries/scratch.cuh has them.
+fn multicast_link(operand: Operand) -> usize {
+    matches!(operand, Operand::MulticastOutput(_) | Operand::MulticastScratch(_)).into()
+}
+
 /// As `Place` in kernels/cuda/entries/program.cuh.
 fn place(operand: Operand) -> usize {
     match operand {
@@ -138,9 +142,12 @@ fn place(operand: Operand) -> usize {
         Operand::Output(_) => 1,
         Operand::PartialOutput(_) => 2,
         Operand::PeerInput { .. } | Operand::PeerOutput { .. } => 3,
+        Operand::MulticastInput(_)
+        | Operand::MulticastOutput(_)
+        | Operand::Scratch(_)
+        | Operand::MulticastScratch(_) => 3,
         Operand::Link(_) => 4,
         Operand::Partial(_) => 5,
         Operand::Direct(_) => 6,
-        multicast => panic!("the interpreter has no {multicast:?}"),
     }
 }

@@ -16,6 +16,9 @@ pub struct Program {
     pub(crate) ring: Option<Ring>,
     /// For each loop and each of its stages, the connectors that it uses.
     pub(crate) stage_connectors: Vec<Vec<Vec<usize>>>,
+    multicasts: bool,
+    /// Whether it trades offers, which have the op tag.
+    is_zero_copy: bool,
     code: OnceLock<Code>,
     hops: OnceLock<Vec<Program>>,
 }
@@ -45,6 +48,8 @@ impl Program {
             all_pairs: None,
             ring: None,
             stage_connectors,
+            multicasts: false,
+            is_zero_copy: false,
             code: OnceLock::new(),
             hops: OnceLock::new(),
         }
@@ -52,11 +57,22 @@ impl Program {
 
     /// For a [zero-copy plan](allfold_plan::zero_copy), which only a GPU runs.
     pub fn zero_copy(plan: &Plan, ranks: usize, rank: usize) -> Self {
-        Self::interpreted(barriers::as_messages(plan, ranks, rank))
+        Self { is_zero_copy: true, ..Self::interpreted(barriers::as_messages(plan, ranks, rank, true)) }
+    }
+
+    /// For a plan of NVLS, through the scratch or with no copy.
+    pub fn multicast(plan: &Plan, ranks: usize, rank: usize, is_zero_copy: bool) -> Self {
+        let messages = barriers::as_messages(plan, ranks, rank, is_zero_copy);
+        Self { multicasts: true, is_zero_copy, ..Self::interpreted(messages) }
+    }
+
+    /// Whether it needs the multicast kernels. A rank's own plan may have no such operand.
+    pub fn multicasts(&self) -> bool {
+        self.multicasts
     }
 
     pub(crate) fn code(&self) -> &Code {
-        self.code.get_or_init(|| Code::new(&self.plan))
+        self.code.get_or_init(|| Code::new(&self.plan, self.is_zero_copy))
     }
 
     /// The program, cut before each stage that receives. The first part may be empty.
@@ -67,7 +83,10 @@ impl Program {
                 hops.extend(stage.receives().next().map(|_| Vec::new()));
                 hops.last_mut().expect("it starts with one").push(stage.steps);
             }
-            let program = |stages| Self::interpreted(Plan::new(self.plan.chunks, stages));
+            let program = |stages| Self {
+                is_zero_copy: self.is_zero_copy,
+                ..Self::interpreted(Plan::new(self.plan.chunks, stages))
+            };
             hops.into_iter().map(program).collect()
         })
     }

@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 
-use crate::{Loop, MIN_SLOTS, Plan, Stage, Wiring};
+use crate::{Action, Loop, MIN_SLOTS, Operand, Plan, Stage, Step, Wiring};
 
 /// Enough to fill every link, and then to see the rate that the credits allow.
 const SIMULATED_SLICES: usize = 2 * MIN_SLOTS;
@@ -14,6 +14,9 @@ const SIMULATED_SLICES: usize = 2 * MIN_SLOTS;
 const UNCONGESTED_PEERS: usize = 6;
 /// The share of the network's speed that is left to a rank with more, whose flows meet others in the switches.
 const CONGESTED_SHARE: f64 = 0.8;
+
+/// What is left of a link's speed to multicast accesses.
+const MULTICAST_SHARE: f64 = 0.83;
 
 /// How fast a channel of an executor is in one protocol.
 #[derive(Clone, Copy, Debug)]
@@ -80,6 +83,7 @@ impl Cost {
                 .extend(peers().map(|it| (rank, it, messages[it] / if is_far(&it) { share } else { 1.0 })));
             proxy_time = proxy_time.max(peers().map(|peer| paths[peer].proxy_time * messages[peer]).sum());
         }
+        traffic.extend(multicast_traffic(plans));
         let ends = simulate(plans, wiring, model);
         let further =
             |size: usize| (ends[SIMULATED_SLICES - 1][size] - ends[MIN_SLOTS - 1][size]) / MIN_SLOTS as f64;
@@ -103,6 +107,30 @@ impl Cost {
     pub fn link_time(&self, slicing: Slicing) -> f64 {
         self.first[0] + slicing.slices as f64 * self.proxy_time.max(slicing.bytes as f64 * self.per_byte)
     }
+}
+
+/// A sum takes a slice from every rank and gives one to its reader, and a store does the reverse. So each rank's link to the switch
+/// is as busy as if it sent so many slices to the next rank.
+fn multicast_traffic(plans: &[Plan]) -> impl Iterator<Item = (usize, usize, f64)> {
+    let accesses = |plan: &Plan| {
+        let steps =
+            Vec::from_iter(plan.loops.iter().flat_map(|it| {
+                it.stages.iter().flat_map(|stage| &stage.steps).map(|step| (it.rounds, step))
+            }));
+        let count = |side: fn(&Step) -> &[Operand]| -> usize {
+            steps
+                .iter()
+                .map(|(rounds, step)| rounds * side(step).iter().filter(|it| it.is_multicast()).count())
+                .sum()
+        };
+        (count(|step| &step.sources), count(|step| &step.destinations))
+    };
+    let (sums, stores): (Vec<_>, Vec<_>) = plans.iter().map(accesses).unzip();
+    let (ranks, all_sums, all_stores) =
+        (plans.len(), sums.iter().sum::<usize>(), stores.iter().sum::<usize>());
+    let slices =
+        move |rank: usize| (all_sums + stores[rank]).max(all_stores + sums[rank]) as f64 / MULTICAST_SHARE;
+    (0..ranks).map(move |rank| (rank, (rank + 1) % ranks, slices(rank)))
 }
 
 /// Simulates one channel of every rank, with the wires to itself. Returns when the last rank ends each slice.
@@ -132,7 +160,14 @@ fn simulate(plans: &[Plan], wiring: &Wiring, model: ChannelModel) -> [Times; SIM
                 };
                 let slices: usize =
                     stage.steps.iter().map(|it| it.sources.len().max(it.destinations.len())).sum();
-                let end = after(start, model.stage, slices as f64 * slot_bytes * 1e-3 / model.speed);
+                // A barrier is a message to all, and is no stage of its own.
+                let is_barrier = stage.steps[0].action == Action::Barrier;
+                let fixed = if is_barrier {
+                    model.fence + wiring.paths[rank * ranks + (rank + 1) % ranks].latency
+                } else {
+                    model.stage
+                };
+                let end = after(start, fixed, slices as f64 * slot_bytes * 1e-3 / model.speed);
                 for link in inward() {
                     messages[link].pop_front();
                     credits[link].push_back(after(end, wiring.paths[link].latency, 0.0));

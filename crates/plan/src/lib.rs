@@ -24,7 +24,7 @@ pub use placement::{Host, Placement};
 pub use plan::{Action, Loop, Operand, Plan, Stage, Step};
 pub use transfer::{local_copy, receive, send};
 pub use wiring::{Medium, Wire, Wiring};
-pub use zero_copy::{Access, zero_copy};
+pub use zero_copy::{Access, multicast_zero_copy, zero_copy};
 
 /// Slots that every link has at least. The checker proves that plans do not deadlock with this many.
 pub const MIN_SLOTS: usize = 2;

@@ -28,6 +28,8 @@ pub struct Placement {
     pub(crate) hosts: Vec<Host>,
     /// Through all ranks, host by host.
     pub(crate) rings: Vec<Vec<usize>>,
+    /// Whether all ranks share multicast memory.
+    pub multicasts: bool,
 }
 
 impl Placement {
@@ -37,12 +39,20 @@ impl Placement {
             host.rails = host.rails.clamp(host.ranks.len().div_ceil(MAX_RELAYED), host.ranks.len());
         }
         let rings = hosts.iter().map(|host| host.rings.len()).max().unwrap_or(0);
-        Self { rings: (0..rings).map(|number| join_rings(&hosts, number)).collect(), hosts }
+        Self {
+            rings: (0..rings).map(|number| join_rings(&hosts, number)).collect(),
+            hosts,
+            multicasts: false,
+        }
     }
 
     /// One host, with its ring in rank order.
     pub fn flat(ranks: usize) -> Self {
         Self::new(vec![Host::plain((0..ranks).collect())])
+    }
+
+    pub fn with_multicast(self, multicasts: bool) -> Self {
+        Self { multicasts, ..self }
     }
 
     pub fn ranks(&self) -> usize {

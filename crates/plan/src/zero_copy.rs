@@ -3,7 +3,7 @@
 //! The first barrier waits until every rank has begun the call, so that its input is ready. The last keeps a
 //! rank from ending the call while a peer still uses its buffers.
 
-use crate::Operand::{Input, Output, PeerInput, PeerOutput};
+use crate::Operand::{Input, MulticastInput, MulticastOutput, Output, PeerInput, PeerOutput};
 use crate::{Action, Collective, Plan, Step};
 
 /// What a rank may do to its peers' buffers.
@@ -37,4 +37,20 @@ pub fn zero_copy(collective: Collective, access: Access, ranks: usize, rank: usi
     };
     let barrier = || vec![Step::barrier()];
     Some(Plan::new(ranks, passes.into_iter().flat_map(|pass| [barrier(), pass]).chain([barrier()])))
+}
+
+/// Likewise for NVLS, on buffers that are multicast memory.
+pub fn multicast_zero_copy(collective: Collective, ranks: usize, rank: usize) -> Option<Plan> {
+    let sum = |to| vec![Step::new(Action::Finish, rank, [MulticastInput(rank)], [to])];
+    let pass = match collective {
+        Collective::AllReduce => sum(MulticastOutput(rank)),
+        Collective::ReduceScatter => sum(Output(0)),
+        Collective::AllGather => vec![Step::copy(rank, Input(0), [MulticastOutput(rank)])],
+        Collective::Broadcast(root) => (0..ranks)
+            .filter(|_| root == rank)
+            .map(|it| Step::copy(it, Input(it), [MulticastOutput(it)]))
+            .collect(),
+        _ => return None,
+    };
+    Some(Plan::new(ranks, [vec![Step::barrier()], pass, vec![Step::barrier()]]))
 }

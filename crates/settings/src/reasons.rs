@@ -10,7 +10,7 @@ const REASONS: &[(&str, &[&str])] = &[
         "it is for PyTorch, which reads it itself",
         &["ASYNC_ERROR_HANDLING", "BLOCKING_WAIT", "DESYNC_DEBUG", "ENABLE_TIMING"],
     ),
-    ("allfold does not use NVLS", &["NVLS"]),
+    ("allfold's NVLS has no setting but NCCL_NVLS_ENABLE", &["NVLS"]),
     ("allfold does not use CollNet", &["COLLNET", "IGNORE_COLLNET"]),
     ("allfold takes NVLink domains from NVML, and only NCCL_MNNVL_ENABLE applies", &["MNNVL"]),
     ("allfold has no device API", &["GIN_", "GDAKI_", "DEV_API_", "LSA_"]),

@@ -48,6 +48,7 @@ pub const SETTINGS: &[(&str, &str)] = &[
     ("NCCL_NET_GDR_LEVEL", "PXB"),
     ("NCCL_NET_PLUGIN", ""),
     ("NCCL_NSOCKS_PERTHREAD", ""),
+    ("NCCL_NVLS_ENABLE", "0"),
     ("NCCL_P2P_DIRECT_DISABLE", "0"),
     ("NCCL_P2P_DISABLE", "0"),
     ("NCCL_P2P_LEVEL", ""),

@@ -51,6 +51,24 @@ DEVICE void store_slot(bool wanted, u64 address, Vector value) {
   STORE_IF("/* peer */ st.relaxed.sys.global.v2.u64", wanted, address, value);
 }
 
+// A multicast address stands for the same place on all ranks. The switch sums those places for a load, and writes them all for a store.
+
+enum class Summand { F32, F16, Bf16 };
+
+template <Summand TYPE>
+DEVICE void load_sum(bool wanted, u64 address, Vector& value) {
+  if (TYPE == Summand::F32) LOAD_SUM_IF("/* peer */ multimem.ld_reduce.relaxed.sys.global.add.v4.f32", wanted, address, value);
+  if (TYPE == Summand::F16) LOAD_SUM_IF("/* peer */ multimem.ld_reduce.relaxed.sys.global.add.acc::f32.v4.f16x2", wanted, address, value);
+  if (TYPE == Summand::Bf16) LOAD_SUM_IF("/* peer */ multimem.ld_reduce.relaxed.sys.global.add.acc::f32.v4.bf16x2", wanted, address, value);
+}
+
+DEVICE void store_all(bool wanted, u64 address, Vector value) {
+  STORE_ALL_IF("/* peer */ multimem.st.relaxed.sys.global.v4.f32", wanted, address, value);
+}
+
+// Accesses to one place by its own address and by a multicast one are ordered only with this between them.
+DEVICE void alias_fence() { ALIAS_FENCE("fence.proxy.alias"); }
+
 // The caller's buffers are touched once, so they leave the cache first and the slots stay in it.
 
 DEVICE void load_buffer(bool wanted, u64 address, Vector& value) { LOAD_IF("ld.global.cs.v2.u64", wanted, address, value); }

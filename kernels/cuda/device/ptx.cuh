@@ -83,6 +83,21 @@ DEVICE void admit_successor() {}
 #define STORE_PIECE(instruction, BYTES, wanted, address, value) \
   asm volatile(WHEN_WANTED(instruction ".u%2 [%1], %0")::"r"(value), "l"(address), "n"(8 * BYTES), "r"(u32(wanted)))
 
+// Code for a GPU before Hopper, or from a compiler before 12.2, leaves multicast accesses out. It then fails their test at init.
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1202
+#define IN_WORDS(access) \
+  "{ .reg .b32 a, b, c, d; mov.b64 {a, b}, %0; mov.b64 {c, d}, %1; " WHEN_WANTED(access) " mov.b64 %0, {a, b}; mov.b64 %1, {c, d}; }"
+#define MULTICAST_IF(access, wanted, address, value) \
+  asm volatile(IN_WORDS(access) : "+l"(value.low), "+l"(value.high) : "l"(address), "r"(u32(wanted)))
+#define LOAD_SUM_IF(instruction, wanted, address, value) MULTICAST_IF(instruction " {a, b, c, d}, [%2]", wanted, address, value)
+#define STORE_ALL_IF(instruction, wanted, address, value) MULTICAST_IF(instruction " [%2], {a, b, c, d}", wanted, address, value)
+#define ALIAS_FENCE FENCE
+#else
+#define LOAD_SUM_IF(instruction, wanted, address, value)
+#define STORE_ALL_IF(instruction, wanted, address, value)
+#define ALIAS_FENCE(instruction)
+#endif
+
 // Memory that only this rank touches.
 
 template <class T>

@@ -5,8 +5,10 @@
 // several tasks runs them in order.
 #pragma once
 
+#include "../protocols/multicast.cuh"
 #include "../protocols/step.cuh"
 #include "offers.cuh"
+#include "scratch.cuh"
 
 // One warp's piece of a step, whose sources are taken `FAN` at a time. Returns false if aborted.
 template <class Element, class Format, u32 UNITS, u32 FAN, bool ALIGNED>
@@ -15,6 +17,9 @@ DEVICE bool run_piece(const Task& task, Stage stage, Operands operands, const Lo
   const auto converge = [] { if (std::is_same_v<Format, Ll128>) warp_sync(); };
   const auto slot = [&](const Location& it) { return Slot{it.address, Format::flags(it.flag), span}; };
   const auto visit_at = [&](auto visit, u32 i, const Location& it) {
+    if constexpr (MULTICASTS<Element>) {
+      if (it.flag == IS_MULTICAST) return visit(i, Multicast<Element::SUMMAND>{slot(it)});
+    }
     if (it.flag != 0) visit(i, slot(it));
     else visit(i, Buffer<ALIGNED>{it.address, span});
   };
@@ -64,7 +69,7 @@ DEVICE bool run_piece(const Task& task, Stage stage, Operands operands, const Lo
     for (u32 i = 0; i < operands.destinations(); i++) {
       const Location it = at[operands.sources() + i];
       converge();
-      if (REDUCES<Element> || it.address != source) visit_at(visit, 0, it);
+      if (!std::is_same_v<Element, Bytes> || it.address != source) visit_at(visit, 0, it);
     }
   });
   return true;
@@ -81,7 +86,7 @@ DEVICE bool run_pieces(const Task& task, const Team& team, Stage stage, u32 from
     const Operands operands = stage.step(piece - number * stage.steps());
     const Location* const at = team.locations + operands.first();
     const int left = at[0].bytes - int(number * BYTES);
-    const bool is_in_place = !REDUCES<Element> && operands.destinations() == 1 && at[0].address == at[1].address;
+    const bool is_in_place = std::is_same_v<Element, Bytes> && operands.destinations() == 1 && at[0].address == at[1].address;
     if (left <= 0 || is_in_place) continue;
     const Span span{warp_thread(), number * UNITS, lesser<int>(left, BYTES)};
     if (!run_piece<Element, Format, UNITS, FAN, ALIGNED>(task, stage, operands, at, span)) return false;
@@ -103,7 +108,8 @@ DEVICE bool run_steps(const Task& task, const Team& team, Stage stage, u32 from,
       return run_pieces<Element, Format, FEW ? 1 : Format::PAIR_UNITS, 2, ALIGNED>(task, team, stage, from, to);
     }
   }
-  return run_pieces<Bytes, Format, ALIGNED ? Format::COPY_UNITS : Format::PAIR_UNITS, 1, ALIGNED>(task, team, stage, from, to);
+  using Moved = std::conditional_t<MULTICASTS<Element>, Element, Bytes>;
+  return run_pieces<Moved, Format, ALIGNED ? Format::COPY_UNITS : Format::PAIR_UNITS, 1, ALIGNED>(task, team, stage, from, to);
 }
 
 // Runs a stage on the slice that starts at `offset` in each chunk. Returns false, on all threads of the team, if any had to stop.
@@ -113,7 +119,7 @@ DEVICE bool run_stage(const Task& task, const Team& team, Stage stage, u32 round
     return !Format::FLAGGED && operand.place() == Place::Direct && team.links[operand.link()].mapped != 0;
   };
   // Only the closing barrier is left, and all peers have started.
-  if (!Format::FLAGGED && stage.steps() == 0) admit_successor();
+  if (!Format::FLAGGED && !MULTICASTS<Element> && stage.steps() == 0) admit_successor();
   // A thread finds each operand's address, so the warps that move data only look it up.
   bool stopped = false;
   team.each(stage.operands(), [&](u32 index) {
@@ -122,6 +128,7 @@ DEVICE bool run_stage(const Task& task, const Team& team, Stage stage, u32 round
     const u32 chunk = operand.chunk(round, chunks);
     const u64 buffer = operand.place() == Place::Input ? task.input : operand.place() < Place::Peer ? task.output : link.mapped;
     Location location{buffer + chunk * task.stride + offset, 0, 0, slice_bytes(task, chunk, offset, task.slice)};
+    if (MULTICASTS<Element> && operand.place() == Place::Peer) locate_multicast(task, link, chunk, location);
     if (operand.is_link()) {
       // One look at a peer's op tag is enough.
       const u64 slot = acquire_slot<Format>(link, task, offset == 0 && (link.end != End::Receiver || (operand.opens_link() && round == 0)));
@@ -132,6 +139,7 @@ DEVICE bool run_stage(const Task& task, const Team& team, Stage stage, u32 round
     team.locations[index] = location;
   });
   if (team.sync_any(stopped)) return false;
+  if (MULTICASTS<Element>) alias_fence();
 
   // Nothing waits while it counts as a writer of a peer's window.
   const auto guard = [&](u32 index) { return direct_link(stage.operand(index)) ? team.links[stage.operand(index).link()].guard : 0; };
@@ -169,12 +177,19 @@ DEVICE void run_channel(const Task& task, const Team& team, const u32* image, u3
   const Program program{image + task.program};
   Course course = team.load_links(task, program, channel) ? Course::Copies : Course::Aborts;
   if (course == Course::Copies && task.trade & (ANNOUNCES | HEARS)) {
-    course = trade_offers(task, team, program, *reinterpret_cast<const Offers*>(image + task.offers), channel);
+    course = trade_offers<MULTICASTS<Element>>(task, team, program, *reinterpret_cast<const Offers*>(image + task.offers), channel);
+  } else if (MULTICASTS<Element>) {
+    find_scratch(team, *reinterpret_cast<const Offers*>(image + task.offers), channel);
   }
-  const bool has_run = course >= Course::Ends             ? course == Course::Ends
-                       : task.protocol == Protocol::Ll    ? run_slices<Element, Ll>(task, team, program, channel)
-                       : task.protocol == Protocol::Ll128 ? run_slices<Element, Ll128>(task, team, program, channel)
-                                                          : run_slices<Element, Simple>(task, team, program, channel);
+  bool has_run;
+  if constexpr (MULTICASTS<Element>) {
+    has_run = course >= Course::Ends ? course == Course::Ends : run_slices<Element, Simple>(task, team, program, channel);
+  } else {
+    has_run = course >= Course::Ends             ? course == Course::Ends
+              : task.protocol == Protocol::Ll    ? run_slices<Element, Ll>(task, team, program, channel)
+              : task.protocol == Protocol::Ll128 ? run_slices<Element, Ll128>(task, team, program, channel)
+                                                 : run_slices<Element, Simple>(task, team, program, channel);
+  }
   team.store_links(task, program, channel, !has_run);
   add_to_own(has_run && course == Course::Maps && (channel | team.thread) == 0, task.state + offsetof(CommState, mapped_calls), 1);
 }

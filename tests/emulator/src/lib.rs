@@ -29,6 +29,7 @@ mod engine;
 mod handles;
 mod machine;
 mod memory;
+mod multicast;
 mod objects;
 mod queue;
 
@@ -37,6 +38,7 @@ mod api {
     pub mod graph;
     pub mod memory;
     pub mod module;
+    pub mod multicast;
     pub mod nvml;
     pub mod stream;
 }
@@ -51,5 +53,6 @@ pub use api::context::*;
 pub use api::graph::*;
 pub use api::memory::*;
 pub use api::module::*;
+pub use api::multicast::*;
 pub use api::stream::*;
 pub use machine::{Link, Machine, Refusal};

@@ -34,6 +34,15 @@ pub enum Refusal {
     FabricCreate,
     FabricExport,
     FabricImport,
+    /// The driver says that the GPU has no multicast.
+    MulticastAttribute,
+    MulticastCreate,
+    MulticastImport,
+    MulticastAddDevice,
+    MulticastBind,
+    MulticastMap,
+    /// Its sums by the switch leave one GPU out.
+    MulticastSum,
 }
 
 /// The GPUs of all hosts. A process sees those of one.
@@ -44,6 +53,7 @@ pub struct Machine {
     pub host: usize,
     /// For each GPU, its clique. With none, NVML knows of no fabric.
     pub cliques: Vec<u32>,
+    pub multicast: bool,
     /// With the GPU on which it happens.
     pub refusal: Option<(Refusal, usize)>,
     /// By writer, then by owner.
@@ -82,6 +92,7 @@ impl Machine {
             each_host: gpus,
             host: 0,
             cliques: Vec::new(),
+            multicast: false,
             refusal: None,
             links,
             multiprocessors: 4,

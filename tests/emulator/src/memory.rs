@@ -12,6 +12,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::handles::PerGpu;
 use crate::machine::machine;
+use crate::multicast::SWITCH;
 
 pub const LINE: usize = 128;
 const REGION_BITS: u32 = 32;
@@ -94,6 +95,8 @@ pub struct Region {
     pub open_to: u128,
     /// Whether more than one GPU or process may be using it.
     pub shared: bool,
+    /// Of a multicast mapping that has been used: the regions of its parts.
+    pub replicas: Vec<u64>,
 }
 
 impl Region {
@@ -207,6 +210,7 @@ impl Memory {
         else {
             fault!("the {bytes} bytes at {address:#x} are freed, out of bounds or were never mapped")
         };
+        demand!(region.home != Some(SWITCH), "a plain access to the multicast address {address:#x}");
         if let Some(gpu) = gpu {
             let home = region.home;
             demand!(

@@ -1,6 +1,7 @@
 #include "ptx.h"
 
 #include "entries/collectives.cu"
+#include "entries/multicast.cu"
 #include "entries/service.cu"
 
 Vector (*emulator_ask)(const Request&);

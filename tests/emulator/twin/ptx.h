@@ -9,7 +9,7 @@
 
 #include "types.h"
 
-enum class Kind : u8 { Thread, Block, Row, Threads, Blocks, Memory, WarpAny, WarpRead, Barrier, Load, Store, Add, Fence, Trap };
+enum class Kind : u8 { Thread, Block, Row, Threads, Blocks, Memory, WarpAny, WarpRead, Barrier, Load, Store, Add, Fence, Trap, LoadSum, StoreAll, AliasFence };
 
 struct Request {
   Kind kind;
@@ -69,6 +69,11 @@ DEVICE void admit_successor() {}
   if (wanted) value = ACCESS(Load, instruction, 16, address, {})
 #define STORE_IF(instruction, wanted, address, value) \
   if (wanted) ACCESS(Store, instruction, 16, address, value)
+#define LOAD_SUM_IF(instruction, wanted, address, value) \
+  if (wanted) value = ACCESS(LoadSum, instruction, 16, address, (Vector{NAMES(instruction, ".f16x2"), NAMES(instruction, ".bf16x2")}))
+#define STORE_ALL_IF(instruction, wanted, address, value) \
+  if (wanted) ACCESS(StoreAll, instruction, 16, address, value)
+#define ALIAS_FENCE(instruction) ask(Kind::AliasFence)
 #define ADD_IF(instruction, wanted, address, value) \
   if (wanted) ACCESS(Add, instruction, 8, address, (Vector{value, 0}))
 #define LOAD_PIECE(instruction, BYTES, wanted, address, value) \

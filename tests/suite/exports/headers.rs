@@ -60,6 +60,9 @@ macro_rules! constants {
 }
 
 macro_rules! calls {
+    ($($name:ident($($argument:ty),*);)* @since $release:literal: $($later:tt)*) => {
+        calls!($($name($($argument),*);)* $($later)*);
+    };
     ($($name:ident($($argument:ty),*);)*) => {
         pub fn calls() -> Vec<String> {
             vec![$(super::fits(stringify!($name), &[$(<$argument as super::Argument>::sizes()),*])),*]
@@ -110,6 +113,7 @@ pub fn cuda_h_agrees(include: &Path) -> Result<()> {
         LaunchConfig CUlaunchConfig { dimensions "gridDimX", stream "hStream", attributes "attrs", attribute_count "numAttrs" }
         LaunchAttribute CUlaunchAttribute { id "id", value "value" }
         Location CUmemLocation { kind "type", device "id" }
+        MulticastProperties CUmulticastObjectProp { devices "numDevices", bytes "size", handle_kinds "handleTypes" }
         AccessDescription CUmemAccessDesc { location "location", access "flags" }
         AllocationProperties CUmemAllocationProp {
             kind "type", handle_kinds "requestedHandleTypes", location "location", serves_rdma "allocFlags.gpuDirectRDMACapable"

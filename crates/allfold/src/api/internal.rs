@@ -14,7 +14,7 @@ use crate::select::forecast::{self, Forecast};
 impl Communicator {
     /// For `allfold tune`: the hosts, the most blocks, and the configs in which a collective can run.
     pub fn configs(&self, collective: Collective) -> (usize, usize, Vec<AlgoConfig>) {
-        (self.0.selector.domains(), self.0.runner.ctas(), self.0.selector.configs(collective).collect())
+        (self.0.selector.domains(), self.0.runner.ctas(), self.0.selector.configs(collective, None).collect())
     }
 
     /// For `allfold bench`: how this rank's last collective, send or receive was to run, if there has been one since it was

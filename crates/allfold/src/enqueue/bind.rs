@@ -94,7 +94,7 @@ fn output_offer(comm: &Comm, collective: Collective, work: &Work) -> Result<Offe
     let [input, output] = buffers(comm, collective, work);
     let buffer = if output.is_empty() { input } else { output };
     if buffer.start.is_multiple_of(16) {
-        comm.registry.windows.offer(buffer, work)
+        comm.registry.windows.offer(buffer, false, work)
     } else {
         Ok(Offer::default())
     }
@@ -114,13 +114,23 @@ fn zero_copy_offers(
     if clashes || (!task.is_aligned() && task.partition.has_aligned_chunks()) {
         return Ok(None);
     }
+    // The buffers that peers touch.
+    let are_shared = match task.program.multicasts() {
+        true => [collective.reduces(), collective != Collective::ReduceScatter],
+        false => [true, collective == Collective::AllReduce],
+    };
     let both = |offer: &mut dyn FnMut(Range<u64>) -> Result<Offer>| -> Result<Option<[Offer; 2]>> {
-        let [input, output] = buffers(comm, collective, work);
-        let output = if collective == Collective::AllReduce { offer(output)? } else { Offer::PRIVATE };
-        let offers = [offer(input)?, output];
+        let mut offers = [Offer::PRIVATE; 2];
+        for (at, buffer) in
+            buffers(comm, collective, work).into_iter().enumerate().filter(|it| are_shared[it.0])
+        {
+            offers[at] = offer(buffer)?;
+        }
         Ok(offers.iter().all(|it| it.word != 0).then_some(offers))
     };
-    let in_windows = mapped.windows.then(|| both(&mut |buffer| comm.registry.windows.offer(buffer, work)));
+    let in_windows = mapped
+        .windows
+        .then(|| both(&mut |buffer| comm.registry.windows.offer(buffer, task.program.multicasts(), work)));
     match (in_windows.transpose()?.flatten(), &comm.registry.ipc) {
         (None, Some(ipc)) if mapped.ipc => both(&mut |buffer| ipc.offer(buffer, work, held)),
         (offers, _) => Ok(offers),

@@ -19,6 +19,7 @@ use allfold_transports::{Gate, Traffic};
 use super::joiner::Joiner;
 use super::network::Networking;
 use super::routing::{Routed, Routing};
+use super::scratch;
 use super::timer::PhaseTimer;
 use crate::comm::Comm;
 use crate::comm::lineage::Lineage;
@@ -27,9 +28,9 @@ use crate::comm::observers::Observers;
 use crate::comm::runner::{Engine, GpuEngine, Runner};
 use crate::error::Result;
 use crate::op::signature;
-use crate::registry::Registry;
 use crate::registry::ipc::{Ipc, Owner};
 use crate::registry::window::{Team, Windows};
+use crate::registry::{Registry, multicast};
 use crate::select::{Findings, Selector};
 use crate::settings::{FailureSettings, NetworkSettings, Settings};
 use crate::state::abort::{AbortState, Hold};
@@ -62,11 +63,13 @@ pub fn connect(joiner: &Joiner, bootstrap: &mut Bootstrap, mut timer: PhaseTimer
     let mut init =
         Init { identity, settings, failure, topology, abort, health, gpu, bootstrap, resources, shared };
 
-    let routed = init.link_within_domains(&mut infos, agreement)?;
+    let mut routed = init.link_within_domains(&mut infos, agreement)?;
+    let by_fabric = infos[rank].clique.is_some();
+    let scratch = init.make_scratch(routed.agreement, by_fabric)?;
+    routed.fabric.multicasts = scratch.is_some();
     let (agreement, job) = (routed.agreement, init.job(routed.agreement));
     let can_map = |a: usize, b: usize| routed.fabric.p2p[a][b] || infos[a].gpu.or(infos[b].gpu).is_none();
-    let team =
-        Team::of(rank, &routed.fabric.domains, can_map).map(|it| it.by_fabric(infos[rank].clique.is_some()));
+    let team = Team::of(rank, &routed.fabric.domains, can_map).map(|it| it.by_fabric(by_fabric));
     timer.end("links");
     let (selector, connectors) = init.link_domains_and_select(routed, &infos)?;
     timer.end("topology and network");
@@ -75,10 +78,12 @@ pub fn connect(joiner: &Joiner, bootstrap: &mut Bootstrap, mut timer: PhaseTimer
     let tagged = (agreement.host_ranks == ranks).then(|| unsafe {
         Fragments::new(*selector.layout().class(Traffic::Tagged, Protocol::Simple), &connectors)
     });
-    let engine = init.start_engine(agreement, connectors)?;
+    let engine = init.start_engine(agreement, connectors, scratch)?;
     timer.end("executor");
-    let registry =
-        Registry { windows: Windows::new(team, context, init.resources), ipc: init.agree_on_ipc(&selector)? };
+    let registry = Registry {
+        windows: Windows::new(team, context, scratch.and(init.multicast_member(by_fabric)), init.resources),
+        ipc: init.agree_on_ipc(&selector)?,
+    };
     timer.end("IPC");
     init.warn_of_settings(agreement, &selector);
     let observers = Observers::new(job, agreement.ctas);
@@ -149,6 +154,26 @@ impl Init<'_, '_> {
         Routing { identity, infos, topology, gpu, bootstrap, resources }.run(agreement)
     }
 
+    fn multicast_member(&self, by_fabric: bool) -> Option<multicast::Member> {
+        let Identity { rank, ranks, context, .. } = self.identity;
+        Some(multicast::Member { rank, ranks, context: context?, by_fabric })
+    }
+
+    fn make_scratch(&mut self, agreement: Agreement, by_fabric: bool) -> Result<Option<[u64; 2]>> {
+        match self.multicast_member(by_fabric).zip(self.gpu) {
+            Some((member, (_, stream))) if agreement.asks_for_multicast => {
+                scratch::set_up(member, agreement.ctas, stream, self.resources, self.bootstrap)
+            }
+            _ if self.settings.multicast && self.identity.rank == 0 => {
+                log::info!(
+                    "NVLS needs NCCL_NVLS_ENABLE=1 on all ranks, and a GPU for each in one NVLink domain"
+                );
+                Ok(None)
+            }
+            _ => Ok(None),
+        }
+    }
+
     /// The network's speed enters the selector, which in turn says which links between hosts must be wide.
     fn link_domains_and_select(
         &mut self,
@@ -190,7 +215,12 @@ impl Init<'_, '_> {
         Ok(gate.inspect(|gate| self.abort.word.guard(gate.clone())))
     }
 
-    fn start_engine(&mut self, agreement: Agreement, connectors: Vec<Connector>) -> Result<Engine> {
+    fn start_engine(
+        &mut self,
+        agreement: Agreement,
+        connectors: Vec<Connector>,
+        scratch: Option<[u64; 2]>,
+    ) -> Result<Engine> {
         let (gate, shared_resources) = (self.share_gate(agreement)?, self.shared.clone());
         let Some((context, stream)) = self.gpu else {
             // SAFETY: the shared resources hold the memory of the routes.
@@ -199,7 +229,8 @@ impl Init<'_, '_> {
         };
         let (rank, is_shared, word) = (self.identity.rank, agreement.sharers > 1, &self.abort.word);
         let executor =
-            gpu::Executor::new(context, rank, is_shared, &connectors, word, gate.as_ref(), stream)?;
+            gpu::Executor::new(context, rank, is_shared, &connectors, word, gate.as_ref(), stream)?
+                .with_scratch(scratch);
         let executor = self.resources.executor.insert(executor.into()).clone();
         let events = self.resources.events.insert(Events::new(context)?.into()).clone();
         let (limit, may_trap) = (self.failure.abort_timeout(), context.device().is_time_sliced());

@@ -6,6 +6,7 @@ pub mod joiner;
 mod network;
 mod parent;
 mod routing;
+mod scratch;
 mod timer;
 
 use allfold_cuda::relax_capture_mode;

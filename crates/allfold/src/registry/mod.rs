@@ -2,6 +2,7 @@
 
 pub mod ipc;
 pub mod memory;
+pub mod multicast;
 pub mod window;
 
 use std::sync::Arc;

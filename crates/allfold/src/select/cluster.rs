@@ -136,6 +136,7 @@ fn paths(
 pub struct Cluster {
     hosts: Vec<Description>,
     network: Option<Network>,
+    multicasts: bool,
     /// For each rank, its host and its place there.
     places: Vec<(usize, usize)>,
     wiring: OnceLock<Wiring>,
@@ -185,7 +186,7 @@ impl Cluster {
             true => vec![describe()],
             false => bootstrap.all_gather((rank == own[0]).then(describe))?.into_iter().flatten().collect(),
         };
-        Ok(Self::new(hosts, fabric.network))
+        Ok(Self::new(hosts, fabric.network).with_multicast(fabric.multicasts))
     }
 
     pub fn new(hosts: Vec<Description>, network: Option<Network>) -> Self {
@@ -193,11 +194,15 @@ impl Cluster {
         for (at, Description { host, .. }) in hosts.iter().enumerate() {
             host.ranks.iter().enumerate().for_each(|(place, &rank)| places[rank] = (at, place));
         }
-        Self { hosts, network, places, wiring: OnceLock::new() }
+        Self { hosts, network, multicasts: false, places, wiring: OnceLock::new() }
+    }
+
+    pub fn with_multicast(self, multicasts: bool) -> Self {
+        Self { multicasts, ..self }
     }
 
     pub fn placement(&self) -> Placement {
-        Placement::new(self.hosts.iter().map(|it| it.host.clone()).collect())
+        Placement::new(self.hosts.iter().map(|it| it.host.clone()).collect()).with_multicast(self.multicasts)
     }
 
     pub fn share_a_domain(&self, a: usize, b: usize) -> bool {

@@ -1,7 +1,7 @@
 //! The size of a communicator's links.
 
 use allfold_exec::gpu::TEAMS_PER_BLOCK;
-use allfold_kernels::{ALL_PAIRS_RANKS, Protocol, RING_UNITS, UNIT_BYTES, all_pairs_units};
+use allfold_kernels::{ALL_PAIRS_RANKS, Protocol, RING_UNITS, SCRATCH_BYTES, UNIT_BYTES, all_pairs_units};
 use allfold_transports::{Layout, Queues, Traffic};
 
 use crate::state::agreement::Agreement;
@@ -12,6 +12,8 @@ const MIB: usize = 1 << 20;
 const CACHED_BYTES: usize = 32 * MIB;
 /// Likewise for slots that are polled, which leave it sooner.
 const POLLED_BYTES: usize = 35 * MIB / 2;
+
+const _: () = assert!(allfold_plan::MAX_RANKS * UNIT_BYTES <= SCRATCH_BYTES);
 
 /// NCCL's default for `NCCL_BUFFSIZE`.
 const NCCL_BUFFER: usize = 4 * MIB;
@@ -29,14 +31,20 @@ pub fn layout(agreement: &Agreement) -> Layout {
         (Traffic::AllPairs, _) => all_pairs_queues(agreement, protocol),
         (Traffic::Short, Protocol::Ll) => short_queues(agreement),
         (Traffic::Ring, _) => ring_queues(agreement, protocol),
-        (Traffic::ZeroCopy, Protocol::Simple) if has_all_pairs_kernel(agreement) => {
+        (Traffic::ZeroCopy, Protocol::Simple)
+            if has_all_pairs_kernel(agreement) || agreement.asks_for_multicast =>
+        {
             // A rank that takes a slot for its second barrier may have a peer that still reads its offers.
             Queues { channels: ctas, slots: 4, slot_bytes: 0 }
+        }
+        (Traffic::Multicast, Protocol::Simple) if agreement.asks_for_multicast => {
+            let slice = (SCRATCH_BYTES.min(agreement.link_bytes) / ranks / UNIT_BYTES).max(1) * UNIT_BYTES;
+            Queues { channels: ctas, slots: 4, slot_bytes: slice }
         }
         (Traffic::Signal, Protocol::Simple) if domains == 1 => {
             Queues { channels: SIGNAL_CHANNELS, slots: 1, slot_bytes: 0 }
         }
-        (Traffic::Short | Traffic::ZeroCopy | Traffic::Signal, _) => Queues::default(),
+        (Traffic::Short | Traffic::ZeroCopy | Traffic::Multicast | Traffic::Signal, _) => Queues::default(),
         (Traffic::Tagged, _) if host_ranks < ranks => Queues::default(),
         (Traffic::Tagged, _) if domains > 1 => {
             queues(agreement, protocol, 1, 4, MIB.min(16 * MIB / (ranks - 1)))
@@ -120,7 +128,7 @@ fn as_asked(bytes: usize, link_bytes: usize, protocol: Protocol) -> usize {
     }
 }
 
-fn has_all_pairs_kernel(agreement: &Agreement) -> bool {
+pub(super) fn has_all_pairs_kernel(agreement: &Agreement) -> bool {
     agreement.domains == 1 && agreement.host_ranks == 0 && (2..=ALL_PAIRS_RANKS).contains(&agreement.ranks)
 }
 
@@ -178,6 +186,7 @@ mod tests {
                 time_sliced: false,
                 has_one_host: true,
                 asks_for_ring: false,
+                asks_for_multicast: false,
                 ctas: 32,
                 link_bytes,
             };
@@ -201,6 +210,7 @@ mod tests {
                 time_sliced: false,
                 has_one_host: true,
                 asks_for_ring: false,
+                asks_for_multicast: false,
                 ctas: 64,
                 link_bytes: usize::MAX,
             };

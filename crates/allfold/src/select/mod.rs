@@ -61,9 +61,27 @@ pub struct Findings<'a> {
     pub fabric: Fabric,
 }
 
-/// Only the interpreter multiplies an input by a scalar, and only the rank's own.
+/// What can do a call's arithmetic, from the least to the most.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Doer {
+    /// Only that multiplies an input by a scalar, and only the rank's own.
+    Interpreter,
+    AnyKernel,
+    SwitchToo,
+}
+
+impl Doer {
+    fn of(arithmetic: Option<Arithmetic>) -> Self {
+        match arithmetic {
+            Some(it) if it.scales_input() => Self::Interpreter,
+            Some(it) if !it.suits_a_switch() => Self::AnyKernel,
+            _ => Self::SwitchToo,
+        }
+    }
+}
+
 fn is_plain(arithmetic: Option<Arithmetic>) -> bool {
-    arithmetic.is_none_or(|it| !it.scales_input())
+    Doer::of(arithmetic) > Doer::Interpreter
 }
 
 impl Selector {
@@ -195,7 +213,10 @@ impl Selector {
     }
 
     /// `copies` is how the call runs otherwise.
-    fn path(&self, collective: Collective, request: &Request, copies: &Schedule) -> Path<'_> {
+    fn path<'a>(&'a self, collective: Collective, request: &Request, copies: &Schedule<'a>) -> Path<'a> {
+        if copies.program.multicasts() {
+            return self.multicast_path(collective, request, copies);
+        }
         let size = request.bytes * collective.parts(self.agreement.ranks);
         let windows = request.mapped.windows && size >= self.least_window_bytes();
         let ipc = request.mapped.ipc && size >= self.least_ipc_bytes();
@@ -215,6 +236,29 @@ impl Selector {
         }
     }
 
+    /// The switch moves only whole vectors, so other sizes need the scratch.
+    fn multicast_path<'a>(
+        &'a self,
+        collective: Collective,
+        request: &Request,
+        copies: &Schedule<'a>,
+    ) -> Path<'a> {
+        if !request.mapped.windows || !request.bytes.is_multiple_of(16) {
+            return Path::Copies;
+        }
+        let (program, class) = (
+            self.programs.multicast_zero_copy(collective),
+            self.layout.class(Traffic::ZeroCopy, Protocol::Simple),
+        );
+        let schedule = Schedule {
+            program,
+            class,
+            partition: self.partition(collective, program, class, request),
+            ..*copies
+        };
+        Path::ZeroCopy { schedule, reading: program, mapped: Mapped { windows: true, ipc: false } }
+    }
+
     /// If a zero-copy plan can do the call, and nothing else has been asked for.
     fn zero_copy(&self, collective: Collective, request: &Request, mapped: Mapped) -> Option<Path<'_>> {
         let Settings { algorithms, protocols, .. } = &self.settings;
@@ -222,7 +266,7 @@ impl Selector {
         let algorithm =
             if collective == Collective::AllReduce { Algorithm::TwoShot } else { Algorithm::OneShot };
         let class = self.layout.class(Traffic::ZeroCopy, Protocol::Simple);
-        if is_forced || class.queues.channels == 0 || !is_plain(request.arithmetic) {
+        if is_forced || !links::has_all_pairs_kernel(&self.agreement) || !is_plain(request.arithmetic) {
             return None;
         }
         let program = self.programs.zero_copy(collective, Access::Write)?;
@@ -259,6 +303,19 @@ impl Selector {
     /// Whether an algorithm reduces in rank order on these hosts.
     fn reduces_in_rank_order(&self, collective: Collective, algorithm: Algorithm) -> bool {
         algorithm.runs_as(collective, &self.programs.placement).keeps_rank_order(collective)
+    }
+
+    /// Whether an algorithm has a plan for the collective, and can do its arithmetic in a protocol that is allowed.
+    fn applies(&self, collective: Collective, algorithm: Algorithm, doer: Doer) -> bool {
+        self.may_serve(collective, algorithm)
+            && (doer == Doer::SwitchToo || !algorithm.multicasts())
+            && self.protocols_of(collective, algorithm).next().is_some()
+            && self.programs.collective(collective, algorithm).is_some()
+    }
+
+    fn protocols_of(&self, collective: Collective, algorithm: Algorithm) -> impl Iterator<Item = Protocol> {
+        self.protocols(Some(collective), Protocol::ALL)
+            .filter(move |&it| it == Protocol::Simple || !algorithm.multicasts())
     }
 
     /// Whether `ALLFOLD_REPRODUCIBLE` lets an algorithm serve.
@@ -316,6 +373,9 @@ impl Selector {
         protocol: Protocol,
         is_plain: bool,
     ) -> &BufferClass {
+        if algorithm.multicasts() {
+            return self.layout.class(Traffic::Multicast, Protocol::Simple);
+        }
         let straight_line = self.program(collective, algorithm).straight_line().filter(|_| is_plain);
         let is_wide = self.agreement.domains > 1 && !algorithm.is_all_pairs();
         (straight_line.map(|it| self.layout.class(it, protocol)).filter(|it| it.queues.channels > 0))

@@ -10,7 +10,7 @@ use allfold_kernels::{Protocol, UNIT_BYTES};
 use allfold_plan::{Algorithm, ChannelModel, Collective, Cost, Slicing, Wiring};
 use allfold_transports::{BufferClass, Direction};
 
-use super::{Selector, is_plain};
+use super::{Doer, Selector, is_plain};
 use crate::op::config::AlgoConfig;
 use crate::op::work::{Operation, Work};
 
@@ -38,8 +38,8 @@ type Table = Vec<(Algorithm, Protocol)>;
 pub struct Tables {
     /// Then by algorithm. Empty if it does not apply.
     prices: [[OnceLock<Vec<Priced>>; Algorithm::ALL.len()]; Collective::COUNT],
-    /// Then by whether the arithmetic is plain.
-    choices: [[OnceLock<Table>; 2]; Collective::COUNT],
+    /// Then by what can do the arithmetic.
+    choices: [[OnceLock<Table>; 3]; Collective::COUNT],
 }
 
 fn row(bytes: usize) -> usize {
@@ -58,24 +58,25 @@ impl Selector {
         bytes: usize,
         arithmetic: Option<Arithmetic>,
     ) -> (Algorithm, &BufferClass) {
-        let is_plain = is_plain(arithmetic);
-        let table = &self.tables.choices[collective.index()][usize::from(is_plain)];
-        let (algorithm, protocol) = table.get_or_init(|| self.tabulate(collective, is_plain))[row(bytes)];
-        (algorithm, self.class(collective, algorithm, protocol, is_plain))
+        // Without multicast memory one table serves for both.
+        let doer = Some(Doer::of(arithmetic))
+            .filter(|&it| it < Doer::SwitchToo || self.programs.placement.multicasts);
+        let doer = doer.unwrap_or(Doer::AnyKernel);
+        let table = &self.tables.choices[collective.index()][doer as usize];
+        let (algorithm, protocol) = table.get_or_init(|| self.tabulate(collective, doer))[row(bytes)];
+        (algorithm, self.class(collective, algorithm, protocol, is_plain(arithmetic)))
     }
 
-    fn tabulate(&self, collective: Collective, is_plain: bool) -> Table {
-        let applies = |&it: &Algorithm| {
-            self.may_serve(collective, it) && self.programs.collective(collective, it).is_some()
-        };
-        let mut algorithms: Vec<_> = Algorithm::ALL.into_iter().filter(applies).collect();
+    fn tabulate(&self, collective: Collective, doer: Doer) -> Table {
+        let mut algorithms: Vec<_> =
+            Algorithm::ALL.into_iter().filter(|&it| self.applies(collective, it, doer)).collect();
         if algorithms.iter().any(|&it| self.is_asked_for(collective, it)) {
             algorithms.retain(|&it| self.is_asked_for(collective, it));
         }
-        // Fully connected ranks reduce in rank order, unless `NCCL_ALGO` takes away a way to do so.
+        // Fully connected ranks reduce in rank order, unless `NCCL_ALGO` takes away a way to do so. NVLS was asked for.
         let asked = [Algorithm::OneShot, Algorithm::TwoShot].map(|it| self.is_asked_for(collective, it));
         if self.agreement.domains == 1 && self.whole_lines && asked == [true; 2] {
-            algorithms.retain(|it| it.keeps_rank_order(collective));
+            algorithms.retain(|it| it.keeps_rank_order(collective) || it.multicasts());
         }
 
         let keeps_to_rails = |it: &Algorithm| it.keeps_to_rails();
@@ -87,8 +88,8 @@ impl Selector {
         let mut options = Vec::new();
         for algorithm in algorithms {
             let classes = self
-                .protocols(Some(collective), Protocol::ALL)
-                .map(|it| self.class(collective, algorithm, it, is_plain));
+                .protocols_of(collective, algorithm)
+                .map(|it| self.class(collective, algorithm, it, doer > Doer::Interpreter));
             options.extend(classes.map(|class| self.price(collective, algorithm, class)));
         }
         let best = |row| {
@@ -107,7 +108,7 @@ impl Selector {
         let prices = self.tables.prices[collective.index()][algorithm as usize].get_or_init(|| {
             let plans = algorithm.plans(Collective::all(0)[collective.index()], &self.programs.placement);
             let plans = plans.expect("the algorithm applies");
-            let classes = self.protocols(Some(collective), Protocol::ALL).flat_map(|protocol| {
+            let classes = self.protocols_of(collective, algorithm).flat_map(|protocol| {
                 let [interpreted, plain] =
                     [false, true].map(|it| self.class(collective, algorithm, protocol, it));
                 [interpreted].into_iter().chain(plain.traffic.is_straight_line().then_some(plain))

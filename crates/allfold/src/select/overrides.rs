@@ -1,26 +1,26 @@
 //! What overrides the selector's own choice: one call's config, a tuning table, or a tuner plugin.
 
 use allfold_exec::Arithmetic;
-use allfold_kernels::Protocol;
 use allfold_plan::{Algorithm, Collective};
 use allfold_plugins::tuner::{ALGORITHMS, IGNORED, Tuner};
 
-use super::Selector;
+use super::{Doer, Selector};
 use crate::error::{Result, ensure};
 use crate::op::config::{AlgoConfig, CollConfig};
 use crate::op::work::Work;
 
 impl Selector {
     /// The configs that the links and the settings allow.
-    pub fn configs(&self, collective: Collective) -> impl Iterator<Item = AlgoConfig> {
+    pub fn configs(
+        &self,
+        collective: Collective,
+        arithmetic: Option<Arithmetic>,
+    ) -> impl Iterator<Item = AlgoConfig> {
         let applies = move |&it: &Algorithm| {
-            self.may_serve(collective, it)
-                && self.is_asked_for(collective, it)
-                && self.programs.collective(collective, it).is_some()
+            self.is_asked_for(collective, it) && self.applies(collective, it, Doer::of(arithmetic))
         };
-        let protocols = move |it| {
-            self.protocols(Some(collective), Protocol::ALL).map(move |protocol| AlgoConfig::new(it, protocol))
-        };
+        let protocols =
+            move |it| self.protocols_of(collective, it).map(move |protocol| AlgoConfig::new(it, protocol));
         Algorithm::ALL.into_iter().filter(applies).flat_map(protocols)
     }
 
@@ -53,8 +53,9 @@ impl Selector {
         let default = self.default_config(collective, bytes, arithmetic);
         let time = |config| self.times(collective, bytes, arithmetic, config)[0];
         let size = bytes * collective.parts(self.agreement.ranks);
-        let serves = |config: AlgoConfig| self.configs(collective).any(|it| it == config.capped(None));
-        let advice = || self.ask(self.tuner.as_ref()?, collective, size, default, time);
+        let serves =
+            |config: AlgoConfig| self.configs(collective, arithmetic).any(|it| it == config.capped(None));
+        let advice = || self.ask(self.tuner.as_ref()?, collective, arithmetic, size, default, time);
         let mut config = self
             .table
             .configs(collective, size)
@@ -62,14 +63,18 @@ impl Selector {
             .or_else(advice)
             .unwrap_or(default);
         if asked.unwanted & config.bit() != 0 {
-            let wanted = self.configs(collective).filter(|config| asked.unwanted & config.bit() == 0);
+            let wanted =
+                self.configs(collective, arithmetic).filter(|config| asked.unwanted & config.bit() == 0);
             let best = wanted.min_by(|&a, &b| time(a).total_cmp(&time(b)));
             ensure!(
                 best.is_some() || !asked.is_binding,
                 Argument,
                 "algSelection allows none of the ways to run this {}: {}",
                 collective.name(),
-                self.configs(collective).map(|config| config.to_string()).collect::<Vec<_>>().join(", ")
+                self.configs(collective, arithmetic)
+                    .map(|config| config.to_string())
+                    .collect::<Vec<_>>()
+                    .join(", ")
             );
             config = best.unwrap_or(config);
         }
@@ -83,6 +88,7 @@ impl Selector {
         &self,
         tuner: &Tuner,
         collective: Collective,
+        arithmetic: Option<Arithmetic>,
         size: usize,
         default: AlgoConfig,
         time: impl Fn(AlgoConfig) -> f64,
@@ -90,7 +96,9 @@ impl Selector {
         let row =
             |config: AlgoConfig| Some(ALGORITHMS.iter().find(|it| it.1 == config.algorithm().name())?.0);
         let mut costs = [[IGNORED; 3]; 7];
-        for (config, row) in self.configs(collective).filter_map(|config| Some((config, row(config)?))) {
+        for (config, row) in
+            self.configs(collective, arithmetic).filter_map(|config| Some((config, row(config)?)))
+        {
             costs[row][config.protocol() as usize] = time(config) as f32;
         }
         let (advised, ctas) = tuner.advise(collective.name(), size, costs)?;
@@ -99,7 +107,8 @@ impl Selector {
             None if config == default => time(config) as f32,
             None => IGNORED,
         };
-        let options = self.configs(collective).filter(|&config| advised != costs && cost(config) >= 0.0);
+        let options =
+            self.configs(collective, arithmetic).filter(|&config| advised != costs && cost(config) >= 0.0);
         let config = options.min_by(|&a, &b| cost(a).total_cmp(&cost(b))).unwrap_or(default);
         if default.keeps_rank_order(collective)
             && !self.reduces_in_rank_order(collective, config.algorithm())

@@ -17,6 +17,8 @@ pub struct Programs {
     collectives: Vec<[ByAlgorithm; Collective::COUNT]>,
     /// By collective, then by access.
     zero_copies: [[OnceLock<Option<Box<Program>>>; 2]; Collective::COUNT],
+    /// By root, then by collective.
+    multicast_zero_copies: Vec<[OnceLock<Box<Program>>; Collective::COUNT]>,
     /// By connector.
     transfers: Vec<OnceLock<Program>>,
 }
@@ -26,7 +28,16 @@ impl Programs {
         let ranks = placement.ranks();
         let collectives = (0..ranks).map(|_| Default::default()).collect();
         let transfers = (0..2 * ranks).map(|_| OnceLock::new()).collect();
-        Self { placement, rank, collectives, zero_copies: Default::default(), transfers }
+        let roots = if placement.multicasts { ranks } else { 0 };
+        let multicast_zero_copies = (0..roots).map(|_| Default::default()).collect();
+        Self {
+            placement,
+            rank,
+            collectives,
+            multicast_zero_copies,
+            zero_copies: Default::default(),
+            transfers,
+        }
     }
 
     /// `None` if the algorithm does not apply.
@@ -35,6 +46,7 @@ impl Programs {
             let plan = algorithm.plan(collective, &self.placement, self.rank)?;
             let ranks = self.placement.ranks();
             Some(Box::new(match algorithm.runs_as(collective, &self.placement) {
+                it if it.multicasts() => Program::multicast(&plan, ranks, self.rank, false),
                 it if it.is_all_pairs() => Program::new(plan, ranks, self.rank),
                 Algorithm::Ring if collective == Collective::AllReduce && ranks <= ALL_PAIRS_RANKS => {
                     Program::ring(plan, ranks)
@@ -54,6 +66,16 @@ impl Programs {
             Some(Box::new(Program::zero_copy(&plan, ranks, rank)))
         };
         self.zero_copies[collective.index()][access as usize].get_or_init(compile).as_deref()
+    }
+
+    /// NVLS must apply to the collective.
+    pub fn multicast_zero_copy(&self, collective: Collective) -> &Program {
+        let (ranks, rank) = (self.placement.ranks(), self.rank);
+        self.multicast_zero_copies[collective.root().unwrap_or(0)][collective.index()].get_or_init(|| {
+            let plan =
+                allfold_plan::multicast_zero_copy(collective, ranks, rank).expect("NVLS has both forms");
+            Box::new(Program::multicast(&plan, ranks, rank, true))
+        })
     }
 
     /// A transfer between the rank and itself is the send and the receive in one.

@@ -30,6 +30,8 @@ pub struct Settings {
     pub link_bytes: Option<usize>,
     pub p2p: bool,
     pub shared_memory: bool,
+    /// Whether NVLS may be used.
+    pub multicast: bool,
     /// Whether ranks may share a GPU, if the user said.
     pub sharing: Option<bool>,
     pub orders_graphs: bool,
@@ -96,6 +98,7 @@ impl Settings {
             link_bytes: cap("NCCL_BUFFSIZE")?,
             p2p: variables.switch("NCCL_P2P_DISABLE") != Some(true),
             shared_memory: flag("NCCL_SHM_DISABLE")? != Some(true),
+            multicast: variables.integer("NCCL_NVLS_ENABLE") == Some(1),
             sharing: flag("NCCL_MULTI_RANK_GPU_ENABLE")?,
             orders_graphs: variables.switch("NCCL_GRAPH_MIXING_SUPPORT") != Some(false),
             implicit_order: flag("NCCL_LAUNCH_ORDER_IMPLICIT")?,
@@ -123,12 +126,12 @@ pub fn check_settings() -> Result<()> {
 pub struct Choices {
     pub text: String,
     /// A bit for each name. The last entry is for sends and receives.
-    pub masks: [u8; Collective::COUNT + 1],
+    pub masks: [u16; Collective::COUNT + 1],
 }
 
 impl Choices {
     /// Algorithms that NCCL has and allfold lacks.
-    pub const FOREIGN: [&str; 4] = ["CollNetChain", "CollNetDirect", "NVLS", "NVLSTree"];
+    pub const FOREIGN: [&str; 3] = ["CollNetChain", "CollNetDirect", "NVLSTree"];
 
     fn parse(variable: &str, text: String, known: &[&str]) -> Result<Self> {
         let find = |names: &[&str], word: &str| names.iter().position(|name| name.eq_ignore_ascii_case(word));
@@ -141,7 +144,7 @@ impl Choices {
             ))
         };
 
-        let mut masks = [u8::MAX; Collective::COUNT + 1];
+        let mut masks = [u16::MAX; Collective::COUNT + 1];
         for entry in words(&text, ';') {
             // As in NCCL, empty parts and those after the second are dropped.
             let (scope, list) = match Vec::from_iter(words(entry, ':'))[..] {
@@ -194,7 +197,7 @@ pub(crate) mod tests {
         for text in [
             "Ring,Tree",
             " ring , TREE,\r\n",
-            "tree,nvls,ring",
+            "tree,nvlstree,ring",
             "AllReduce : Ring,Tree;",
             ":ring,tree",
             "allreduce::ring,tree:",

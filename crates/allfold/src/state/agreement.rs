@@ -89,6 +89,8 @@ pub struct Agreement {
     pub time_sliced: bool,
     /// Whether `NCCL_ALGO` is set, and allows a ring for an all-reduce.
     pub asks_for_ring: bool,
+    /// Whether all ranks have `NCCL_NVLS_ENABLE=1`, and a GPU each in one domain.
+    pub asks_for_multicast: bool,
     /// The most blocks in one rank's kernel.
     pub ctas: usize,
     /// The most bytes of slots in one buffer class to one peer.
@@ -113,6 +115,7 @@ impl Agreement {
             time_sliced: false,
             asks_for_ring: !algorithms.text.is_empty()
                 && algorithms.allows(Some(Collective::AllReduce), Algorithm::Ring as usize),
+            asks_for_multicast: false,
             ctas: usize::MAX,
             link_bytes,
         };
@@ -158,6 +161,9 @@ impl Agreement {
         if agreement.host_ranks == agreement.ranks {
             agreement.ctas = 1;
         }
+        agreement.asks_for_multicast = infos.iter().all(|it| it.settings.multicast)
+            && (agreement.domains, agreement.host_ranks, agreement.sharers) == (1, 0, 1)
+            && ranks > 1;
         let processes: HashSet<_> = infos.iter().flat_map(|info| info.time_sliced).collect();
         agreement.time_sliced = has_one_host && agreement.sharers > 1 && processes.len() == ranks;
         Ok(agreement)

@@ -10,6 +10,8 @@ pub struct Fabric {
     pub p2p: Vec<Vec<bool>>,
     /// Whether a warp's store of 128 bytes arrives whole between any two ranks of a domain.
     pub whole_lines: bool,
+    /// Whether all ranks share multicast memory that has passed its test.
+    pub multicasts: bool,
     /// What joins the domains, if there are several.
     pub network: Option<Network>,
 }

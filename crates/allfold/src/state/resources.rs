@@ -35,6 +35,8 @@ pub struct Resources {
     pub peers: Vec<PeerArena>,
     pub arena: Option<Arc<Arena>>,
     pub views: Vec<HostView>,
+    /// Of the multicast scratch, which is among the kept.
+    pub scratch_bytes: usize,
     /// Whatever else the ranks' kernels may use.
     pub kept: Vec<Arc<dyn Send + Sync>>,
 }
@@ -43,7 +45,8 @@ impl Resources {
     pub fn gpu_bytes(&self) -> usize {
         let others =
             [self.executor.as_ref().map(|it| it.bytes()), self.proxies.as_ref().map(Proxies::gpu_bytes)];
-        self.arena.iter().map(|arena| arena.bytes()).chain(others.into_iter().flatten()).sum()
+        self.arena.iter().map(|arena| arena.bytes()).chain(others.into_iter().flatten()).sum::<usize>()
+            + self.scratch_bytes
     }
 }
 

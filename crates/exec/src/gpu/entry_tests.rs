@@ -3,12 +3,14 @@
 //! Each kind of kernel gets its plan in another form: words, or flags. Here that form is turned back into steps as the kernel
 //! reads it, and those must be the plan that the checker has proved.
 
-use allfold_kernels::{ALL_PAIRS_RANKS, Kind, SERVICE, SERVICES, UNITS};
+use allfold_kernels::{ALL_PAIRS_RANKS, ELEMENT_UNITS, Kind, MULTICASTS, SERVICES};
 use allfold_plan::Operand::{
-    self, Direct, Input, Link, Output, Partial, PartialOutput, PeerInput, PeerOutput,
+    self, Direct, Input, Link, MulticastInput, MulticastOutput, MulticastScratch, Output, Partial,
+    PartialOutput, PeerInput, PeerOutput, Scratch,
 };
 use allfold_plan::{
-    Access, Action, Algorithm, Collective, Host, Placement, Plan, Step, check, check_out_of_place, zero_copy,
+    Access, Action, Algorithm, Collective, Host, Placement, Plan, Step, check, check_out_of_place,
+    multicast_zero_copy, zero_copy,
 };
 
 use crate::ring::Ring;
@@ -18,7 +20,7 @@ use crate::{AllPairs, Program};
 fn every_kernel_entry_runs_checked_plans() {
     let plans = [[interpreted(), zero_copies()].concat(), all_pairs(), rings()];
     assert!(plans.iter().all(|it| !it.is_empty()));
-    for unit in UNITS.iter().filter(|&&it| it != SERVICE) {
+    for unit in ELEMENT_UNITS {
         for kind in Kind::ALL {
             let plans = match kind {
                 Kind::Interpreter => &plans[0],
@@ -28,7 +30,9 @@ fn every_kernel_entry_runs_checked_plans() {
             println!("{}: {}", kind.entry(unit), plans.join(", "));
         }
     }
-    println!("These move none of the caller's data: {}", SERVICES.join(", "));
+    let (probe, switched) = MULTICASTS.split_last().unwrap();
+    println!("{}: {}", switched.join(", "), multicasts().join(", "));
+    println!("These move none of the caller's data: {}, {probe}", SERVICES.join(", "));
 }
 
 /// The names of the plans, after checking each.
@@ -43,7 +47,10 @@ fn interpreted() -> Vec<String> {
         {
             check(collective, &plans).unwrap();
             for plan in plans {
-                assert_eq!(decode(&Program::interpreted(plan.clone()).code().words, &[]), stages(&plan));
+                assert_eq!(
+                    decode(&Program::interpreted(plan.clone()).code().words, &[], None),
+                    stages(&plan)
+                );
             }
             names.push(format!("{} {}", algorithm.name(), collective.name()));
         }
@@ -55,6 +62,8 @@ fn interpreted() -> Vec<String> {
 /// An action, and its sources and destinations, each with the chunk that gives its length.
 type Decoded = (Action, [Vec<(Operand, usize)>; 2]);
 
+type Others = [fn(usize) -> Operand; 2];
+
 fn stages(plan: &Plan) -> Vec<Vec<Decoded>> {
     plan.stages().map(|stage| stage.steps.into_iter().map(read_by_kernel).collect()).collect()
 }
@@ -65,8 +74,8 @@ fn read_by_kernel(Step { action, chunk, sources, destinations, .. }: Step) -> De
 }
 
 /// The stages that a program runs, as kernels/cuda/entries/program.cuh reads them. A message with no data to each of the `peers`, and
-/// then one from each, is a barrier.
-fn decode(words: &[u32], peers: &[usize]) -> Vec<Vec<Decoded>> {
+/// then one from each, is a barrier. The multicast kernels have `others` in place of the first peer's buffers.
+fn decode(words: &[u32], peers: &[usize], others: Option<Others>) -> Vec<Vec<Decoded>> {
     let words = Vec::from_iter(words.iter().map(|&word| word as usize));
     let (chunks, mut at, mut stages) = (words[0], 2 + words[1], Vec::new());
     let (mut next, mut round, mut arrived) = (at + 1, 0, Vec::new());
@@ -80,6 +89,7 @@ fn decode(words: &[u32], peers: &[usize]) -> Vec<Vec<Decoded>> {
             let connector = || words[2 + (word >> 44 & 0xffff)] >> 1;
             let operand = match word >> 61 {
                 place @ 0..3 => [Input, Output, PartialOutput][place](chunk),
+                3 if others.is_some() => others.unwrap()[word >> 44 & 0xffff](chunk),
                 3 if connector() % 2 == 0 => PeerInput { peer: connector() / 2, chunk },
                 3 => PeerOutput { peer: connector() / 2, chunk },
                 place => [Link, Partial, Direct][place - 4](connector() / 2),
@@ -98,9 +108,10 @@ fn decode(words: &[u32], peers: &[usize]) -> Vec<Vec<Decoded>> {
         let in_steps = moves.iter().flat_map(|it| &it.1).map(Vec::len).sum();
         let connectors =
             (in_steps..operands).map(|it| words[2 + (words[next + 3 + steps + 2 * it] >> 12 & 0xffff)] >> 1);
+        let is_last = words[next + 2 + steps + 2 * operands] == 0;
         let (waits, arrivals): (Vec<_>, _) = connectors.partition(|it| it % 2 == 0);
         assert_eq!(waits, Vec::from_iter(std::mem::take(&mut arrived).into_iter().map(|it: usize| it - 1)));
-        assert_eq!(arrivals, Vec::from_iter(peers.iter().filter(|_| steps > 0).map(|peer| 2 * peer + 1)));
+        assert_eq!(arrivals, Vec::from_iter(peers.iter().filter(|_| !is_last).map(|peer| 2 * peer + 1)));
         stages.extend((!waits.is_empty()).then(|| vec![read_by_kernel(Step::barrier())]));
         stages.extend((steps > 0).then_some(moves));
         arrived = arrivals;
@@ -173,7 +184,7 @@ fn zero_copies() -> Vec<String> {
                 let peers = Vec::from_iter((0..ranks).filter(|&it| it != rank));
                 // The offers are the first barrier.
                 assert_eq!(
-                    decode(&Program::zero_copy(plan, ranks, rank).code().words, &peers),
+                    decode(&Program::zero_copy(plan, ranks, rank).code().words, &peers, None),
                     stages(plan)[1..]
                 );
             }
@@ -181,5 +192,38 @@ fn zero_copies() -> Vec<String> {
         }
     }
     names.dedup();
+    names
+}
+
+fn multicasts() -> Vec<String> {
+    let mut names = Vec::new();
+    for (collective, ranks) in
+        Collective::all(1).into_iter().flat_map(|it| [2, 3, 8, 72].map(|ranks| (it, ranks)))
+    {
+        let Some(staged) = Algorithm::Nvls.plans(collective, &Placement::flat(ranks).with_multicast(true))
+        else {
+            continue;
+        };
+        let on_windows =
+            Vec::from_iter((0..ranks).flat_map(|rank| multicast_zero_copy(collective, ranks, rank)));
+        let forms: [(_, _, Others); 2] = [
+            (staged, false, [Scratch, MulticastScratch]),
+            (on_windows, true, [MulticastInput, MulticastOutput]),
+        ];
+        for (plans, is_zero_copy, operands) in forms {
+            check(collective, &plans).unwrap();
+            for (rank, plan) in plans.iter().enumerate() {
+                let peers = Vec::from_iter((0..ranks).filter(|&it| it != rank));
+                let program = Program::multicast(plan, ranks, rank, is_zero_copy);
+                assert_eq!(
+                    decode(&program.code().words, &peers, Some(operands)),
+                    stages(plan)[is_zero_copy.into()..]
+                );
+            }
+        }
+        names.push(format!("NVLS {}", collective.name()));
+    }
+    names.dedup();
+    assert_eq!(names.len(), 4);
     names
 }

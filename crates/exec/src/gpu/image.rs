@@ -27,6 +27,8 @@ pub(super) struct Image {
     programs: Vec<u32>,
     words: Vec<u32>,
     data_type: Option<DataType>,
+    /// Ranks with multicast have a GPU each, so such a task is alone.
+    multicasts: bool,
     team_bytes: usize,
     /// Whether any task does more than tell its peers that it has nothing to offer.
     has_work: bool,
@@ -50,6 +52,7 @@ impl Image {
             self.programs.extend_from_slice(bytemuck::cast_slice(&[offers]));
         }
         self.has_work |= encoded.trade & ZERO_COPY == 0 || offers.is_none_or(|it| it.input.word != 0);
+        self.multicasts = task.program.multicasts();
         let code = task.program.code();
         self.data_type = self.data_type.or(task.arithmetic.map(|it| it.data_type));
         self.team_bytes = self.team_bytes.max(device::team_bytes(code.connectors.len(), code.operands));
@@ -73,7 +76,10 @@ impl Image {
         if teams == 0 {
             return Ok(());
         }
-        let kernel = executor.kernels.get(Kind::Interpreter, self.data_type.take());
+        let kernel = match self.data_type.take() {
+            data_type if self.multicasts => executor.kernels.multicast(data_type),
+            data_type => executor.kernels.get(Kind::Interpreter, data_type),
+        };
         let (team_bytes, has_work) =
             (std::mem::take(&mut self.team_bytes), std::mem::take(&mut self.has_work));
         let blocks = blocks.min(teams);

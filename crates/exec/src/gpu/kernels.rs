@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 
 use allfold_cuda::{Context, Function, Module, version_text};
-use allfold_kernels::{ARCHITECTURES, CUDA_VERSION, Kind, SERVICE, SERVICES, UNITS, ptx_architecture};
+use allfold_kernels::{ARCHITECTURES, CUDA_VERSION, Kind, MULTICASTS, SERVICES, UNITS, ptx_architecture};
 
 use super::Error;
 use crate::DataType;
@@ -18,6 +18,9 @@ const ELEMENTS: [&str; 15] = [
 pub(super) struct Kernels {
     /// By element, then by kind.
     of_elements: Vec<Vec<Function>>,
+    /// For float32, float16 and bfloat16.
+    multicasts: [Function; 3],
+    pub multicast_probe: Function,
     pub upload: Function,
     pub probe: Function,
     pub claim: Function,
@@ -42,8 +45,12 @@ impl Kernels {
             Kind::ALL.iter().map(|kind| modules[unit(element)].function(&kind.entry(element))).collect()
         };
         let [upload, probe, claim, gate] =
-            SERVICES.map(|name| modules[unit(SERVICE)].function(&format!("allfold_{name}")));
+            SERVICES.map(|name| modules[unit("service")].function(&format!("allfold_{name}")));
+        let [f32, f16, bf16, multicast_probe] =
+            MULTICASTS.map(|name| modules[unit("multicast")].function(&format!("allfold_{name}")));
         let kernels = Self {
+            multicasts: [f32?, f16?, bf16?],
+            multicast_probe: multicast_probe?,
             of_elements: ELEMENTS.into_iter().map(of_element).collect::<Result<_, _>>()?,
             upload: upload?,
             probe: probe?,
@@ -57,6 +64,16 @@ impl Kernels {
     /// The kernel that reduces this type, or with none the one that only moves bytes.
     pub fn get(&self, kind: Kind, data_type: Option<DataType>) -> Function {
         self.of_elements[data_type.map_or(ELEMENTS.len() - 1, |it| it as usize)][kind as usize]
+    }
+
+    /// Likewise the interpreter with multicast operands.
+    pub fn multicast(&self, data_type: Option<DataType>) -> Function {
+        self.multicasts[match data_type {
+            None | Some(DataType::F32) => 0,
+            Some(DataType::F16) => 1,
+            Some(DataType::Bf16) => 2,
+            Some(other) => unreachable!("a switch sums no {other:?}"),
+        }]
     }
 }
 

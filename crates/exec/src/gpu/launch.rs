@@ -46,6 +46,10 @@ impl Launch {
         if let Path::DirectResults(output) = *path {
             encoded.trade = ANNOUNCES | HEARS;
             offers = Some(executor.encode_offers(task, [Offer::PRIVATE, output]).0);
+        } else if task.program.multicasts() {
+            let scratch = executor.scratch.expect("the ranks have multicast memory");
+            offers =
+                Some(executor.encode_offers(task, scratch.map(|base| Offer { base, ..Offer::PRIVATE })).0);
         }
         self.interpreted.add(task, encoded, offers, first_team);
     }

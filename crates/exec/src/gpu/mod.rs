@@ -60,6 +60,16 @@ pub unsafe fn copy_words(
     Ok(stream.synchronize()?)
 }
 
+/// Has a kernel sum a vector of float32 at one multicast address and store that to another, and waits for that.
+///
+/// # Safety
+/// As for [`copy_words`].
+pub unsafe fn sum_by_switch(context: Context, stream: Stream, from: u64, to: u64) -> Result<(), Error> {
+    // SAFETY: the caller vouches for the addresses.
+    unsafe { Kernels::of(context)?.multicast_probe.launch(ONE_WARP, stream, &[from, to]) }?;
+    Ok(stream.synchronize()?)
+}
+
 /// What a rank's kernels need on its GPU. It must outlive them.
 pub struct Executor {
     context: Context,
@@ -71,6 +81,8 @@ pub struct Executor {
     state_bytes: usize,
     abort: HostView,
     gates: Option<HostView>,
+    /// The multicast scratch, by its own address and by that of all ranks.
+    scratch: Option<[u64; 2]>,
 }
 
 impl Executor {
@@ -101,6 +113,7 @@ impl Executor {
             state_bytes,
             abort: abort.view(context)?,
             gates,
+            scratch: None,
         };
         // SAFETY: the ranges hold a state and the connectors, and the stream is idle before any can end.
         unsafe {
@@ -113,6 +126,11 @@ impl Executor {
         }
         stream.synchronize()?;
         Ok(executor)
+    }
+
+    /// The memory must outlive it, and have [`SCRATCH_BYTES`](allfold_kernels::SCRATCH_BYTES) for each channel.
+    pub fn with_scratch(self, scratch: Option<[u64; 2]>) -> Self {
+        Self { scratch, ..self }
     }
 
     pub fn context(&self) -> Context {

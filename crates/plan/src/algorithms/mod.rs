@@ -33,6 +33,7 @@ algorithms! {
     RailRing in rail_ring,
     Pat in pat,
     HalvingDoubling in halving_doubling,
+    Nvls in nvls,
 }
 
 struct Definition {
@@ -54,6 +55,8 @@ enum Peers {
     Neighbours,
     /// The ranks of a host, and those of a rail.
     Rails,
+    /// None: the switch reduces, in an order of its own.
+    Switch,
 }
 
 impl Algorithm {
@@ -79,6 +82,11 @@ impl Algorithm {
     /// Whether, on equal hosts, data goes only between ranks of one host or of one rail.
     pub fn keeps_to_rails(self) -> bool {
         self.definition().peers == Peers::Rails
+    }
+
+    /// Whether it needs multicast memory. It then has only the Simple protocol, and of the reductions only some sums.
+    pub fn multicasts(self) -> bool {
+        self.definition().peers == Peers::Switch
     }
 
     /// The algorithm whose plans it has on these hosts.

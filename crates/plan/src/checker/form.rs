@@ -41,15 +41,24 @@ fn check_step(call: Call, rank: usize, step: &Step) -> Result<(), &'static str> 
                 "a direct message is not copied to its chunk of the output"
             ),
             // An executor would not know whether an average has scaled it.
-            Output(_) | PeerOutput { .. } => require!(is_copy, "a reduction reads a plain output"),
-            MulticastInput(_) | MulticastOutput(_) => require!(!is_copy, "a copy reads a multicast address"),
+            Output(_) | PeerOutput { .. } | Scratch(_) => {
+                require!(is_copy, "a reduction reads a plain output")
+            }
+            MulticastInput(_) | MulticastOutput(_) | MulticastScratch(_) => {
+                require!(!is_copy, "a copy reads a multicast address")
+            }
             Input(_) | Link(_) | Partial(_) | PartialOutput(_) | PeerInput { .. } => {}
         }
     }
     for destination in destinations {
         match *destination {
             Direct(peer) => check_operand(call, rank, step, PeerOutput { peer, chunk: *chunk })?,
-            Output(_) | Link(_) | PeerOutput { .. } | MulticastOutput(_) => {}
+            Output(_)
+            | Link(_)
+            | PeerOutput { .. }
+            | MulticastOutput(_)
+            | Scratch(_)
+            | MulticastScratch(_) => {}
             _ => return Err("a destination is not an output or a link"),
         }
     }

@@ -12,6 +12,8 @@ use crate::Operand;
 pub(super) enum Buffer {
     Input,
     Output,
+    /// Like the others, it is free before the call and after it. So the next slice can have it.
+    Scratch,
 }
 
 /// The rank, the buffer and the chunk of all memory that an operand of `rank` names. A link names none.
@@ -27,6 +29,8 @@ pub(super) fn chunks_of(
         Operand::PeerOutput { peer, chunk } => (peer..peer + 1, Buffer::Output, chunk),
         Operand::MulticastInput(chunk) => (0..ranks, Buffer::Input, chunk),
         Operand::MulticastOutput(chunk) => (0..ranks, Buffer::Output, chunk),
+        Operand::Scratch(chunk) => (rank..rank + 1, Buffer::Scratch, chunk),
+        Operand::MulticastScratch(chunk) => (0..ranks, Buffer::Scratch, chunk),
         Operand::Link(_) | Operand::Partial(_) | Operand::Direct(_) => (0..0, Buffer::Input, 0),
     };
     owners.map(move |owner| (owner, buffer, chunk))
@@ -104,7 +108,7 @@ impl Memory {
             let last_write = Moment { rank, time: START, step: 0 };
             let cell =
                 Cell { value: Value::Unwritten, last_write, reads: Vec::new(), direct: Delivery::None };
-            vec![cell; if call.in_place { 1 } else { 2 } * call.chunks]
+            vec![cell; 3 * call.chunks]
         };
         let mut memory = Self { call, cells: (0..call.ranks).map(cells_of).collect() };
         for rank in 0..call.ranks {
@@ -118,7 +122,7 @@ impl Memory {
     pub fn address(&self, rank: usize, buffer: Buffer, chunk: usize) -> Address {
         let Call { collective, chunks, in_place, .. } = self.call;
         let (input, output) = if in_place { collective.in_place_parts(rank) } else { (0, chunks) };
-        Address { rank, cell: chunk + if buffer == Buffer::Input { input } else { output } }
+        Address { rank, cell: chunk + [input, output, 2 * chunks][buffer as usize] }
     }
 
     pub fn value(&self, at: Address) -> &Value {

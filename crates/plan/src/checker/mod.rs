@@ -95,7 +95,8 @@ struct Call {
 impl Call {
     fn chunks_in(self, rank: usize, buffer: Buffer) -> usize {
         let (input, output) = self.collective.buffer_parts(self.ranks, rank);
-        self.chunks / self.collective.parts(self.ranks) * if buffer == Buffer::Input { input } else { output }
+        let parts = self.collective.parts(self.ranks);
+        self.chunks / parts * [input, output, parts][buffer as usize]
     }
 
     /// Chunks are equally long where each is one count; otherwise each may have a length of its own.

@@ -96,7 +96,7 @@ impl Replay {
             if !parts[first..].iter().all(fits) {
                 return Err(actor.fault("a reduction mistakes an input for a partial result, or the reverse"));
             }
-            if matches!(source, Operand::MulticastInput(_) | Operand::MulticastOutput(_)) {
+            if source.is_multicast() {
                 by_switch = Some((actor.rank, actor.stage));
             }
         }

@@ -33,6 +33,10 @@ pub enum Operand {
     /// A chunk of all ranks' outputs. The switch reduces it as a source, and writes it on every rank as a
     /// destination.
     MulticastOutput(usize),
+    /// A slice of a chunk in the rank's own scratch, which is multicast memory that the communicator has.
+    Scratch(usize),
+    /// That of all ranks, as for `MulticastOutput`.
+    MulticastScratch(usize),
 }
 
 impl Operand {
@@ -42,6 +46,11 @@ impl Operand {
             Self::Link(peer) | Self::Partial(peer) | Self::Direct(peer) => Some(peer),
             _ => None,
         }
+    }
+
+    /// Whether it names a place on all ranks.
+    pub fn is_multicast(self) -> bool {
+        matches!(self, Self::MulticastInput(_) | Self::MulticastOutput(_) | Self::MulticastScratch(_))
     }
 
     /// The chunk, if this lies in a buffer.
@@ -66,7 +75,9 @@ impl Operand {
             | Self::PeerInput { chunk, .. }
             | Self::PeerOutput { chunk, .. }
             | Self::MulticastInput(chunk)
-            | Self::MulticastOutput(chunk) => Some(chunk),
+            | Self::MulticastOutput(chunk)
+            | Self::Scratch(chunk)
+            | Self::MulticastScratch(chunk) => Some(chunk),
         }
     }
 }

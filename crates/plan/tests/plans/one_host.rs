@@ -1,14 +1,14 @@
 //! The algorithms on one host.
 
-use allfold_plan::Algorithm::{self, OneShot, Pat, RailRing, RailShot, Ring, Tree, TwoShot};
-use allfold_plan::{Collective, Placement, check};
+use allfold_plan::Algorithm::{self, Nvls, OneShot, Pat, RailRing, RailShot, Ring, Tree, TwoShot};
+use allfold_plan::{Collective, Fault, Placement, Step, check, multicast_zero_copy};
 
 use crate::Unrolled;
 
 #[test]
 fn every_algorithm_passes_for_1_to_17_ranks() {
     for ranks in 1..=17 {
-        let placement = Placement::flat(ranks);
+        let placement = Placement::flat(ranks).with_multicast(true);
         let rooted = (1..ranks).flat_map(Collective::all).filter(|it| it.root().is_some());
         for collective in Collective::all(0).into_iter().chain(rooted) {
             for algorithm in Algorithm::ALL {
@@ -60,6 +60,32 @@ fn a_ring_s_all_reduce_takes_a_hop_for_each_rank_and_loads_both_directions_alike
             assert_eq!(plan.stages().count(), ranks / 2 * 2 + 1);
             let sent = |peer| plan.stages().filter(|stage| stage.sends().any(|it| it == peer)).count();
             assert_eq!([1, ranks - 1].map(|by| sent((rank + by) % ranks)), [ranks - 1; 2]);
+        }
+    }
+}
+
+#[test]
+fn nvls_needs_multicast_memory_and_both_its_barriers() {
+    assert!(Nvls.plans(Collective::AllReduce, &Placement::flat(4)).is_none());
+    let placement = Placement::flat(4).with_multicast(true);
+    for collective in
+        [Collective::AllReduce, Collective::ReduceScatter, Collective::AllGather, Collective::Broadcast(1)]
+    {
+        let on_windows = Vec::from_iter((0..4).flat_map(|rank| multicast_zero_copy(collective, 4, rank)));
+        for plans in [Nvls.plans(collective, &placement).unwrap(), on_windows] {
+            assert!(check(collective, &plans).is_ok(), "{collective:?}");
+            for dropped in 0..2 {
+                let mut plans = Unrolled::new(collective, &plans);
+                for stages in &mut plans.steps {
+                    let barriers =
+                        Vec::from_iter((0..stages.len()).filter(|&it| stages[it] == [Step::barrier()]));
+                    stages.remove(barriers[dropped]);
+                }
+                assert!(
+                    matches!(plans.check(), Err(Fault::Race { .. })),
+                    "{collective:?} without barrier {dropped}"
+                );
+            }
         }
     }
 }

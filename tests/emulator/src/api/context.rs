@@ -4,7 +4,7 @@ use std::ffi::c_char;
 
 use crate::driver::CONTEXTS;
 use crate::handles::Handle;
-use crate::machine::{Link, machine, uuid};
+use crate::machine::{Link, Refusal, machine, uuid};
 
 pub(crate) const NO_PEER_ACCESS: u32 = 217;
 const FIRST_CONTEXT: Handle = 0x100;
@@ -69,6 +69,7 @@ calls! {
             102 | 103 | 110 | 128 => machine().virtual_memory.into(),
             // dmabuf.
             124 => 1,
+            132 => (machine().multicast && machine().allow(Refusal::MulticastAttribute, call.gpu(device), 0).is_ok()).into(),
             133 => machine().mps.into(),
             _ => fault!("attribute {attribute} is not emulated"),
         };

@@ -12,13 +12,14 @@ use crate::driver::{Call, Code};
 use crate::handles::Handle;
 use crate::machine::{Link, MAX_GPUS, Refusal, machine};
 use crate::memory::{CAPACITY, Creation, GPU_BYTES, Origin, PITCH, Region, Storage};
+use crate::multicast::{SWITCH, Table};
 use crate::objects::IpcHandle;
 
-const INVALID_VALUE: Code = 1;
-const OUT_OF_MEMORY: Code = 2;
+pub(crate) const INVALID_VALUE: Code = 1;
+pub(crate) const OUT_OF_MEMORY: Code = 2;
 const NOT_PERMITTED: Code = 800;
-const NOT_SUPPORTED: Code = 801;
-const GRANULE: usize = 2 << 20;
+pub(crate) const NOT_SUPPORTED: Code = 801;
+pub(crate) const GRANULE: usize = 2 << 20;
 const DESCRIPTOR: u32 = 1;
 const FABRIC: u32 = 8;
 
@@ -51,6 +52,7 @@ impl Call {
             home,
             open_to: 1 << self.current(),
             shared: origin != Origin::Allocated,
+            replicas: Vec::new(),
         }
     }
 
@@ -285,7 +287,9 @@ calls! {
             _ => unsafe { exported.cast::<[i32; 2]>().read_unaligned() },
         };
         let (gpu, storage) = Storage::import(process as u32, descriptor).ok_or(INVALID_VALUE)?;
-        if kind == DESCRIPTOR {
+        if gpu == SWITCH {
+            machine.allow(Refusal::MulticastImport, own, NOT_PERMITTED)?;
+        } else if kind == DESCRIPTOR {
             demand!(machine.own_gpus().contains(&gpu), "a descriptor has come from another host");
         } else {
             machine.allow(Refusal::FabricImport, own, NOT_PERMITTED)?;
@@ -314,6 +318,10 @@ calls! {
     fn cuMemMap(call, address: u64, bytes: usize, _offset: usize, handle: Handle, _flags: u64) {
         let (gpu, storage) = call.physical.at(handle).clone();
         demand!(bytes.is_multiple_of(GRANULE), "cuMemMap: {bytes} is not a multiple of the granularity");
+        if gpu == SWITCH {
+            Table::of(&storage).demand_all_added(call.name);
+            machine().allow(Refusal::MulticastMap, call.current(), OUT_OF_MEMORY)?;
+        }
         let region = call.memory.region(address, Origin::Reserved);
         demand!(bytes <= std::mem::replace(&mut region.bytes, bytes), "cuMemMap: the range is not reserved");
         demand!(region.storage.replace(storage).is_none(), "cuMemMap: the range is mapped already");
@@ -326,6 +334,7 @@ calls! {
         let region = call.whole_mapping(address, bytes);
         region.storage.take().ok_or(INVALID_VALUE)?;
         region.open_to = 0;
+        std::mem::take(&mut region.replicas).into_iter().for_each(|it| call.memory.remove(it, Origin::Imported));
     }
 
     fn cuMemSetAccess(call, address: u64, bytes: usize, accesses: *const Access, count: usize) {
@@ -333,7 +342,7 @@ calls! {
         for &[_, device, _] in unsafe { std::slice::from_raw_parts(accesses, count) } {
             let (gpu, region) = (call.gpu(device), call.whole_mapping(address, bytes));
             let home = region.home.ok_or(INVALID_VALUE)?;
-            (machine().link(gpu, home) != Link::None).then_some(()).ok_or(NO_PEER_ACCESS)?;
+            (home == SWITCH || machine().link(gpu, home) != Link::None).then_some(()).ok_or(NO_PEER_ACCESS)?;
             region.open_to |= 1 << gpu;
         }
     }

@@ -174,6 +174,15 @@ impl Block {
                     return false;
                 }
                 Kind::Load => self.view.load(memory, &request),
+                Kind::LoadSum => self.view.load_sum(memory, &request),
+                Kind::StoreAll => {
+                    self.view.store_all(memory, &request);
+                    Vector::default()
+                }
+                Kind::AliasFence => {
+                    self.view.has_fenced_aliases = true;
+                    Vector::default()
+                }
                 Kind::WarpAny | Kind::WarpRead => {
                     self.offers[thread] = Some(request);
                     self.warps[warp].gathered |= bit;

@@ -31,6 +31,10 @@ pub enum Kind {
     Add,
     Fence,
     Trap,
+    /// Its value says whether it is of float16, and whether of bfloat16.
+    LoadSum,
+    StoreAll,
+    AliasFence,
 }
 
 #[derive(Clone, Copy)]

@@ -14,8 +14,9 @@ use fastrand::Rng;
 use rustc_hash::FxHashMap;
 
 use super::thread::{Request, Vector};
-use crate::machine::{Link, machine};
+use crate::machine::{Link, Refusal, machine};
 use crate::memory::{LINE, Memory};
+use crate::multicast;
 
 const WORDS: usize = LINE / 8;
 
@@ -51,6 +52,8 @@ pub struct View {
     pub changed: bool,
     /// The lines of system-scope loads since this was last taken.
     pub polled: Vec<u64>,
+    /// Whether that has happened since the last acquire.
+    pub has_fenced_aliases: bool,
 }
 
 fn split(request: &Request) -> (u64, usize, usize) {
@@ -107,6 +110,7 @@ impl View {
             repeats: false,
             changed: false,
             polled: Vec::new(),
+            has_fenced_aliases: false,
         }
     }
 
@@ -157,7 +161,7 @@ impl View {
             }
             value[..bytes].copy_from_slice(&copy.data[at..][..bytes]);
             if request.system && request.orders {
-                self.acquired_at = self.moment;
+                (self.acquired_at, self.has_fenced_aliases) = (self.moment, false);
             }
         } else {
             // SAFETY: the range is resolved.
@@ -192,6 +196,35 @@ impl View {
         if let Some(copy) = self.copies.get_mut(&line) {
             copy.data[at..][..bytes].copy_from_slice(value);
         }
+    }
+
+    /// The same access for each GPU's part of a multicast address.
+    fn replicated(&self, memory: &mut Memory, request: &Request) -> Vec<Request> {
+        demand!(
+            self.has_fenced_aliases,
+            "a multicast access follows an acquire with no alias fence between them"
+        );
+        multicast::replicas(memory, request.address, self.gpu)
+            .into_iter()
+            .map(|address| Request { address, ..*request })
+            .collect()
+    }
+
+    /// The GPUs come in an order that depends on the address, and in none is rank order.
+    pub fn load_sum(&mut self, memory: &mut Memory, request: &Request) -> Vector {
+        let mut parts = self.replicated(memory, request);
+        let turn = (request.address / 512) as usize % parts.len();
+        parts.reverse();
+        parts.rotate_left(turn);
+        if machine().allow(Refusal::MulticastSum, self.gpu, 0).is_err() {
+            parts.pop();
+        }
+        multicast::sum(request.value, parts.iter().map(|part| self.load(memory, part)))
+    }
+
+    /// Each GPU gets it in its own time.
+    pub fn store_all(&mut self, memory: &mut Memory, request: &Request) {
+        self.replicated(memory, request).iter().for_each(|part| self.store(memory, part));
     }
 
     /// A relaxed atomic addition. It arrives at once, ahead of the stores that are under way.

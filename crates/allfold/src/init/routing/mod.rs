@@ -148,7 +148,7 @@ impl Routing<'_, '_> {
             agreement,
             layout,
             routes,
-            fabric: Fabric { hosts, domains, p2p, whole_lines, network: None },
+            fabric: Fabric { hosts, domains, p2p, whole_lines, multicasts: false, network: None },
         })
     }
 }

@@ -13,7 +13,7 @@ use memmap2::MmapRaw;
 use super::description::Descriptions;
 use super::team::Team;
 use crate::error::Result;
-use crate::registry::memory;
+use crate::registry::{memory, multicast};
 use crate::state::resources::{self, GraphOwner};
 
 /// The inner error says why there is no window. All ranks get the same.
@@ -24,6 +24,8 @@ pub struct Gpu {
     pub context: Context,
     pub events: Arc<Events>,
     pub descriptions: Arc<Descriptions>,
+    /// If the communicator has NVLS.
+    pub multicast: Option<multicast::Member>,
 }
 
 pub struct Mapping {
@@ -46,6 +48,8 @@ struct Flat {
     /// The allocation of a rank of the team starts at `base + rank * pitch`, modulo 2^64.
     base: u64,
     pitch: u64,
+    /// The multicast addresses of the start of all allocations, as far as they have any.
+    multicast: Range<u64>,
     description: u64,
     events: Arc<Events>,
 }
@@ -118,6 +122,12 @@ impl Mapping {
 
         if let Some((gpu, range)) = gpu.zip(range) {
             let (start, pitch) = (mapping.buffer.start, spacing.pitch);
+            let least = extents.iter().map(|it| it.0 as usize).fold(usize::MAX, usize::min);
+            let bound = gpu
+                .multicast
+                .map(|it| bind_to_multicast(it, whole.start, least, bootstrap))
+                .transpose()?
+                .flatten();
             let description = gpu
                 .descriptions
                 .make(gpu.context, team.describe(spacing, range.address() + start - whole.start))?;
@@ -126,10 +136,13 @@ impl Mapping {
                 allocation: (whole.start, allocation_id(start)?),
                 base: spacing.base(range.address()),
                 pitch,
+                multicast: bound
+                    .as_ref()
+                    .map_or(0..0, |it| it.range.address()..it.range.address() + it.range.bytes() as u64),
                 description: description.address,
                 events: gpu.events.clone(),
             });
-            mapping.memory.push(Box::new((range, description)));
+            mapping.memory.push(Box::new((bound, range, description)));
         }
         Ok(Ok(mapping))
     }
@@ -152,12 +165,31 @@ impl Mapping {
     }
 
     /// For a buffer that lies in this rank's part. `allocation` is the id of the memory that has its address now.
-    pub fn offer(&self, buffer: &Range<u64>, allocation: u64) -> Option<Offer> {
+    pub fn offer(&self, buffer: &Range<u64>, allocation: u64, multicasts: bool) -> Option<Offer> {
         let holds = self.buffer.start <= buffer.start && buffer.end <= self.buffer.end;
         let flat = self.flat.as_ref().filter(|flat| holds && flat.allocation.1 == allocation)?;
         let word = flat.number << OFFSET_BITS | (buffer.start - flat.allocation.0);
-        Some(Offer { word, base: flat.base, pitch: flat.pitch })
+        if !multicasts {
+            return Some(Offer { word, base: flat.base, pitch: flat.pitch });
+        }
+        let Range { start, end } = flat.multicast;
+        (buffer.end - flat.allocation.0 <= end - start).then_some(Offer { word, base: start, pitch: 0 })
     }
+}
+
+/// For the first `bytes` of all ranks' allocations. A switch has room for only so many objects, and a window does without one.
+fn bind_to_multicast(
+    member: multicast::Member,
+    start: u64,
+    bytes: usize,
+    bootstrap: &mut Bootstrap,
+) -> Result<Option<multicast::Bound>> {
+    let bound = member
+        .granularity(bytes, bootstrap)
+        .and_then(|granule| member.bind(start, bytes / granule * granule, bootstrap));
+    Ok(multicast::outcome(bound)?
+        .inspect_err(|why| log::info!("NVLS on the window goes through the scratch: {why}"))
+        .ok())
 }
 
 /// Gives the address of the allocation's start.

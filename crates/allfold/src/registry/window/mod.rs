@@ -121,6 +121,7 @@ impl Windows {
     pub fn new(
         team: std::result::Result<(Arc<Team>, Arc<Guards>), &'static str>,
         context: Option<Context>,
+        multicast: Option<super::multicast::Member>,
         resources: &mut Resources,
     ) -> Arc<Self> {
         let (descriptions, registrations, has_had_one, mappings): (Arc<Descriptions>, _, _, _) =
@@ -130,6 +131,7 @@ impl Windows {
             context,
             events,
             descriptions,
+            multicast,
         });
         Arc::new(Self { team, gpu, registrations, has_had_one, mappings })
     }
@@ -204,11 +206,14 @@ impl Windows {
         mapping.graph_owner.keep(&mapping, capture, stream).map(|()| start + offset as u64)
     }
 
-    /// For a buffer of a collective with no copy. Its base and pitch hold for the ranks of the team.
-    pub fn offer(&self, buffer: Range<u64>, work: &Work) -> Result<Offer> {
+    /// For a buffer of a collective with no copy. Its base and pitch hold for the ranks of the team, or if it `multicasts`, give
+    /// the buffer's multicast address.
+    pub fn offer(&self, buffer: Range<u64>, multicasts: bool, work: &Work) -> Result<Offer> {
         // The user may have freed a window's memory, and got its address again.
         let id = allocation_id(buffer.start)?;
-        let offer = |mapping: &Arc<Mapping>| mapping.offer(&buffer, id).map(|offer| (mapping.clone(), offer));
+        let offer = |mapping: &Arc<Mapping>| {
+            mapping.offer(&buffer, id, multicasts).map(|offer| (mapping.clone(), offer))
+        };
         let Some((mapping, offer)) = self.mappings().iter().rev().find_map(offer) else {
             return Ok(Offer::default());
         };

@@ -1,0 +1,111 @@
+//! Binds memory of every rank to one multicast object, for NVLS.
+//!
+//! The driver's calls wait for each other, and a rank that went on alone would hang. So the ranks agree after each step, and all
+//! end with the memory or none does.
+
+use std::fmt::Display;
+use std::os::fd::AsFd;
+
+use allfold_control::Bootstrap;
+use allfold_cuda::{AddressRange, Context, Exported, Multicast};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::error::{Error, Result};
+
+/// One of all the communicator's ranks, which have a GPU each.
+#[derive(Clone, Copy)]
+pub struct Member {
+    pub rank: usize,
+    pub ranks: usize,
+    pub context: Context,
+    /// Whether they span hosts.
+    pub by_fabric: bool,
+}
+
+/// A rank's part. It must not outlive the memory.
+pub struct Bound {
+    /// The multicast addresses.
+    pub range: AddressRange,
+    _object: Multicast,
+}
+
+/// Why a set-up has ended early.
+pub enum Stop {
+    /// All ranks have the same reason, and go on without.
+    Declined(String),
+    Failed(Error),
+}
+
+impl From<allfold_control::Error> for Stop {
+    fn from(error: allfold_control::Error) -> Self {
+        Self::Failed(error.into())
+    }
+}
+
+pub type Step<T> = std::result::Result<T, Stop>;
+
+/// The inner error says why the ranks have declined.
+pub fn outcome<T>(step: Step<T>) -> Result<std::result::Result<T, String>> {
+    match step {
+        Ok(value) => Ok(Ok(value)),
+        Err(Stop::Declined(why)) => Ok(Err(why)),
+        Err(Stop::Failed(error)) => Err(error),
+    }
+}
+
+/// Gives each rank's value, if all have one.
+fn gather<T: Serialize + DeserializeOwned>(
+    own: std::result::Result<T, impl Display>,
+    bootstrap: &mut Bootstrap,
+) -> Step<Vec<T>> {
+    let all = bootstrap.all_gather(own.map_err(|why| why.to_string()))?.into_iter().enumerate();
+    all.map(|(rank, it)| it.map_err(|why| Stop::Declined(format!("on rank {rank}, {why}")))).collect()
+}
+
+/// Gives this rank's value, if all have one. It is also a barrier.
+pub fn agree<T>(own: std::result::Result<T, impl Display>, bootstrap: &mut Bootstrap) -> Step<T> {
+    gather(own.as_ref().map(drop), bootstrap)?;
+    Ok(own.ok().expect("no rank has failed"))
+}
+
+impl Member {
+    /// What the size of the memory must be a multiple of.
+    pub fn granularity(self, bytes: usize, bootstrap: &mut Bootstrap) -> Step<usize> {
+        let own = match self.context.device().has_multicast() {
+            true => {
+                Multicast::granularity(self.ranks, bytes, self.by_fabric).map_err(|error| error.to_string())
+            }
+            false => Err("the GPU or its driver has no multicast".into()),
+        };
+        Ok(gather(own, bootstrap)?.into_iter().fold(1, usize::max))
+    }
+
+    /// For shareable memory that starts at a granule. All ranks give the same size.
+    pub fn bind(self, address: u64, bytes: usize, bootstrap: &mut Bootstrap) -> Step<Bound> {
+        let Self { rank, ranks, context, by_fabric } = self;
+        let create = || {
+            let object = Multicast::create(context, ranks, bytes, by_fabric)?;
+            let (handle, descriptor) =
+                (by_fabric.then(|| object.fabric_handle()), (!by_fabric).then(|| object.descriptor()));
+            allfold_cuda::Result::Ok((handle.transpose()?, descriptor.transpose()?, object))
+        };
+        let created = (rank == 0).then(create).transpose();
+        let handle = gather(created.as_ref().map(|it| it.as_ref().and_then(|it| it.0)), bootstrap)?[0];
+        let (descriptor, object) =
+            created.ok().flatten().map(|(_, descriptor, object)| (descriptor, object)).unzip();
+        let sharers = Vec::from_iter((0..ranks).filter(|_| !by_fabric));
+        let descriptor =
+            bootstrap.share(&sharers, || Ok(descriptor.flatten().expect("rank 0 has made it")))?;
+
+        let exported = descriptor
+            .as_ref()
+            .map(|it| Exported::Descriptor(it.as_fd()))
+            .or(handle.as_ref().map(Exported::Fabric));
+        let object = object
+            .map_or_else(|| Multicast::import(context, exported.expect("one or the other has come")), Ok);
+        let mut object = agree(object.and_then(|it| it.add_device().map(|()| it)), bootstrap)?;
+        let range = agree(object.bind(address, bytes), bootstrap)?;
+        Ok(Bound { range, _object: object })
+    }
+}
