@@ -4,6 +4,7 @@
 
 #![deny(unsafe_code)]
 
+pub mod catalogue;
 mod detect;
 mod file;
 #[allow(unsafe_code)]

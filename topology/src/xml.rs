@@ -59,6 +59,18 @@ pub(crate) fn root(text: &str) -> Result<Element> {
 }
 
 impl Element {
+    /// One that is in no file. An attribute with no value is left out.
+    pub fn made_up<const N: usize>(name: &str, attributes: [(&str, String); N], child: Option<Self>) -> Self {
+        let attributes =
+            attributes.into_iter().filter(|it| !it.1.is_empty()).map(|(name, value)| (name.into(), value));
+        Self {
+            name: name.into(),
+            attributes: attributes.collect(),
+            children: child.into_iter().collect(),
+            ..Self::default()
+        }
+    }
+
     fn new(start: &BytesStart, offset: usize) -> Result<Self> {
         const MAX_ATTRIBUTES: usize = 64;
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();

@@ -98,7 +98,7 @@ pub use op::config::{AlgoConfig, CollConfig};
 #[doc(hidden)]
 pub use registry::ipc::IpcRegistration;
 #[doc(hidden)]
-pub use select::{BufferPath, Choice, Table};
+pub use select::{BufferPath, Choice, Table, forecast};
 #[doc(hidden)]
 pub use settings::set_encryption_key;
 #[doc(hidden)]

@@ -44,7 +44,7 @@ fn main() -> ExitCode {
         Command::Tune(options) => tune::run(&options).map(succeed),
         Command::Run(options) => run::run(&options),
         Command::Info(options) => info::run(&options).map(succeed),
-        Command::Doctor(options) => Ok(doctor::run(&options)),
+        Command::Doctor(options) => doctor::run(&options),
         Command::Status(options) => status::run(&options),
         Command::Topo(options) => topo::run(&options).map(succeed),
         Command::Simulate(options) => simulate::run(&options).map(succeed),

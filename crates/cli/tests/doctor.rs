@@ -4,7 +4,7 @@
 use std::process::{Command, Output};
 use std::time::{Duration, Instant};
 
-use emulator::{Link, Machine};
+use emulator::{Link, Machine, Refusal};
 use libtest_mimic::{Arguments, Trial};
 use serde_json::Value;
 use tempfile::TempDir;
@@ -200,6 +200,41 @@ fn lines_that_tear_are_a_failure() {
     host.with("NCCL_PROTO", "^LL128").examine("", "warning").has("ok p2p", &["0-1"]).only("ok ll128", &[]);
 }
 
+fn nvls_is_tried_and_fails_only_a_host_that_asks_for_it() {
+    let sound = Machine { multicast: true, ..nvswitch(2) };
+    Host::new().emulating(&sound).examine("", "warning").has("ok nvls", &["on a window"]);
+    let host = Host::new().emulating(&Machine { refusal: Some((Refusal::MulticastBind, 1)), ..sound });
+    host.examine("", "warning").has("warning nvls", &["cuMulticastBindAddr", "nvidia-fabricmanager"]);
+    host.with("NCCL_NVLS_ENABLE", "1").examine("", "failed").only("failed", &["failed nvls"]);
+}
+
+fn fabric_handles_are_tried_in_a_rack() {
+    let rack = Machine::racks(1, 2, 2);
+    Host::new().emulating(&rack).examine("", "warning").has("ok fabric", &[]);
+    let host = Host::new().emulating(&Machine { imex: false, ..rack });
+    host.examine("", "failed")
+        .only("failed", &["failed fabric"])
+        .has("failed fabric", &["not permitted", "nvidia-imex"]);
+}
+
+fn a_report_has_the_speeds_and_nothing_private() {
+    let library = std::path::Path::new(env!("CARGO_BIN_EXE_allfold")).with_file_name("deps/libnccl.so");
+    let host = Host::new().emulating(&nvswitch(2)).with("ALLFOLD_SECRET", "open sesame");
+    let arguments = format!("--sizes 256 --report bug.json --against {}", library.display());
+    host.examine(&arguments, "warning").has("ok speed default", &["256 B by OneShot", "ratio"]);
+    let report = || std::fs::read_to_string(host.folder.path().join("bug.json")).unwrap();
+    assert!(
+        report().contains("ratio") && report().contains("ALLFOLD_SECRET") && !report().contains("sesame"),
+        "{}",
+        report()
+    );
+
+    std::fs::remove_file(host.folder.path().join("bug.json")).unwrap();
+    host.examine("--report bug.json --against /home/somebody/libnccl.so.2", "failed")
+        .has("failed speed default", &["somebody"]);
+    assert!(report().contains("<private>") && !report().contains("somebody"), "{}", report());
+}
+
 fn forbidden_ipc_is_a_failure() {
     let mut machine = nvswitch(2);
     machine.ipc = false;
@@ -324,6 +359,9 @@ fn main() {
             each_pair_of_gpus_is_judged,
             gpus_that_are_too_far_apart_are_skipped,
             lines_that_tear_are_a_failure,
+            nvls_is_tried_and_fails_only_a_host_that_asks_for_it,
+            fabric_handles_are_tried_in_a_rack,
+            a_report_has_the_speeds_and_nothing_private,
             forbidden_ipc_is_a_failure
         ]
     );

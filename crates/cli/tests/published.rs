@@ -78,6 +78,22 @@ fn ratios(reference: &Path, (system, file, p2p, rows): System) -> Vec<f64> {
     ratios
 }
 
+/// Both rows have set NVLS's share of a link, so no row tests it.
+fn nvls_fits(reference: &Path) {
+    let table = std::fs::read_to_string(reference.join("published-nccl-tests.csv")).unwrap();
+    for (system, machine) in [("8xH200 NVSwitch; NVLS,", "8xh200"), ("8xB200 NVSwitch; NVLS,", "8xb200")] {
+        let fields = Vec::from_iter(table.lines().find(|it| it.starts_with(system)).unwrap().split(','));
+        let mut command = Command::new(env!("CARGO_BIN_EXE_allfold"));
+        command.args(["simulate", "--json", "--machine", machine, "--sizes", fields[3]]);
+        let output = command.envs([("NCCL_NVLS_ENABLE", "1"), ("NCCL_ALGO", "NVLS")]).output().unwrap();
+        let row = &serde_json::from_slice::<serde_json::Value>(&output.stdout).unwrap()["predictions"][0];
+        let [links, time, bus] = ["links_us", "time_us", "busbw"].map(|it| row[it].as_f64().unwrap());
+        let (published, from_links) = (fields[5].parse::<f64>().unwrap(), bus * time / links);
+        println!("| {system} | {published:.0} | {from_links:.0} | {bus:.0} |");
+        assert!(row["algorithm"] == "NVLS" && (from_links / published - 1.0).abs() < 0.1, "{row}");
+    }
+}
+
 fn main() {
     let reference = std::env::var_os("ALLFOLD_REFERENCE_DATA").map(PathBuf::from);
     let trial = |system: System, is_fitted: bool| {
@@ -95,5 +111,11 @@ fn main() {
         Trial::test(name, test).with_ignored_flag(reference.is_none())
     };
     let trials = FITTED.map(|it| trial(it, true)).into_iter().chain(TESTED.map(|it| trial(it, false)));
+    let folder = reference.clone().unwrap_or_default();
+    let nvls = Trial::test("fits::NVLS", move || {
+        nvls_fits(&folder);
+        Ok(())
+    });
+    let trials = trials.chain([nvls.with_ignored_flag(reference.is_none())]);
     libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit()
 }

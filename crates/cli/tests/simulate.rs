@@ -41,7 +41,7 @@ fn large(variables: &[(&str, &str)], arguments: &[&str]) -> (String, f64) {
 fn the_table_says_that_it_is_a_prediction() {
     let printed = simulate(&[], &["all_gather", "--hosts", "2"]).unwrap();
     assert!(printed.starts_with("A prediction, not a measurement: AllGather on 16 ranks"), "{printed}");
-    assert_eq!(printed.lines().skip(3).count(), 11, "{printed}");
+    assert_eq!(printed.lines().skip(3).take_while(|it| !it.is_empty()).count(), 11, "{printed}");
 }
 
 #[test]
@@ -89,4 +89,83 @@ fn an_assumed_nic_is_stated() {
         assert!(on_four(&text, &[("NCCL_IB_DISABLE", "1")]).contains("assumed to have 25 Gb/s"));
     }
     assert!(!on_four(HGX, &[]).contains("assumed"));
+}
+
+fn named(machine: &str, variables: &[(&str, &str)], arguments: &[&str]) -> Value {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_allfold"));
+    let output = command
+        .args(["simulate", "--json", "--machine", machine])
+        .args(arguments)
+        .envs(variables.iter().copied());
+    serde_json::from_slice(&output.output().unwrap().stdout).unwrap()
+}
+
+#[test]
+fn a_named_machine_is_as_its_file_and_says_what_bounds_it() {
+    let report = named("8xH200", &[], &["--sizes", "1K,1G", "--hosts", "2"]);
+    let from_file: Value =
+        serde_json::from_str(&simulate(&[], &["--sizes", "1K,1G", "--hosts", "2", "--json"]).unwrap())
+            .unwrap();
+    assert_eq!(report["predictions"], from_file["predictions"]);
+    let bounds =
+        |report: &Value| [0, 1].map(|at| report["predictions"][at]["bound"].as_str().unwrap().to_owned());
+    assert_eq!(bounds(&named("8xa100", &[], &["--sizes", "1K,1G"])), ["latency", "NVSwitch"]);
+    assert_eq!(bounds(&named("8xa100", &[("NCCL_MAX_CTAS", "2")], &["--sizes", "1K,1G"]))[1], "channels");
+    assert_eq!(bounds(&named("8xa100", &[], &["--sizes", "1K,1G", "--hosts", "2", "--tcp"]))[1], "TCP");
+    let (large, assumptions) = (&report["predictions"][1], report["assumptions"].to_string());
+    let algbw = f64::from(1 << 30) / large["time_us"].as_f64().unwrap() / 1e3;
+    assert!((large["busbw"].as_f64().unwrap() / algbw - 30.0 / 16.0).abs() < 1e-3, "{large}");
+    assert!(
+        ["8 H200", "400 Gb/s", "NVSwitch: ", "RDMA: ", "32 blocks"].iter().all(|it| assumptions.contains(it)),
+        "{assumptions}"
+    );
+    let rack = named("nvl72", &[], &["--sizes", "1G"]);
+    assert!(
+        rack["ranks"] == 72 && rack["network"].is_null() && rack["predictions"][0]["algorithm"] == "TwoShot",
+        "{rack}"
+    );
+}
+
+#[test]
+fn algorithms_are_compared_and_nvls_is_one_where_it_is_asked_for_and_can_run() {
+    let compared = |machine, variables| {
+        let row = named(machine, variables, &["--sizes", "1G", "--compare"])["predictions"][0].clone();
+        let names = row["algorithms"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|it| it["algorithm"].as_str().unwrap().to_owned());
+        (row["algorithm"] == "NVLS", names.collect::<Vec<_>>())
+    };
+    let (is_chosen, names) = compared("8xh100", &[("NCCL_NVLS_ENABLE", "1")]);
+    assert!(is_chosen && names[0] == "NVLS" && names.len() == 6 && names[5] == "OneShot", "{names:?}");
+    for (machine, variables) in [
+        ("8xh100", &[][..]),
+        ("8xa100", &[("NCCL_NVLS_ENABLE", "1")]),
+        ("8xh100", &[("NCCL_NVLS_ENABLE", "1"), ("ALLFOLD_REPRODUCIBLE", "1")]),
+    ] {
+        let (is_chosen, names) = compared(machine, variables);
+        assert!(!is_chosen && !names.contains(&"NVLS".into()), "{machine} with {variables:?}");
+    }
+}
+
+#[test]
+fn a_skeleton_is_filled_by_its_classes_or_with_a_gpu_under_each_switch() {
+    let switch = |bus, slots: &str| format!(r#"<pci busid="0000:{bus}:00.0">{slots}</pci>"#);
+    let slot = |bus, class| format!(r#"<pci busid="0000:{bus}:00.0" {class}/>"#);
+    let (gpu, nic) = (r#"class="0x030200""#, r#"class="0x020700""#);
+    let by_class =
+        switch(10, &[slot(11, gpu), slot(12, gpu), slot(13, nic), slot(14, r#"class="0x010802""#)].concat());
+    let nics_only = switch(10, &[slot(11, ""), slot(12, "")].concat()) + &switch(20, &slot(21, ""));
+    for (slots, words) in [
+        (by_class, "2 H100 on NVSwitches, and 1 NICs"),
+        (nics_only, "2 H100 on NVSwitches, and 3 NICs of 100 Gb/s"),
+    ] {
+        let skeleton = format!(r#"<system version="1"><cpu numaid="0">{slots}</cpu></system>"#);
+        let printed =
+            simulate_on(&skeleton, &[], &["--gpu", "H100", "--nic", "efa", "--hosts", "2"]).unwrap();
+        assert!(printed.contains("on 4 ranks") && printed.contains(words), "{printed}");
+        assert!(simulate_on(&skeleton, &[], &[]).unwrap_err().contains("--gpu"));
+    }
+    assert!(simulate(&[], &["--gpu", "h100", "--nic", "cx7"]).unwrap_err().contains("has GPUs already"));
 }

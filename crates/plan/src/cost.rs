@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 
-use crate::{Action, Loop, MIN_SLOTS, Operand, Plan, Stage, Step, Wiring};
+use crate::{Action, Loop, MIN_SLOTS, Medium, Operand, Plan, Stage, Step, Wiring};
 
 /// Enough to fill every link, and then to see the rate that the credits allow.
 const SIMULATED_SLICES: usize = 2 * MIN_SLOTS;
@@ -62,6 +62,7 @@ pub struct Cost {
     slot_bytes: usize,
     /// What a slice's messages take of the busiest wire, for each byte of the slice.
     per_byte: f64,
+    busiest: Medium,
     /// What they take of the busiest proxy.
     proxy_time: f64,
 }
@@ -87,11 +88,13 @@ impl Cost {
         let ends = simulate(plans, wiring, model);
         let further =
             |size: usize| (ends[SIMULATED_SLICES - 1][size] - ends[MIN_SLOTS - 1][size]) / MIN_SLOTS as f64;
+        let (per_byte, busiest) = wiring.busiest(traffic.into_iter());
         Self {
             first: ends[0],
             further: [0, 1].map(further),
             slot_bytes: model.slot_bytes,
-            per_byte: wiring.busiest(traffic.into_iter()),
+            per_byte,
+            busiest,
             proxy_time,
         }
     }
@@ -101,6 +104,26 @@ impl Cost {
         let at_size = |[empty, full]: Times| empty + (full - empty) * fill;
         let further = (slicing.slices.div_ceil(slicing.channels) - 1) as f64;
         (at_size(self.first) + further * at_size(self.further)).max(self.link_time(slicing))
+    }
+
+    /// What takes most of that time: "latency", "channels", "proxy", or a kind of wire.
+    pub fn bound(&self, slicing: Slicing) -> &'static str {
+        match self.time(slicing) {
+            time if time < 2.0 * self.first[0] => "latency",
+            time if time > self.link_time(slicing) && slicing.slices <= slicing.channels => "latency",
+            time if time > self.link_time(slicing) => "channels",
+            _ if self.proxy_time > slicing.bytes as f64 * self.per_byte => "proxy",
+            _ => self.busiest.name(),
+        }
+    }
+
+    /// What it takes to be true beyond the wires and the channels.
+    pub fn assumptions(has_network: bool, multicasts: bool) -> impl Iterator<Item = String> {
+        let congestion = format!(
+            "A rank with over {UNCONGESTED_PEERS} peers on the network keeps {CONGESTED_SHARE} of its speed."
+        );
+        let multicast = format!("NVLS keeps {MULTICAST_SHARE} of a link's speed.");
+        has_network.then_some(congestion).into_iter().chain(multicasts.then_some(multicast))
     }
 
     /// The time if the ranks had channels enough to keep the links busy.

@@ -20,6 +20,10 @@ pub enum Medium {
 }
 
 impl Medium {
+    pub fn name(self) -> &'static str {
+        ["memory", "NVLink", "NVSwitch", "PCIe", "between CPUs", "RDMA", "TCP"][self as usize]
+    }
+
     /// The share of its nominal speed that a wire gives to data.
     fn efficiency(self) -> f64 {
         match self {
@@ -74,6 +78,7 @@ pub struct Wiring {
     pub(crate) ranks: usize,
     /// The time that a byte takes on each wire.
     per_byte: Vec<f64>,
+    wires: Vec<Wire>,
     /// By sender, then receiver.
     pub(crate) paths: Vec<Path>,
 }
@@ -81,12 +86,14 @@ pub struct Wiring {
 impl Wiring {
     /// `path` gives the wires from one rank to another. Those with equal keys are one wire.
     pub fn new<Key: Hash + Eq>(ranks: usize, path: impl Fn(usize, usize) -> Vec<(Key, Wire)>) -> Self {
-        let (mut numbers, mut per_byte, mut paths) = (FxHashMap::default(), Vec::new(), Vec::new());
+        let (mut numbers, mut per_byte, mut wires, mut paths) =
+            (FxHashMap::default(), Vec::new(), Vec::new(), Vec::new());
         for (from, to) in (0..ranks).flat_map(|from| (0..ranks).map(move |to| (from, to))) {
             let mut sum = Path::default();
             for (key, Wire { medium, speed }) in if from == to { Vec::new() } else { path(from, to) } {
                 let number = *numbers.entry(key).or_insert_with(|| {
                     per_byte.push(1e-3 / (speed * medium.efficiency()));
+                    wires.push(Wire { medium, speed });
                     per_byte.len() - 1
                 });
                 sum.wires.push(number);
@@ -96,11 +103,28 @@ impl Wiring {
             }
             paths.push(sum);
         }
-        Self { ranks, per_byte, paths }
+        Self { ranks, per_byte, wires, paths }
     }
 
-    /// The time that the busiest wire needs for these senders, receivers and bytes.
-    pub fn busiest(&self, traffic: impl Iterator<Item = (usize, usize, f64)>) -> f64 {
+    /// What it takes to be true of each kind of wire that it has.
+    pub fn assumptions(&self) -> Vec<String> {
+        let mut media = Vec::from_iter(self.wires.iter().map(|it| it.medium));
+        media.sort_by_key(|&it| it as usize);
+        media.dedup();
+        let line = |it: Medium| {
+            let (name, share, latency) = (it.name(), 100.0 * it.efficiency(), it.latency());
+            let proxy =
+                (it.proxy_time() > 0.0).then(|| format!(", and takes {} us of a proxy", it.proxy_time()));
+            format!(
+                "{name}: data gets {share:.0}% of the nominal speed. A message arrives after {latency} us{}.",
+                proxy.unwrap_or_default()
+            )
+        };
+        media.into_iter().map(line).collect()
+    }
+
+    /// The time that the busiest wire needs for these senders, receivers and bytes, and its kind.
+    pub fn busiest(&self, traffic: impl Iterator<Item = (usize, usize, f64)>) -> (f64, Medium) {
         let mut loads = vec![0.0; self.per_byte.len()];
         for (from, to, bytes) in traffic {
             self.paths[from * self.ranks + to]
@@ -108,6 +132,7 @@ impl Wiring {
                 .iter()
                 .for_each(|&it| loads[it] += bytes * self.per_byte[it]);
         }
-        loads.into_iter().fold(0.0, f64::max)
+        let wires = loads.into_iter().zip(self.wires.iter().map(|it| it.medium));
+        wires.fold((0.0, Medium::Memory), |most, it| if it.0 > most.0 { it } else { most })
     }
 }

@@ -1,14 +1,12 @@
 //! What libnccl.so.2, the command and the tests ask of a communicator. It may change in any release.
 
 use allfold_plan::Collective;
-use allfold_topology::Machine;
 
 use super::communicator::Communicator;
 use crate::error::Result;
 use crate::op::config::AlgoConfig;
 use crate::registry::ipc::IpcRegistration;
 use crate::select::Choice;
-use crate::select::forecast::{self, Forecast};
 
 #[doc(hidden)]
 impl Communicator {
@@ -45,21 +43,5 @@ impl Communicator {
     /// For `ncclCommDeregister`.
     pub fn deregister_ipc(&self, registration: IpcRegistration) -> Result<()> {
         self.0.registry.ipc.as_ref().map_or(Ok(()), |ipc| ipc.deregister(registration, &self.0.monitor))
-    }
-
-    /// For `allfold simulate`.
-    pub fn forecast_network(machine: &Machine, only_tcp: bool) -> Result<(bool, Option<f64>)> {
-        forecast::network_of(machine, only_tcp)
-    }
-
-    /// For `allfold simulate`.
-    pub fn forecast(
-        machine: &Machine,
-        hosts: usize,
-        rdma: bool,
-        collective: Collective,
-        sizes: &[usize],
-    ) -> Result<Vec<Forecast>> {
-        forecast::calls(machine, hosts, rdma, collective, sizes)
     }
 }

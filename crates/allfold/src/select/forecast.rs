@@ -8,6 +8,7 @@ use allfold_topology::{Distance, Kind, Machine};
 use super::cluster::{Cluster, Description, assumed_speed};
 use super::{BufferPath, Choice, Mapped, Request, Selector, links};
 use crate::error::{Result, ensure};
+use crate::op::config::AlgoConfig;
 use crate::op::work::Operation;
 use crate::settings::{NetworkKind, NetworkSettings, Settings};
 use crate::state::agreement::{Agreement, Gpu, RankInfo};
@@ -17,10 +18,16 @@ use crate::state::fabric::Network;
 pub struct Forecast {
     /// On buffers that no peer has mapped.
     pub choice: Choice,
+    /// Of the whole call.
     pub time: f64,
     /// What the links alone would need.
     pub link_time: f64,
+    /// What takes most of the time.
+    pub bound: &'static str,
 }
+
+/// A rank on each GPU of some machines, with this process's settings.
+pub struct Imagined(Selector);
 
 /// How Linux's names of Ethernet interfaces start. A topology file tells them from RDMA devices by nothing else.
 const ETHERNET: [&str; 4] = ["eth", "en", "em", "bond"];
@@ -47,31 +54,50 @@ pub fn network_of(machine: &Machine, only_tcp: bool) -> Result<(bool, Option<f64
     Ok((rdma, assumed_speed(network(machine, rdma))))
 }
 
-/// For a rank on each GPU of `hosts` such machines, with this process's settings. A size is that of the call's count.
-pub fn calls(
-    machine: &Machine,
-    hosts: usize,
-    rdma: bool,
-    collective: Collective,
-    sizes: &[usize],
-) -> Result<Vec<Forecast>> {
-    let selector = Selector::imagine(machine, hosts, rdma, Settings::from_environment()?)?;
-    let forecast = |&bytes: &usize| {
+impl Imagined {
+    /// Of so many `hosts`, which RDMA or TCP joins.
+    pub fn new(machine: &Machine, hosts: usize, rdma: bool) -> Result<Self> {
+        Selector::imagine(machine, hosts, rdma, Settings::from_environment()?).map(Self)
+    }
+
+    /// `bytes` is those of the call's count.
+    pub fn chosen(&self, collective: Collective, bytes: usize) -> Forecast {
+        self.forecast(collective, bytes, self.0.default_config(collective, bytes, None))
+    }
+
+    /// For each algorithm that the settings allow, in its fastest protocol.
+    pub fn of_each_algorithm(&self, collective: Collective, bytes: usize) -> Vec<Forecast> {
+        let mut all =
+            Vec::from_iter(self.0.configs(collective, None).map(|it| self.forecast(collective, bytes, it)));
+        all.sort_by(|a, b| a.time.total_cmp(&b.time));
+        let mut seen = BTreeSet::new();
+        all.retain(|it| seen.insert(it.choice.algorithm));
+        all
+    }
+
+    /// All that the times rest on, as sentences.
+    pub fn assumptions(&self) -> Vec<String> {
+        self.0.assumptions()
+    }
+
+    fn forecast(&self, collective: Collective, bytes: usize, config: AlgoConfig) -> Forecast {
         let (operation, mapped) = (Operation::Collective(collective), Mapped::default());
-        let schedule =
-            selector.select(&Request { operation, bytes, arithmetic: None, config: None, mapped }).schedule;
-        let [time, link_time] =
-            selector.times(collective, bytes, None, selector.default_config(collective, bytes, None));
-        Forecast { choice: schedule.choice(BufferPath::Copies), time, link_time }
-    };
-    Ok(sizes.iter().map(forecast).collect())
+        let request = Request { operation, bytes, arithmetic: None, config: Some(config), mapped };
+        let [time, link_time] = self.0.times(collective, bytes, None, config);
+        let choice = self.0.select(&request).schedule.choice(BufferPath::Copies);
+        Forecast { choice, time, link_time, bound: self.0.bound(collective, bytes, config) }
+    }
 }
 
 impl Selector {
     pub(super) fn imagine(machine: &Machine, hosts: usize, rdma: bool, settings: Settings) -> Result<Self> {
         let gpus = machine.gpus();
         let (each, ranks) = (gpus.len(), gpus.len().saturating_mul(hosts));
-        ensure!(each > 0, Argument, "the machine has no GPU: a skeleton file has only their slots");
+        ensure!(
+            each > 0,
+            Argument,
+            "the machine has no GPU: a skeleton file has only their slots, so name a --gpu and a --nic for them"
+        );
         ensure!(
             (1..=MAX_RANKS).contains(&ranks),
             Argument,
@@ -92,6 +118,15 @@ impl Selector {
 
         let on_nvlink = |a, b| a == b || machine.path(a, b).distance <= Distance::NvSwitch;
         let whole_lines = settings.p2p && gpus.iter().all(|&a| gpus.iter().all(|&b| on_nvlink(a, b)));
-        Ok(Self::new(0, agreement, links::layout(&agreement), whole_lines, settings, cluster))
+        let is_new = |&gpu: &usize| matches!(machine.nodes[gpu].kind, Kind::Gpu { sm: Some(90..) });
+        let multicasts = agreement.asks_for_multicast && machine.has_nvswitch() && gpus.iter().all(is_new);
+        Ok(Self::new(
+            0,
+            agreement,
+            links::layout(&agreement),
+            whole_lines,
+            settings,
+            cluster.with_multicast(multicasts),
+        ))
     }
 }

@@ -16,6 +16,10 @@ use crate::op::work::{Operation, Work};
 
 /// The time of an empty kernel.
 const LAUNCH: f64 = 2.0;
+/// For a channel of each kind: the time of a stage, what a fence adds to a message, and its GB/s.
+const OF_CPU: (f64, f64, f64) = (0.2, 0.0, 5.0);
+const OF_WARP: (f64, f64, f64) = (0.3, 0.0, 5.0);
+const OF_BLOCK: (f64, f64, f64) = (1.0, 2.0, 25.0);
 /// Rank order is given up only for a gain that is beyond the model's error.
 const RANK_ORDER_BONUS: f64 = 1.1;
 /// The table has four rows for each power of two, up to a TiB.
@@ -125,11 +129,9 @@ impl Selector {
 
     fn pace(&self, class: &BufferClass) -> ChannelModel {
         let (stage, fence, speed) = match class.traffic {
-            _ if self.agreement.host_ranks > 0 => (0.2, 0.0, 5.0),
-            // A channel is a warp.
-            it if it.is_straight_line() => (0.3, 0.0, 5.0),
-            // A channel is a block.
-            _ => (1.0, 2.0, 25.0),
+            _ if self.agreement.host_ranks > 0 => OF_CPU,
+            it if it.is_straight_line() => OF_WARP,
+            _ => OF_BLOCK,
         };
         let (has_flags, slot_bytes) =
             (class.protocol != Protocol::Simple, class.queues.slot_bytes - class.op_tag_bytes);
@@ -168,6 +170,23 @@ impl Selector {
         [priced.cost.time(slicing), priced.cost.link_time(slicing)].map(|time| time + self.launch_time())
     }
 
+    /// What bounds the time of a collective that any kernel can do.
+    pub(super) fn bound(&self, collective: Collective, bytes: usize, config: AlgoConfig) -> &'static str {
+        let priced = self.price(collective, config.algorithm(), self.class_of(collective, None, config));
+        priced.cost.bound(self.slicing(collective, bytes, priced))
+    }
+
+    /// All that the times of GPU ranks rest on.
+    pub(super) fn assumptions(&self) -> Vec<String> {
+        let channels = format!(
+            "A launch takes {LAUNCH} us, and a rank has {} blocks. A block moves {} GB/s and takes {} us a stage, and {} us more with a fence. \
+             A warp of the straight-line kernels moves {} GB/s and takes {} us.",
+            self.agreement.ctas, OF_BLOCK.2, OF_BLOCK.0, OF_BLOCK.1, OF_WARP.2, OF_WARP.0
+        );
+        let others = Cost::assumptions(self.agreement.domains > 1, self.programs.placement.multicasts);
+        self.cluster.wiring().assumptions().into_iter().chain(others).chain([channels]).collect()
+    }
+
     /// The time of a rank's share of a group, which is in the order of its queues. Collectives run in turn, and
     /// then all other queues at once.
     pub fn predict(&self, works: &[Work]) -> f64 {
@@ -193,7 +212,7 @@ impl Selector {
                 traffic.push((from, to, bytes as f64));
             }
         }
-        collectives + longest.max(self.cluster.wiring().busiest(traffic.into_iter()))
+        collectives + longest.max(self.cluster.wiring().busiest(traffic.into_iter()).0)
     }
 
     fn transfer_time(&self, ends: [usize; 2], bytes: usize) -> f64 {

@@ -8,6 +8,7 @@ use allfold_harness::{Endpoint, Library, Site};
 use anyhow::{Result, ensure};
 
 pub use self::options::{Kind, Options};
+pub use self::report::bus_factor;
 use self::report::{Measured, Report};
 use crate::sweep::{Bench, Contender};
 

@@ -67,15 +67,8 @@ impl Figures {
     fn new(case: &Case, Measured { timings, choice }: &Measured) -> Self {
         let Timing { microseconds, wrong } = timings[0];
         let algbw = size(case) as f64 / microseconds / 1e3;
-        // What a rank's link carries, for each byte of the buffer.
-        let others = (case.ranks - 1) as f64 / case.ranks as f64;
-        let factor = match case.operation {
-            Operation::ALL_REDUCE => 2.0 * others,
-            Operation::Collective(Collective::Reduce(_) | Collective::Broadcast(_)) | Operation::Shift(_) => {
-                1.0
-            }
-            Operation::Collective(_) => others,
-        };
+        let collective = if let Operation::Collective(it) = case.operation { Some(it) } else { None };
+        let factor = bus_factor(collective, case.ranks);
         let compare = |other: &Timing| Comparison {
             time_us: other.microseconds,
             wrong: other.wrong,
@@ -98,6 +91,16 @@ impl Figures {
         let other =
             self.against.iter().flat_map(|it| [figure(it.time_us), wrong(it.wrong), figure(it.ratio)]);
         own.into_iter().chain(other).collect()
+    }
+}
+
+/// What a rank's link carries for each byte of the buffer, in a collective or else in a send.
+pub fn bus_factor(collective: Option<Collective>, ranks: usize) -> f64 {
+    let others = (ranks - 1) as f64 / ranks as f64;
+    match collective {
+        Some(Collective::AllReduce) => 2.0 * others,
+        Some(Collective::Reduce(_) | Collective::Broadcast(_)) | None => 1.0,
+        Some(_) => others,
     }
 }
 

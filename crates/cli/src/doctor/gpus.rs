@@ -24,6 +24,9 @@ pub struct Gpu {
     name: String,
     /// For each GPU, whether the driver lets this one use its memory.
     reaches: Vec<bool>,
+    pub has_multicast: bool,
+    /// Whether NVLink may join it to other hosts.
+    pub is_in_cluster: bool,
 }
 
 /// Runs in a worker.
@@ -35,7 +38,13 @@ pub fn inventory() -> Result<Inventory> {
     let devices = Device::all()?;
     let describe = |device: &Device| {
         let reaches = devices.iter().map(|&peer| device.can_access(peer)).collect::<Result<_, _>>()?;
-        Ok(Gpu { name: format!("{} (sm_{})", device.name()?, device.architecture()?), reaches })
+        let is_in_cluster = allfold_cuda::clique(device.uuid()?).is_some_and(|it| it.cluster.is_some());
+        Ok(Gpu {
+            name: format!("{} (sm_{})", device.name()?, device.architecture()?),
+            reaches,
+            has_multicast: device.has_multicast(),
+            is_in_cluster,
+        })
     };
     Ok(Inventory::Present { cuda, gpus: devices.iter().map(describe).collect::<Result<_>>()? })
 }

@@ -3,20 +3,28 @@
 //! A broken driver or NIC can block its caller for good, so this process touches neither. It gives such work to
 //! [`worker`]s, and waits for them only until a deadline.
 
+mod attachment;
 mod gpus;
 mod host;
+mod nvswitch;
 mod rank;
 mod rdma;
 mod report;
 mod serve;
+mod speed;
 mod tcp;
 mod worker;
 
+use std::fs::File;
+use std::io::Write;
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
+use anyhow::{Context, Result};
 use clap::Args;
 
+use self::attachment::Redactor;
 use self::report::Report;
 use self::worker::Supervisor;
 
@@ -29,12 +37,24 @@ pub struct Options {
     /// The longest that one check may take
     #[arg(long, value_name = "SECONDS", default_value_t = 60, value_parser = clap::value_parser!(u16).range(1..))]
     timeout: u16,
+    /// Also time an all-reduce on all GPUs beside this libnccl.so.2
+    #[arg(long, value_name = "LIBRARY")]
+    against: Option<PathBuf>,
+    /// The sizes of that all-reduce
+    #[arg(long, default_value = "1K,1M,256M", requires = "against")]
+    sizes: String,
+    /// Also write the findings to a new file that is safe to attach to a bug: it names no host, address, path or user
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
 }
 
-pub fn run(options: &Options) -> ExitCode {
+pub fn run(options: &Options) -> Result<ExitCode> {
     if serve::is_this_process() {
-        return serve::serve();
+        return Ok(serve::serve());
     }
+    let create =
+        |path: &PathBuf| File::create_new(path).with_context(|| format!("cannot create {}", path.display()));
+    let attachment = options.report.as_ref().map(create).transpose()?;
     let supervisor = Supervisor { timeout: Duration::from_secs(options.timeout.into()) };
     let mut report = Report::new(options.json);
     host::descriptors(&mut report);
@@ -43,10 +63,17 @@ pub fn run(options: &Options) -> ExitCode {
     if host::init(supervisor, &mut report) {
         host::shared_memory(supervisor, &mut report);
         let working = gpus::check(supervisor, &gpus, &mut report);
+        let has_nvls = nvswitch::check_nvls(supervisor, &gpus, &working, &mut report);
+        nvswitch::check_fabric(supervisor, &gpus, &working, &mut report);
         tcp::check(supervisor, &mut report);
         rdma::check(supervisor, &working, &mut report);
+        if let Some(other) = &options.against {
+            speed::check(other, &options.sizes, working.len(), has_nvls, supervisor.timeout, &mut report);
+        }
     }
-    report.finish()
+    let write = |mut file: File| file.write_all(report.attachment(&Redactor::of_this_host()).as_bytes());
+    attachment.map(write).transpose().context("cannot write the report")?;
+    Ok(report.finish())
 }
 
 fn is_switched_on(name: &str) -> bool {

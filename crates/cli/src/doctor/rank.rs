@@ -4,13 +4,14 @@ use std::sync::Mutex;
 
 use allfold::{AbortHandle, Builder, Call, CollConfig, Collective, DataType, Location, UniqueId};
 use allfold_cuda::Device;
-use allfold_harness::{Case, Operation, Operator, Site};
+use allfold_harness::{Buffer, Case, Operation, Operator, Site};
 use anyhow::{Context, Result, ensure};
 use log::{Level, LevelFilter, Log, Metadata, Record};
 use serde::{Deserialize, Serialize};
 
 /// In elements. Small and large calls use different algorithms and protocols.
 const COUNTS: [usize; 2] = [1 << 8, 1 << 18];
+const LARGEST: usize = 4 * COUNTS[1];
 /// LL128 takes a line of 128 bytes to arrive whole. A link on which that fails only now and then shows under load, so each
 /// of its algorithms makes this many calls of this many elements, each with new data.
 const STRESS: (usize, usize) = (4, 1 << 18);
@@ -28,6 +29,8 @@ pub struct Part {
     pub rank: usize,
     pub ranks: usize,
     pub gpu: Option<usize>,
+    /// Whether it stresses NVLS in place of LL128.
+    pub is_of_nvls: bool,
 }
 
 /// What a rank has found, beside correct sums.
@@ -38,11 +41,12 @@ pub struct Outcome {
     /// Whether all ranks could map each other's memory. Between GPUs that is P2P.
     pub is_direct: bool,
     pub has_stressed_ll128: bool,
+    pub has_stressed_nvls: bool,
 }
 
 impl Part {
     pub fn play(&self) -> Result<Outcome> {
-        let Self { id, rank, ranks, gpu } = *self;
+        let Self { id, rank, ranks, gpu, .. } = *self;
         let context = |gpu: usize| anyhow::Ok(Device::all()?.get(gpu).context("the GPU is gone")?.context()?);
         let site = Site::new(gpu.map(context).transpose()?)?;
         let _entered = site.enter()?;
@@ -50,36 +54,51 @@ impl Part {
         *ABORT.lock().expect(UNPOISONED) = Some(builder.abort_handle());
         let communicator = builder.join()?;
 
-        let (collective, data_type) = (Collective::AllReduce, DataType::U32);
-        let sum = |count, seed, wish| {
+        let (collective, plain) = (Collective::AllReduce, site.allocate(2 * LARGEST)?);
+        let sum = |memory: &Buffer, data_type, count, seed, wish| {
             let (operation, operator) = (Operation::Collective(collective), Operator::Sum);
             let case = Case { operation, ranks, count, data_type, operator, seed, rank_order: false };
-            let (input, output) = (site.allocate(case.part_bytes())?, site.allocate(case.part_bytes())?);
-            site.write(&input, 0, &case.input(rank))?;
+            site.write(memory, 0, &case.input(rank))?;
             // An earlier test may have left the right answer there.
-            site.write(&output, 0, &vec![0; case.part_bytes()])?;
-            let call = Call::collective(collective, input.at(0), output.at(0), count, data_type);
-            // SAFETY: the site keeps the stream, and the buffers hold the elements until the wait below has ended.
+            site.write(memory, LARGEST, &vec![0; case.part_bytes()])?;
+            let call = Call::collective(collective, memory.at(0), memory.at(LARGEST), count, data_type);
+            // SAFETY: the site keeps the stream, and the memory holds the elements until the wait below has ended.
             unsafe { communicator.run_raw(&call.stream(site.stream()).config(wish)) }?;
             communicator.synchronize()?;
-            let wrong = case.wrong(rank, &site.read(&output, 0, case.part_bytes())?);
+            let wrong = case.wrong(rank, &site.read(memory, LARGEST, case.part_bytes())?);
             ensure!(wrong == 0, "data is corrupted: {wrong} of {count} elements are wrong on rank {rank}");
             Ok(())
         };
-        COUNTS.into_iter().try_for_each(|count| sum(count, 1, CollConfig::default()))?;
+        COUNTS
+            .into_iter()
+            .try_for_each(|count| sum(&plain, DataType::U32, count, 1, CollConfig::default()))?;
 
-        let (calls, count) = STRESS;
-        let configs =
-            communicator.configs(collective).2.into_iter().filter(|it| ranks > 1 && it.names()[1] == "LL128");
-        let configs: Vec<_> = configs.collect();
-        for (&config, seed) in configs.iter().flat_map(|config| std::iter::repeat_n(config, calls)).zip(2..) {
-            sum(count, seed, CollConfig::only(config)).with_context(|| format!("in {config}"))?;
+        let ((calls, count), configs) = (STRESS, communicator.configs(collective).2);
+        let in_ll128 = Vec::from_iter(
+            configs.iter().filter(|it| ranks > 1 && it.names()[1] == "LL128" && !self.is_of_nvls),
+        );
+        for (&&config, seed) in in_ll128.iter().flat_map(|config| std::iter::repeat_n(config, calls)).zip(2..)
+        {
+            sum(&plain, DataType::U32, count, seed, CollConfig::only(config))
+                .with_context(|| format!("in {config}"))?;
+        }
+        let nvls = configs.iter().find(|it| self.is_of_nvls && it.names()[0] == "NVLS");
+        if let Some(&config) = nvls {
+            let window = communicator.window::<u8>(2 * LARGEST)?;
+            let in_window = Buffer::new(window.as_ptr() as u64, 2 * LARGEST, Box::new(()));
+            for (memory, place) in [(&plain, "through its scratch"), (&in_window, "on a window")] {
+                for (data_type, seed) in [DataType::F32, DataType::F16, DataType::Bf16].into_iter().zip(2..) {
+                    sum(memory, data_type, count, seed, CollConfig::only(config))
+                        .with_context(|| format!("in NVLS {place}, of {data_type:?}"))?;
+                }
+            }
         }
         let warnings = std::mem::take(&mut *WARNINGS.lock().expect(UNPOISONED));
         Ok(Outcome {
             warnings,
             is_direct: communicator.maps_windows(),
-            has_stressed_ll128: !configs.is_empty(),
+            has_stressed_ll128: !in_ll128.is_empty(),
+            has_stressed_nvls: nvls.is_some(),
         })
     }
 }

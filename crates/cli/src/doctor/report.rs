@@ -5,6 +5,8 @@ use std::process::ExitCode;
 
 use serde::Serialize;
 
+use super::attachment::Redactor;
+
 /// From best to worst.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -47,6 +49,28 @@ impl Report {
 
     pub fn on(&mut self, check: &'static str) -> Entry<'_> {
         Entry { report: self, check, subject: None }
+    }
+
+    /// Of the settings it has only the names.
+    pub fn attachment(&self, redactor: &Redactor) -> String {
+        let redact = |it: &Finding| Finding {
+            subject: it.subject.as_deref().map(|it| redactor.redact(it)),
+            detail: redactor.redact(&it.detail),
+            remedy: None,
+            ..*it
+        };
+        let settings = allfold_settings::SETTINGS
+            .iter()
+            .map(|it| it.0)
+            .filter(|name| allfold_settings::get(name).is_some());
+        let document = serde_json::json!({
+            "format": 1,
+            "version": env!("CARGO_PKG_VERSION"),
+            "architectures": allfold_kernels::ARCHITECTURES,
+            "settings": Vec::from_iter(settings),
+            "findings": Vec::from_iter(self.findings.iter().map(redact)),
+        });
+        format!("{document:#}\n")
     }
 
     pub fn finish(self) -> ExitCode {

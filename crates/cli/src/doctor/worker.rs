@@ -60,7 +60,8 @@ impl Supervisor {
         let (id, workers) = (UniqueId::fresh(false)?, Vec::from_iter(workers));
         let ranks = workers.len();
         let task = |(rank, worker): (_, &'a mut Worker)| {
-            let part = Part { id, rank, ranks, gpu: worker.gpu };
+            let is_of_nvls = worker.settings.iter().any(|it| it.0 == "NCCL_NVLS_ENABLE");
+            let part = Part { id, rank, ranks, gpu: worker.gpu, is_of_nvls };
             (worker, Request::AllReduce(part))
         };
         let outcomes = self.run::<Outcome>(workers.into_iter().enumerate().map(task).collect())?;
