@@ -199,7 +199,7 @@ typedef struct ncclSimInfo_v22200 { NCCL_HEAD_; float estimatedTime; } ncclSimIn
 #define NCCL_SIM_INFO_INITIALIZER {sizeof(ncclSimInfo_t), 0x74685283, NCCL_VERSION_CODE, NCCL_UNDEF_FLOAT}
 NCCL_CALL_(GroupSimulateEnd, ncclSimInfo_t *);
 
-/* ---- One-sided calls, within one host. An offset is in bytes, and `flags` is 0. ---- */
+/* ---- One-sided calls, within one host or NVLink domain. An offset is in bytes, and `flags` is 0. ---- */
 
 typedef struct { int opCnt, peer, sigIdx, ctx; } ncclWaitSignalDesc_t;
 NCCL_CALL_(PutSignal, const void *from, size_t count, ncclDataType_t, int peer, ncclWindow_t, size_t offset, int signal,

@@ -7,7 +7,7 @@ use emulator::{Link, Machine, Refusal};
 
 use crate::catalogue::{A_HOST_EACH, Catalogue, TWO_BY_TWO, two_processes_of};
 use crate::scenario::{Network, On, Scenario, Start, processes};
-use crate::world::World;
+use crate::world::{World, set};
 use crate::{life_cycle, network, one_sided, properties, windows};
 
 const FALLS_BACK: &str = "the hosts of an NVLink domain use the network";
@@ -35,6 +35,9 @@ impl Catalogue {
         self.on_hosts("split", processes(4), life_cycle::split);
         self.on_hosts("joined_by_network", processes(4), are_joined_by_the_network)
             .with(&[("NCCL_MNNVL_ENABLE", "0")]);
+        self.on_hosts("encryption", processes(4), one_rank_asks_for_encryption)
+            .logs("use the network, since rank 2 asks for encryption")
+            .logs("by encrypted TCP");
 
         let lost = Machine::new(4, |a, b| if (a, b) == (3, 0) { Link::Lost } else { Link::NvLink });
         let refusing = |step| Machine { refusal: Some((step, 3)), ..trays.clone() };
@@ -77,6 +80,11 @@ fn are_joined_by_the_network(world: &mut World) -> Result<()> {
     world.check_all_reduce(&team)?;
     ensure!(network::threads("allfold-proxy")? > 0, "the rank has no proxy");
     team.destroy()
+}
+
+fn one_rank_asks_for_encryption(world: &mut World) -> Result<()> {
+    set("ALLFOLD_ENCRYPT", if world.own.start == 2 { "1" } else { "0" });
+    are_joined_by_the_network(world)
 }
 
 fn small_calls(world: &mut World) -> Result<()> {

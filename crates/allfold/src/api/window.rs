@@ -17,7 +17,7 @@ impl Communicator {
     /// Allocates `length` zeros as this rank's part of a window, and waits for the other ranks. All must make their
     /// windows in the same order, and ranks of one process each need a thread for it. Their lengths may differ.
     ///
-    /// The ranks must be on one host: all on its CPU, or all on GPUs with P2P between them. For several hosts there is
+    /// The ranks must be on one host's CPU, or on GPUs with P2P between them, as in an NVLink domain. For other hosts there is
     /// [`Self::local_window`].
     pub fn window<T: bytemuck::Pod>(&self, length: usize) -> Result<Window<T>> {
         ensure!(
@@ -28,8 +28,8 @@ impl Communicator {
         self.local_window(length)
     }
 
-    /// Like [`Self::window`], on any number of hosts. Each rank reaches the parts of its own host's
-    /// [ranks](Window::ranks), and a put or a get to any other is an error. Signals need all ranks on one host, so
+    /// Like [`Self::window`], on any number of hosts. Each rank reaches the parts of the [ranks](Window::ranks) of its
+    /// own host or NVLink domain, and a put or a get to any other is an error. Signals need all ranks to be such, so
     /// order the accesses with a barrier or another collective.
     ///
     /// It fails if no host has two of the ranks.

@@ -6,12 +6,16 @@ use std::collections::BTreeSet;
 
 use super::{Reach, Reaches, Routing, policy};
 use crate::error::Result;
+use crate::settings::NetworkSettings;
 use crate::state::agreement;
 
 impl Routing<'_, '_> {
     /// A host joins a clique only with all its ranks, which would otherwise need the network between them.
+    /// NVLink carries clear text, so no host does if any rank asks for encryption.
     pub(super) fn join_cliques(&mut self) -> Result<()> {
-        let (named, hosts) = (self.bootstrap.all_gather(self.own_clique())?, agreement::hosts(self.infos));
+        let own = (self.own_clique(), NetworkSettings::from_environment()?.encrypts);
+        let (named, encrypts): (Vec<_>, Vec<_>) = self.bootstrap.all_gather(own)?.into_iter().unzip();
+        let hosts = agreement::hosts(self.infos);
         let ranks = || 0..hosts.len();
         let is_shared_by_host =
             |rank: usize| ranks().all(|it| hosts[it] != hosts[rank] || named[it] == named[rank]);
@@ -20,6 +24,14 @@ impl Routing<'_, '_> {
         for (rank, info) in self.infos.iter_mut().enumerate() {
             let spans_hosts = ranks().any(|it| joined[it] == joined[rank] && hosts[it] != hosts[rank]);
             info.clique = joined[rank].filter(|_| spans_hosts).cloned();
+        }
+        if let Some(asker) = encrypts.iter().position(|&it| it) {
+            let parted = self.infos.iter_mut().filter_map(|info| info.clique.take()).count();
+            if parted > 0 && self.identity.rank == 0 {
+                log::warn!(
+                    "the hosts of an NVLink domain use the network, since rank {asker} asks for encryption"
+                );
+            }
         }
         Ok(())
     }

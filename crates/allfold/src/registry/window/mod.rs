@@ -29,7 +29,7 @@ const NUMBERS: u64 = (IS_IPC - 1) >> OFFSET_BITS;
 
 /// Memory of each rank that every rank can [put](crate::Op::put) into and [get](crate::Op::get) from, with no call by
 /// its owner. [`Communicator::window`](crate::Communicator::window) makes one. One of
-/// [`local_window`](crate::Communicator::local_window) reaches only the ranks of the caller's host.
+/// [`local_window`](crate::Communicator::local_window) reaches only the ranks of the caller's host or NVLink domain.
 ///
 /// A peer may write at any time, so it lends no slice: a rank puts and gets to reach its own part too. Accesses that no
 /// signal or collective orders may mix their bytes. To drop it waits for no peer: the memory stays until all ranks have
