@@ -114,7 +114,6 @@ fn every_kernel_has_the_accesses_that_its_protocols_need() {
             "claim" => &[look],
             "gate" => &[acquire, look, word, store, release, fence],
             "multicast_probe" => &[release_fence],
-            _ if name.starts_with("multicast_") => &[acquire, load, look, word, store, fence, release_fence],
             _ if ["all_pairs_", "series_", "ring_"].iter().any(|it| name.starts_with(it)) => {
                 &[acquire, load, word, store]
             }
