@@ -11,8 +11,10 @@ use memmap2::MmapRaw;
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::handles::PerGpu;
-use crate::machine::machine;
-use crate::multicast::SWITCH;
+use crate::machine::{MAX_GPUS, machine};
+
+/// What a multicast object has in place of a GPU that holds it.
+pub const SWITCH: usize = MAX_GPUS;
 
 pub const LINE: usize = 128;
 const REGION_BITS: u32 = 32;

@@ -8,10 +8,7 @@ use half::{bf16, f16};
 
 use crate::gpu::thread::Vector;
 use crate::machine::MAX_GPUS;
-use crate::memory::{Memory, Origin, Region, Storage};
-
-/// What an object has in place of a GPU that holds it.
-pub const SWITCH: usize = MAX_GPUS;
+use crate::memory::{Memory, Origin, Region, SWITCH, Storage};
 
 #[repr(C)]
 pub struct Table {

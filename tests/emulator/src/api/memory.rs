@@ -11,8 +11,8 @@ use super::context::{NO_PEER_ACCESS, context_of};
 use crate::driver::{Call, Code};
 use crate::handles::Handle;
 use crate::machine::{Link, MAX_GPUS, Refusal, machine};
-use crate::memory::{CAPACITY, Creation, GPU_BYTES, Origin, PITCH, Region, Storage};
-use crate::multicast::{SWITCH, Table};
+use crate::memory::{CAPACITY, Creation, GPU_BYTES, Origin, PITCH, Region, SWITCH, Storage};
+use crate::multicast::Table;
 use crate::objects::IpcHandle;
 
 pub(crate) const INVALID_VALUE: Code = 1;

@@ -7,8 +7,8 @@ use super::memory::{GRANULE, INVALID_VALUE, NOT_SUPPORTED, OUT_OF_MEMORY};
 use crate::driver::{Call, Code};
 use crate::handles::Handle;
 use crate::machine::{Refusal, machine};
-use crate::memory::{Origin, Storage};
-use crate::multicast::{SWITCH, Table};
+use crate::memory::{Origin, SWITCH, Storage};
+use crate::multicast::Table;
 
 const ILLEGAL_STATE: Code = 401;
 const SYSTEM_NOT_READY: Code = 802;
