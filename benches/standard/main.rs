@@ -2,6 +2,7 @@
 //! docs/performance.md has the method.
 
 mod nvswitch;
+mod overlap;
 mod probe;
 mod report;
 mod rows;
@@ -27,6 +28,9 @@ struct Options {
     /// Another build of allfold's libnccl.so, to hold this one against
     #[arg(long, value_name = "LIBRARY")]
     baseline: Option<PathBuf>,
+    /// This build's libnccl.so, for the row that runs in PyTorch
+    #[arg(long)]
+    library: Option<PathBuf>,
     /// Cut the grid down to 2 ranks, small sizes and one round. That tests the code of rows 1, 3 and 13 to 17, and measures nothing
     #[arg(long)]
     smoke: bool,
@@ -46,9 +50,10 @@ fn main() -> Result<()> {
     // Cargo runs this in the crate's folder, and the shell's variable still has the user's.
     let (options, folder) = (Options::parse(), PathBuf::from(std::env::var_os("PWD").unwrap_or_default()));
     let (gpus, out) = (Device::all()?, folder.join(options.out));
-    let [nccl, baseline] = [options.nccl, options.baseline].map(|path| path.map(|it| folder.join(it)));
+    let [nccl, baseline, library] =
+        [options.nccl, options.baseline, options.library].map(|path| path.map(|it| folder.join(it)));
     let grid = if options.smoke { Grid::SMOKE } else { Grid::FULL };
-    let setting = Setting::new(Peers { nccl, baseline, mpi: options.mpi }, grid, &gpus);
+    let setting = Setting::new(Peers { nccl, baseline, mpi: options.mpi, library }, grid, &gpus);
     let mut report = Report::new(gpus.first().map_or(Ok("host".into()), |gpu| gpu.name())?);
     for (number, (title, needs, measure)) in (1..).zip(rows::ALL) {
         let lack = match options.rows.is_empty() || options.rows.contains(&number) {

@@ -2,10 +2,10 @@
 
 use anyhow::{Result, ensure};
 
-use crate::nvswitch;
 use crate::report::{Point, Series};
-use crate::runs::Need::{self, Baseline, Gpu, Mpi, Mps, Nccl};
+use crate::runs::Need::{self, Baseline, Gpu, Mpi, Mps, Nccl, Torch};
 use crate::runs::{RANKS, Run, Setting};
+use crate::{nvswitch, overlap};
 
 const MIB: usize = 1 << 20;
 const OTHER_CALLS: [&str; 6] =
@@ -18,7 +18,7 @@ const MODES: [(&str, &str); 2] = [(", eager", ""), GRAPH];
 type Measure = fn(&Setting) -> Result<Vec<Series>>;
 
 /// A row keeps its number, so new ones go at the end.
-pub const ALL: [(&str, &[Need], Measure); 18] = [
+pub const ALL: [(&str, &[Need], Measure); 19] = [
     ("float32 all-reduce", &[Mps, Nccl], all_reduce),
     ("Windows", &[Mps, Nccl], windows),
     ("Other calls", &[Mps, Nccl], other_calls),
@@ -37,6 +37,7 @@ pub const ALL: [(&str, &[Need], Measure); 18] = [
     ("Unaligned and odd sizes", &[Mps, Nccl], unaligned),
     ("Beside another build", &[Mps, Baseline], baseline),
     ("fp8 all-reduce", &[Mps, Nccl], fp8),
+    ("A matrix product beside an all-gather", &[Mps, Nccl, Torch], overlap),
 ];
 
 fn all(runs: impl IntoIterator<Item = Run>) -> Result<Vec<Point>> {
@@ -112,8 +113,17 @@ fn ring_and_tree(setting: &Setting) -> Result<Vec<Series>> {
 }
 
 fn groups(setting: &Setting) -> Result<Vec<Series>> {
-    let small = Vec::from_iter(setting.grid.sizes.iter().copied().filter(|&size| size < MIB));
-    Ok(vec![Series::new("", beside_nccl(setting, runs(setting, "-m 32", &small))?).least(1.0)])
+    Ok(vec![
+        Series::new("", beside_nccl(setting, runs(setting, "-m 32", setting.grid.small_sizes))?).least(1.0),
+    ])
+}
+
+fn overlap(setting: &Setting) -> Result<Vec<Series>> {
+    let (best, zero) = overlap::measure(setting)?.into_iter().map(|[best, zero]| (best, zero)).unzip();
+    Ok(vec![
+        Series::new("zero-CTA, against NCCL's best policy", best).least(1.0),
+        Series::new("zero-CTA for both", zero),
+    ])
 }
 
 /// The grid's sizes on buffers that start one element late, and then aligned buffers with an odd count.

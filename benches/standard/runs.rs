@@ -14,7 +14,7 @@ use crate::report::Point;
 pub const ALLFOLD: &str = env!("CARGO_BIN_EXE_allfold");
 const BENCH: [&str; 3] = ["bench", "--json", "--out-of-place-only"];
 /// A run takes seconds. One that stalls, in either library, fails its row and is named.
-const TIME_LIMIT: &str = "5m";
+pub const TIME_LIMIT: &str = "5m";
 pub const RANKS: [usize; 3] = [2, 4, 8];
 
 #[derive(Clone, Copy)]
@@ -24,6 +24,7 @@ pub enum Need {
     Nccl,
     Mpi,
     Baseline,
+    Torch,
 }
 
 /// The libraries that allfold is compared with.
@@ -32,12 +33,16 @@ pub struct Peers {
     /// Another build of allfold.
     pub baseline: Option<PathBuf>,
     pub mpi: Option<String>,
+    /// This build's own, for what runs in Python.
+    pub library: Option<PathBuf>,
 }
 
 /// The points of most rows.
 pub struct Grid {
     pub ranks: &'static [usize],
     pub sizes: &'static [usize],
+    /// Those of groups, which lie on both sides of where the choice changes.
+    pub small_sizes: &'static [usize],
     /// More flags for `allfold bench`.
     effort: &'static str,
 }
@@ -46,10 +51,15 @@ impl Grid {
     pub const FULL: Self = Self {
         ranks: &RANKS,
         sizes: &[1 << 10, 64 << 10, 1 << 20, 16 << 20, 256 << 20],
+        small_sizes: &[1 << 10, 4 << 10, 16 << 10, 20 << 10, 24 << 10, 32 << 10, 48 << 10, 64 << 10],
         effort: "--rounds 9",
     };
-    pub const SMOKE: Self =
-        Self { ranks: &[2], sizes: &[1 << 10, 8 << 10], effort: "--rounds 1 --iters 1 -w 1" };
+    pub const SMOKE: Self = Self {
+        ranks: &[2],
+        sizes: &[1 << 10, 8 << 10],
+        small_sizes: &[1 << 10, 8 << 10],
+        effort: "--rounds 1 --iters 1 -w 1",
+    };
 
     pub fn flags(&self, sizes: &[usize]) -> String {
         format!("{} {}", sizes_flag(sizes), self.effort)
@@ -87,6 +97,7 @@ impl Setting {
             Need::Nccl if self.peers.nccl.is_none() => Some("it needs the path of NVIDIA's libnccl.so.2"),
             Need::Mpi if self.peers.mpi.is_none() => Some("it needs --mpi"),
             Need::Baseline if self.peers.baseline.is_none() => Some("it needs --baseline"),
+            Need::Torch if self.peers.library.is_none() => Some("it needs --library, and PyTorch"),
             _ => None,
         }
     }

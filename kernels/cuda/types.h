@@ -22,7 +22,6 @@ constexpr u32 INLINE_WORDS = 252;
 constexpr u32 UPLOAD_WORDS = 1020;
 constexpr u32 ALL_PAIRS_RANKS = 8;
 constexpr u32 RING_UNITS = 2;
-constexpr u32 SCRATCH_BYTES = 256 << 10;
 constexpr u32 SERIES_CALLS = 34;
 constexpr u32 OFFSET_BITS = 40;
 constexpr u32 OP_COUNT_BITS = 40;
@@ -37,7 +36,7 @@ enum class Scaling : u8 { None, Average, Immediate, Indirect };
 enum class Role : u8 { Opening, Fallback, Other, Transfer, Put };
 enum class Command : u64 { Wait, GiveUp, Trap };
 enum class End : u8 { Receiver, Sender, SenderToProxy };
-enum Trade : u8 { ANNOUNCES = 1, HEARS = 2, ZERO_COPY = 4 };
+enum Trade : u8 { ANNOUNCES = 1, HEARS = 2, ZERO_COPY = 4, SAME_OFFSETS = 8 };
 
 // The offsets of the words of the abort page, of a window guard, and of a rank's line of the gates.
 constexpr u64 COMMAND = 0, GAVE_UP = 8, MET_ANOTHER_CALL = 16, MET_CLOSED_WINDOW = 24;
@@ -60,7 +59,7 @@ struct Task {
   u64 stride, span, limit, aligned;
   u64 connectors, scalar, abort, op_tag, state;
   u32 slice, connector_pitch;
-  u16 first_team, channels, program, offers;
+  u16 first_team, teams, channels, program, offers;
   Protocol protocol;
   Operator op;
   Scaling scaling;

@@ -26,9 +26,6 @@ pub fn all_pairs_units(protocol: Protocol, ranks: usize) -> usize {
 /// Likewise in a ring, for LL128.
 pub const RING_UNITS: usize = 2;
 
-/// The multicast scratch of one channel. It holds a slice of each chunk.
-pub const SCRATCH_BYTES: usize = 256 << 10;
-
 /// The shared memory in which a team keeps its links, and the location of each operand of a stage.
 pub fn team_bytes(links: usize, operands: usize) -> usize {
     links * (size_of::<Connector>() + 16) + operands * 32
@@ -168,6 +165,8 @@ pub struct Task {
     pub connector_pitch: u32,
     /// The team that runs channel 0.
     pub first_team: u16,
+    /// Of the interpreter. If they are fewer than the channels, they take those in turn.
+    pub teams: u16,
     pub channels: u16,
     /// The word of the image at which its program starts.
     pub program: u16,
@@ -178,10 +177,9 @@ pub struct Task {
     pub scaling: u8,
     /// The bits of an element, plus [`IS_SIGNED`] for a signed integer.
     pub integer: u8,
-    /// Some of [`ANNOUNCES`], [`HEARS`] and [`ZERO_COPY`].
+    /// Some of [`ANNOUNCES`], [`HEARS`], [`ZERO_COPY`] and [`SAME_OFFSETS`].
     pub trade: u8,
     pub role: u8,
-    pub padding: [u8; 2],
 }
 
 /// The argument of an interpreter. The image is the tasks followed by their programs.
@@ -241,6 +239,8 @@ pub const ANNOUNCES: u8 = 1;
 pub const HEARS: u8 = 2;
 /// Its plan runs only if all ranks' offers agree. With neither of the above it runs if the task before has found so.
 pub const ZERO_COPY: u8 = 4;
+/// Offers agree only if they are equal. Multicast addresses and the copy engines need that.
+pub const SAME_OFFSETS: u8 = 8;
 
 /// The low bits of the word of an offer in a window.
 pub const OFFSET_BITS: u32 = 40;
@@ -259,13 +259,18 @@ pub struct Offer {
     /// Where this rank has mapped the window's part of rank 0. For an IPC registration it is the address of the allocation's start for
     /// each rank, or 0 within one process, where the offset is the buffer's address.
     pub base: u64,
-    /// Bytes from one rank's part of the window to the next.
+    /// Bytes from one rank's part of the window to the next, or from one channel's multicast scratch.
     pub pitch: u64,
 }
 
 impl Offer {
     /// For a buffer that no peer touches.
     pub const PRIVATE: Self = Self { word: 1, base: 0, pitch: 0 };
+
+    /// Of a rank's buffer in the window, if that has the same offset.
+    pub fn address(&self, rank: usize) -> u64 {
+        self.base.wrapping_add(self.pitch * rank as u64 + self.word % (1 << OFFSET_BITS))
+    }
 }
 
 /// What the interpreter needs to reach into the buffers of its peers, and they into its own.

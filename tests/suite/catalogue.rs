@@ -72,6 +72,10 @@ pub fn all() -> Vec<Scenario> {
     all.for_faults_without_hardware();
     all.for_faults_of_emulated_gpus();
     all.for_machine(8, &[]);
+    for protocol in PROTOCOLS {
+        let variables = [protocol, ("NCCL_MAX_CTAS", "1"), ("NCCL_BUFFSIZE", "4194304")];
+        all.add("production_slices", processes(2), properties::production_slices).with(&variables);
+    }
     all.for_gpus_on_soft_roce(&nvswitch);
     nvswitch.ipc = false;
     all.on = On::Emulated("nvswitch_without_ipc", nvswitch);
@@ -260,6 +264,7 @@ impl Catalogue {
 
     fn for_gpus(&mut self) {
         self.for_windows();
+        self.for_copy_engines();
         self.for_ipc();
         self.for_paths();
         for start in [processes(2), processes(5), two_processes_of(2)] {
@@ -268,6 +273,7 @@ impl Catalogue {
         self.add("small_calls_in_groups", one_thread(3), groups::small_calls_in_groups).with(&[ONE_GPU]);
         self.add("small_calls_in_groups", processes(3), groups::small_calls_in_groups)
             .with(&[("NCCL_ALGO", "TwoShot")]);
+        self.add("calls_back_to_back", processes(2), order::calls_back_to_back);
         self.add("dependent_calls_in_a_group", processes(3), groups::dependent_calls_in_a_group);
         self.add("no_allocation", processes(2), properties::a_repeated_call_allocates_nothing);
         self.for_one_sided_calls_of_gpus();

@@ -6,6 +6,7 @@ mod bootstrap;
 mod catalogue;
 mod cluster;
 mod configs;
+mod copy_engines;
 mod differential;
 mod domains;
 mod encryption;

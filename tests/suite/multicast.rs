@@ -6,8 +6,8 @@ use allfold_plan::Algorithm;
 use anyhow::{Result, ensure};
 use emulator::{Link, Machine, Refusal};
 
-use crate::catalogue::Catalogue;
-use crate::scenario::{On, REPRODUCIBLE, Variable, one_thread, processes};
+use crate::catalogue::{Catalogue, TWO_BY_TWO};
+use crate::scenario::{Network, On, REPRODUCIBLE, Start, Variable, one_thread, processes};
 use crate::staged::Staged;
 use crate::windows::in_a_window;
 use crate::world::{Team, World, capture, launch};
@@ -66,6 +66,21 @@ impl Catalogue {
 
         self.on = On::Emulated("nvl4_with_nvls", Machine { multicast: true, ..Machine::racks(1, 2, 2) });
         self.on_hosts("windows", processes(4), on_windows).with(&FORCED);
+
+        let nodes = Machine { multicast: true, ..Machine::racks(3, 1, 2) };
+        self.on = On::Emulated("three_nvls", nodes.clone());
+        self.on_hosts("inner_level", Start { ranks_per_thread: 2, ..processes(3) }, is_the_inner_level)
+            .with(&FORCED);
+        self.add("inner_level", processes(4), is_the_inner_level)
+            .across(Network::Loopback, TWO_BY_TWO)
+            .with(&FORCED);
+        self.on = On::Emulated(
+            "three_nvls_no_bind",
+            Machine { refusal: Some((Refusal::MulticastBind, 3)), ..nodes },
+        );
+        self.on_hosts("unused", processes(4), sums_do_without)
+            .with(&FORCED)
+            .logs("on rank 3, cuMulticastBindAddr failed");
     }
 }
 
@@ -98,6 +113,21 @@ fn every_collective(world: &mut World) -> Result<()> {
     world.check(&team, &[Case { data_type: DataType::I32, ..sum }])?;
     world.check_op_counts(&team)?;
     team.destroy()
+}
+
+fn is_the_inner_level(world: &mut World) -> Result<()> {
+    let plain = connect(world)?;
+    network::check_every_collective(world, &plain)?;
+    let pooled = in_a_window(&plain, 1 << 20)?.0;
+    for data_type in [DataType::F16, DataType::Bf16] {
+        world.check(
+            &pooled,
+            &SERVED.map(|it| Case { data_type, ..pooled.case(Operation::Collective(it), 5003) }),
+        )?;
+    }
+    plain.check_algorithm(Algorithm::Nvls, |it| SERVED[..3].contains(&it))?;
+    world.check_op_counts(&plain)?;
+    plain.destroy()
 }
 
 /// They make no copy if all ranks' buffers lie alike, and else go through the scratch.
@@ -135,7 +165,7 @@ fn replays(world: &mut World) -> Result<()> {
     team.destroy()
 }
 
-/// They are still in rank order.
+/// On one host they are still in rank order.
 fn sums_do_without(world: &mut World) -> Result<()> {
     let team = world.connect()?;
     world.check(&team, &[team.case(Operation::ALL_REDUCE, 5000)])?;

@@ -7,7 +7,7 @@ use std::ffi::c_int;
 
 use allfold::Collective;
 use allfold_cuda::Device;
-use allfold_harness::{Buffer, Operation, Site};
+use allfold_harness::{Buffer, Case, Operation, Site};
 use anyhow::{Context, Result};
 use nccl::Comm;
 
@@ -272,4 +272,14 @@ fn communicators_still_overlap(world: &mut World) -> Result<()> {
     sum.enqueue().and_then(|()| second.members[0].site.synchronize())?;
     (rank == 1).then(|| shift.enqueue()).transpose()?;
     shift.verify().and(sum.verify()).and(first.destroy()).and(second.destroy())
+}
+
+/// Each kernel may start before the one ahead of it has ended, and must not take the links before that.
+pub fn calls_back_to_back(world: &mut World) -> Result<()> {
+    let team = world.connect()?;
+    let stage = |seed| Staged::aligned(&team, Case { seed, ..team.case(Operation::ALL_REDUCE, 1024) });
+    let (staged, site) = ((0..40).map(stage).collect::<Result<Vec<_>>>()?, &team.members[0].site);
+    let graph = capture(site, || staged.iter().try_for_each(Staged::enqueue))?;
+    world.run(&staged, || launch(&graph, site))?;
+    team.destroy()
 }

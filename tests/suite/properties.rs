@@ -223,3 +223,12 @@ pub fn counts_beyond_32_bits(world: &mut World) -> Result<()> {
     assert_eq!(site.read(&buffer, COUNT, 1)?, [7 * [1, 10][member.rank]]);
     team.destroy()
 }
+
+/// With the links that real GPUs get, and enough data to use each slot again.
+pub fn production_slices(world: &mut World) -> Result<()> {
+    let team = world.connect()?;
+    let count = if std::env::var("NCCL_PROTO")? == "Simple" { 1_300_001 } else { 150_001 };
+    let staged = [Staged::aligned(&team, team.case(Operation::ALL_REDUCE, count))?];
+    world.run(&staged, || staged[0].enqueue())?;
+    team.destroy()
+}

@@ -32,6 +32,8 @@ struct Share {
     input: Range<usize>,
     output: Range<usize>,
     scalar: Option<Buffer>,
+    /// Whether a buffer that the rank does not use is given as null.
+    omits_unused: bool,
 }
 
 pub struct Staged {
@@ -147,7 +149,7 @@ impl Share {
             None => vec![vec![GUARD; input.end + guards[0][1]], vec![GUARD; output.end + guards[1][1]]],
         };
         if layout == Layout::Alike {
-            images[0].resize(2 * 256 + case.ranks * case.part_bytes(), GUARD);
+            images.iter_mut().for_each(|it| it.resize(2 * 256 + case.ranks * case.part_bytes(), GUARD));
         }
         images[0][input.clone()].copy_from_slice(&data);
         let region = |before: Vec<u8>| Ok(Region { buffer: member.allocate(before.len())?, before });
@@ -156,7 +158,8 @@ impl Share {
         let scalar =
             (case.operator == Operator::ScaledSum && random.bool()).then(|| site.allocate(8)).transpose()?;
         scalar.iter().try_for_each(|buffer| site.write(buffer, 0, &case.scalar(rank).to_le_bytes()))?;
-        Ok(Self { member: member.clone(), regions, input, output, scalar })
+        let omits_unused = layout != Layout::Alike && (case.seed + rank as u64).is_multiple_of(2);
+        Ok(Self { member: member.clone(), regions, input, output, scalar, omits_unused })
     }
 
     fn enqueue(&self, case: &Case) -> Result<()> {
@@ -176,8 +179,11 @@ impl Share {
         }
         // A buffer that the rank does not use may be null. If it is not, it must stay as it is.
         let pointer = |region: &Region, range: &Range<usize>| {
-            let is_null = range.is_empty() && (case.seed + rank as u64).is_multiple_of(2);
-            if is_null { std::ptr::null_mut() } else { region.buffer.at(range.start) }
+            if range.is_empty() && self.omits_unused {
+                std::ptr::null_mut()
+            } else {
+                region.buffer.at(range.start)
+            }
         };
         let input = pointer(&self.regions[0], &self.input);
         let output = pointer(&self.regions[self.regions.len() - 1], &self.output);

@@ -116,6 +116,15 @@ impl Machine {
         !gpus.is_empty() && gpus.iter().all(|&gpu| self.nvlink(gpu, Peer::Switch).is_some())
     }
 
+    /// Of all a GPU's NVLinks to other GPUs and to switches.
+    pub fn nvlink_speed(&self, gpu: usize) -> f64 {
+        self.nvlinks
+            .iter()
+            .filter(|link| link.gpu == gpu && link.peer != Peer::Cpu)
+            .map(|link| link.speed)
+            .sum()
+    }
+
     /// So many of it as one machine, whose NVSwitches are one fabric. That stands for an NVLink domain of several hosts.
     pub fn repeat(&self, times: usize) -> Self {
         let mut all = Self::default();

@@ -32,6 +32,8 @@ pub enum Traffic {
     /// Collectives along rings, trees and rails that span hosts. These use few pairs, so their links can be large.
     /// The other pairs of ranks on different hosts do without them.
     Wide,
+    /// Likewise for a ring in rank order within one domain. Only the inboxes of adjacent ranks have room for these.
+    Adjacent,
 }
 
 impl Traffic {
@@ -92,6 +94,11 @@ impl BufferClass {
         Queues { slot_bytes, ..self.queues }
     }
 
+    /// The size of an inbox in which it comes last.
+    fn end(&self) -> usize {
+        (self.offset + self.queues.channels * self.in_inbox().channel_bytes()).next_multiple_of(LARGEST_PAGE)
+    }
+
     /// The bytes of data that a slot holds.
     pub fn slot_payload(&self) -> usize {
         (self.queues.slot_bytes - self.op_tag_bytes) / UNIT_BYTES * self.protocol.unit_payload()
@@ -137,8 +144,19 @@ pub struct Layout {
 impl Layout {
     pub fn new(ranks: usize, queues: impl Fn(Traffic, Protocol) -> Queues) -> Self {
         use Traffic::*;
-        let all =
-            [Collective, AllPairs, Short, Ring, ZeroCopy, Multicast, PointToPoint, Signal, Tagged, Wide];
+        let all = [
+            Collective,
+            AllPairs,
+            Short,
+            Ring,
+            ZeroCopy,
+            Multicast,
+            PointToPoint,
+            Signal,
+            Tagged,
+            Wide,
+            Adjacent,
+        ];
         let mut order: Vec<_> =
             all.into_iter().flat_map(|it| Protocol::ALL.map(|protocol| (it, protocol))).collect();
         order.sort_by_key(|&(traffic, protocol)| {
@@ -188,12 +206,20 @@ impl Layout {
 
     /// The bytes of the inboxes that one of a host's ranks has for the others.
     pub fn rank_bytes(&self, local_ranks: usize) -> usize {
-        (local_ranks - 1) * self.inbox_bytes()
+        (1..local_ranks).map(|writer| self.pair_bytes(0, writer)).sum()
     }
 
+    /// Of an inbox that has no links for [`Traffic::Adjacent`].
     pub(crate) fn inbox_bytes(&self) -> usize {
-        let last = self.present.last().expect("an inbox has buffer classes");
-        (last.offset + last.queues.channels * last.in_inbox().channel_bytes()).next_multiple_of(LARGEST_PAGE)
+        let last = self.present.iter().rfind(|it| it.traffic != Traffic::Adjacent);
+        last.expect("an inbox has buffer classes").end()
+    }
+
+    /// Of each inbox of a pair on one host.
+    pub(crate) fn pair_bytes(&self, a: usize, b: usize) -> usize {
+        let last = self.class(Traffic::Adjacent, Protocol::Simple);
+        let are_adjacent = [1, last.connector_pitch / 2 - 1].contains(&a.abs_diff(b));
+        if are_adjacent { last.end() } else { self.inbox_bytes() }
     }
 
     /// The bytes of the counters of one proxied inbox.
@@ -214,7 +240,7 @@ impl Layout {
 
     /// Where the inbox that `writer` writes lies among those of `owner`.
     pub(crate) fn inbox_offset(&self, owner: usize, writer: usize) -> u64 {
-        ((writer - usize::from(writer > owner)) * self.inbox_bytes()) as u64
+        (0..writer).filter(|&it| it != owner).map(|it| self.pair_bytes(owner, it) as u64).sum()
     }
 
     /// A rank's table of connectors, from its route to each rank. Its connectors to itself are never used.

@@ -58,7 +58,7 @@ pub fn connect(
     let view = |owner: usize, writer: usize| {
         let offset = (owner * layout.rank_bytes(ranks)) as u64 + layout.inbox_offset(owner, writer);
         HostView::new(
-            Arc::new(MmapOptions::new().offset(offset).len(layout.inbox_bytes()).map_raw(file)?),
+            Arc::new(MmapOptions::new().offset(offset).len(layout.pair_bytes(rank, peer)).map_raw(file)?),
             context,
         )
     };

@@ -10,14 +10,14 @@ use libtest_mimic::{Arguments, Trial};
 type System = (&'static str, &'static str, bool, usize);
 
 /// Each fits the efficiency of one kind of link.
-const FITTED: [System; 4] = [
+const FITTED: [System; 5] = [
     ("8xA100-40GB NVSwitch", "alibaba-8xa100-bond.nccl.xml", true, 3),
+    ("4xH100", "4xh100.xml", true, 2),
     ("8xV100 cube mesh", "dgx1-v100-cubemesh.nccl.xml", true, 1),
     ("4xRTX4090", "4xrtx4090.xml", true, 1),
     ("8xRTX4090", "8xrtx4090.xml", false, 1),
 ];
-const TESTED: [System; 3] = [
-    ("4xH100", "4xh100.xml", true, 2),
+const TESTED: [System; 2] = [
     ("8xH200 NVSwitch; NVLS off", "8xh200.xml", true, 1),
     ("8xB200 NVSwitch; NVLS off", "modal-8xb200-vm.nccl.xml", true, 1),
 ];
@@ -78,19 +78,59 @@ fn ratios(reference: &Path, (system, file, p2p, rows): System) -> Vec<f64> {
     ratios
 }
 
-/// Both rows have set NVLS's share of a link, so no row tests it.
-fn nvls_fits(reference: &Path) {
+/// The bus bandwidth of an all-reduce on a named machine.
+fn bus_bandwidth(machine: &str, size: &str, variables: &[(&str, &str)], algorithm: &str) -> f64 {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_allfold"));
+    command
+        .args(["simulate", "--json", "--machine", machine, "--sizes", size])
+        .envs(variables.iter().copied());
+    let report: serde_json::Value = serde_json::from_slice(&command.output().unwrap().stdout).unwrap();
+    assert_eq!(report["predictions"][0]["algorithm"], algorithm, "{machine}");
+    report["predictions"][0]["busbw"].as_f64().unwrap()
+}
+
+/// The size and the bus bandwidth of a system's all-reduces from 1 GiB on.
+fn large_rows(reference: &Path, system: &str) -> Vec<(String, f64)> {
     let table = std::fs::read_to_string(reference.join("published-nccl-tests.csv")).unwrap();
-    for (system, machine) in [("8xH200 NVSwitch; NVLS,", "8xh200"), ("8xB200 NVSwitch; NVLS,", "8xb200")] {
-        let fields = Vec::from_iter(table.lines().find(|it| it.starts_with(system)).unwrap().split(','));
-        let mut command = Command::new(env!("CARGO_BIN_EXE_allfold"));
-        command.args(["simulate", "--json", "--machine", machine, "--sizes", fields[3]]);
-        let output = command.envs([("NCCL_NVLS_ENABLE", "1"), ("NCCL_ALGO", "NVLS")]).output().unwrap();
-        let row = &serde_json::from_slice::<serde_json::Value>(&output.stdout).unwrap()["predictions"][0];
-        let [links, time, bus] = ["links_us", "time_us", "busbw"].map(|it| row[it].as_f64().unwrap());
-        let (published, from_links) = (fields[5].parse::<f64>().unwrap(), bus * time / links);
-        println!("| {system} | {published:.0} | {from_links:.0} | {bus:.0} |");
-        assert!(row["algorithm"] == "NVLS" && (from_links / published - 1.0).abs() < 0.1, "{row}");
+    let rows = table.lines().filter(|it| it.starts_with(system)).map(|it| Vec::from_iter(it.split(',')));
+    let large = rows.filter(|it| it[2] == "all_reduce" && it[3].parse::<u64>().unwrap() >= 1 << 30);
+    let large = Vec::from_iter(large.map(|it| (it[3].to_owned(), it[5].parse().unwrap())));
+    assert!(!large.is_empty(), "{system}");
+    large
+}
+
+/// The first two have set NVLS's share of a link. In the others it was on by NCCL's default.
+fn nvls_is_within_a_tenth(reference: &Path) {
+    for (system, machine) in [
+        ("8xH200 NVSwitch; NVLS,", "8xh200"),
+        ("8xB200 NVSwitch; NVLS,", "8xb200"),
+        ("8xH100 NVSwitch; eager; process", "8xh100"),
+        ("8xB200 NVSwitch; tuned", "8xb200"),
+    ] {
+        for (size, published) in large_rows(reference, system) {
+            let predicted = bus_bandwidth(machine, &size, &[("NCCL_NVLS_ENABLE", "1")], "NVLS");
+            println!("| {system} | {size} | {published:.0} | {predicted:.0} |");
+            assert!((predicted / published - 1.0).abs() < 0.1, "{system} at {size}: {predicted}");
+        }
+    }
+}
+
+/// Nobody has published a ring on eight H100 or on NVL72. The H200 has the links of the one, and the B200 those of the other.
+fn defaults_fill_the_links(reference: &Path) {
+    let ring = |system| large_rows(reference, system)[0].1;
+    let (hopper, blackwell) =
+        (ring("8xH200 NVSwitch; NVLS off"), ring("8xB200 NVSwitch; NVLS off").max(0.77 * 900.0));
+    for (machine, full) in [
+        ("8xa100", ring("8xA100-40GB")),
+        ("8xh100", hopper),
+        ("8xh200", hopper),
+        ("8xb200", blackwell),
+        ("nvl72", blackwell),
+    ] {
+        let [default, ring] = [("", "TwoShot"), ("Ring", "Ring")]
+            .map(|(asked, algorithm)| bus_bandwidth(machine, "1G", &[("NCCL_ALGO", asked)], algorithm));
+        println!("| {machine} | {full:.0} | {default:.0} | {ring:.0} |");
+        assert!(default.min(ring) >= 0.95 * full, "{machine}: {default} and {ring}");
     }
 }
 
@@ -111,11 +151,15 @@ fn main() {
         Trial::test(name, test).with_ignored_flag(reference.is_none())
     };
     let trials = FITTED.map(|it| trial(it, true)).into_iter().chain(TESTED.map(|it| trial(it, false)));
-    let folder = reference.clone().unwrap_or_default();
-    let nvls = Trial::test("fits::NVLS", move || {
-        nvls_fits(&folder);
-        Ok(())
-    });
-    let trials = trials.chain([nvls.with_ignored_flag(reference.is_none())]);
+    let others: [(_, fn(&Path)); 2] =
+        [("NVLS", nvls_is_within_a_tenth), ("full_links", defaults_fill_the_links)];
+    let trials = trials.chain(others.map(|(name, test)| {
+        let folder = reference.clone().unwrap_or_default();
+        let test = move || {
+            test(&folder);
+            Ok(())
+        };
+        Trial::test(format!("predicts::{name}"), test).with_ignored_flag(reference.is_none())
+    }));
     libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit()
 }

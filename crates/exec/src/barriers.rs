@@ -6,23 +6,28 @@
 use allfold_plan::Operand::{Direct, Link, MulticastOutput, PeerOutput};
 use allfold_plan::{Action, Plan, Step};
 
-/// The plan must have a barrier between any two other stages.
-pub(crate) fn as_messages(plan: &Plan, ranks: usize, rank: usize, is_zero_copy: bool) -> Plan {
-    let peers = || (0..ranks).filter(move |&peer| peer != rank);
+/// The stages before, between and after the barriers.
+pub(crate) fn passes(plan: &Plan) -> Vec<Vec<Vec<Step>>> {
     let stages = Vec::from_iter(plan.stages().map(|stage| stage.steps));
-    let passes = Vec::from_iter(stages.split(|it| *it == [Step::barrier()]).skip(is_zero_copy.into()));
-    assert!(passes.iter().all(|it| it.len() < 2));
-    let joined = passes.iter().enumerate().map(|(number, pass)| {
-        let mut steps = pass.concat();
+    stages.split(|it| *it == [Step::barrier()]).map(<[_]>::to_vec).collect()
+}
+
+/// `local` is the ranks of the host.
+pub(crate) fn as_messages(plan: &Plan, local: &[usize], rank: usize, is_zero_copy: bool) -> Plan {
+    let peers = || local.iter().copied().filter(move |&peer| peer != rank);
+    let mut passes = passes(plan).split_off(is_zero_copy.into());
+    let last = passes.len() - 1;
+    for (number, stages) in passes.iter_mut().enumerate() {
+        stages.resize(stages.len().max(1), Vec::new());
+        stages[0].extend((number > 0).then(|| Step::new(Action::Barrier, 0, peers().map(Link), [])));
+        let steps = stages.last_mut().expect("it was just given one");
         // A direct message says that the receiver's output was written, so the stage passes that peer's guard.
         let writes = steps
             .iter()
             .flat_map(|it| &it.destinations)
             .any(|it| matches!(it, PeerOutput { .. } | MulticastOutput(_)));
-        steps.extend((number > 0).then(|| Step::new(Action::Barrier, 0, peers().map(Link), [])));
         let arrive = || Step::new(Action::Barrier, 0, [], peers().map(if writes { Direct } else { Link }));
-        steps.extend((number + 1 < passes.len()).then(arrive));
-        steps
-    });
-    Plan::new(plan.chunks, joined)
+        steps.extend((number < last).then(arrive));
+    }
+    Plan::new(plan.chunks, passes.concat())
 }

@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 
-use allfold_plan::{Plan, Stage};
+use allfold_plan::{Plan, Stage, Step};
 use allfold_transports::{Direction, Traffic, connector_index};
 
 use crate::code::Code;
@@ -19,6 +19,8 @@ pub struct Program {
     multicasts: bool,
     /// Whether it trades offers, which have the op tag.
     is_zero_copy: bool,
+    /// The steps that the copy engines take between the runs of the program.
+    pub(crate) passes: Vec<Vec<Step>>,
     code: OnceLock<Code>,
     hops: OnceLock<Vec<Program>>,
 }
@@ -50,6 +52,7 @@ impl Program {
             stage_connectors,
             multicasts: false,
             is_zero_copy: false,
+            passes: Vec::new(),
             code: OnceLock::new(),
             hops: OnceLock::new(),
         }
@@ -57,12 +60,26 @@ impl Program {
 
     /// For a [zero-copy plan](allfold_plan::zero_copy), which only a GPU runs.
     pub fn zero_copy(plan: &Plan, ranks: usize, rank: usize) -> Self {
-        Self { is_zero_copy: true, ..Self::interpreted(barriers::as_messages(plan, ranks, rank, true)) }
+        let messages = barriers::as_messages(plan, &Vec::from_iter(0..ranks), rank, true);
+        Self { is_zero_copy: true, ..Self::interpreted(messages) }
     }
 
-    /// For a plan of NVLS, through the scratch or with no copy.
-    pub fn multicast(plan: &Plan, ranks: usize, rank: usize, is_zero_copy: bool) -> Self {
-        let messages = barriers::as_messages(plan, ranks, rank, is_zero_copy);
+    /// For one that only copies into the rank's own output. The copy engines do that, so the program is just a barrier.
+    pub fn for_copy_engines(plan: &Plan, ranks: usize, rank: usize) -> Self {
+        let barrier = Plan::new(plan.chunks, [vec![Step::barrier()], vec![Step::barrier()]]);
+        let mut passes = Vec::from_iter(barriers::passes(plan).iter().skip(1).map(|stages| stages.concat()));
+        passes.pop();
+        // The ranks start with different peers.
+        for pass in &mut passes {
+            let first = pass.partition_point(|step| step.chunk <= rank);
+            pass.rotate_left(first);
+        }
+        Self { passes, ..Self::zero_copy(&barrier, ranks, rank) }
+    }
+
+    /// For a plan of NVLS, through the scratch or with no copy. `local` is the ranks of the host.
+    pub fn multicast(plan: &Plan, local: &[usize], rank: usize, is_zero_copy: bool) -> Self {
+        let messages = barriers::as_messages(plan, local, rank, is_zero_copy);
         Self { multicasts: true, is_zero_copy, ..Self::interpreted(messages) }
     }
 

@@ -77,10 +77,13 @@ impl Partition {
         self.limit <= self.stride || self.stride.is_multiple_of(16)
     }
 
+    pub(crate) fn chunk_bytes(&self, chunk: usize) -> usize {
+        self.limit.saturating_sub(chunk * self.stride).min(self.stride)
+    }
+
     /// The bytes of a chunk that lie in a slice.
     pub(crate) fn bytes(&self, chunk: usize, slice: usize) -> usize {
-        let in_chunk = self.limit.saturating_sub(chunk * self.stride).min(self.stride);
-        in_chunk.saturating_sub(slice * self.slice).min(self.slice)
+        self.chunk_bytes(chunk).saturating_sub(slice * self.slice).min(self.slice)
     }
 }
 

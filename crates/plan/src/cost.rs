@@ -1,8 +1,8 @@
 //! The cost model. It reads all ranks' plans once, and then gives the time of a call of any size.
 //!
-//! A call takes the longer of two times. Its *channels* each run the plan slice after slice, and wait for messages and
-//! credits; a few simulated slices give that. Its *links* must carry all messages; the busiest wire gives
-//! that. Times are in µs.
+//! A call takes the longest of three times. Its *channels* each run the plan slice after slice, and wait for messages and
+//! credits; a few simulated slices give that. Its *blocks* must load and store all slices. Its *links* must carry all
+//! messages; the busiest wire gives that. Times are in µs.
 
 use std::collections::VecDeque;
 
@@ -11,12 +11,12 @@ use crate::{Action, Loop, MIN_SLOTS, Medium, Operand, Plan, Stage, Step, Wiring}
 /// Enough to fill every link, and then to see the rate that the credits allow.
 const SIMULATED_SLICES: usize = 2 * MIN_SLOTS;
 /// A rank with at most this many remote peers gets all of the network's speed.
-const UNCONGESTED_PEERS: usize = 6;
+pub(crate) const UNCONGESTED_PEERS: usize = 6;
 /// The share of the network's speed that is left to a rank with more, whose flows meet others in the switches.
 const CONGESTED_SHARE: f64 = 0.8;
 
 /// What is left of a link's speed to multicast accesses.
-const MULTICAST_SHARE: f64 = 0.83;
+const MULTICAST_SHARE: f64 = 0.82;
 
 /// How fast a channel of an executor is in one protocol.
 #[derive(Clone, Copy, Debug)]
@@ -29,6 +29,8 @@ pub struct ChannelModel {
     pub has_flags: bool,
     /// Of one channel, in GB/s of what it reads or writes, whichever is more.
     pub speed: f64,
+    /// Likewise of all a rank's blocks.
+    pub rank_speed: f64,
     /// The largest slice.
     pub slot_bytes: usize,
 }
@@ -40,6 +42,8 @@ pub struct Slicing {
     /// Of one message, with its flags.
     pub bytes: usize,
     pub channels: usize,
+    /// So many channels share the speed of one.
+    pub sharing: usize,
 }
 
 /// A time with empty slices, and with slices that fill their slots.
@@ -57,12 +61,16 @@ fn after(time: Times, fixed: f64, when_full: f64) -> Times {
 pub struct Cost {
     /// Until all ranks are done with a channel's first slice.
     first: Times,
+    /// The part of that, with empty slices, in which the links stand idle.
+    lead_time: f64,
     /// For each further slice.
     further: Times,
     slot_bytes: usize,
     /// What a slice's messages take of the busiest wire, for each byte of the slice.
     per_byte: f64,
     busiest: Medium,
+    /// Likewise of the busiest rank's blocks.
+    blocks_per_byte: f64,
     /// What they take of the busiest proxy.
     proxy_time: f64,
 }
@@ -84,12 +92,24 @@ impl Cost {
                 .extend(peers().map(|it| (rank, it, messages[it] / if is_far(&it) { share } else { 1.0 })));
             proxy_time = proxy_time.max(peers().map(|peer| paths[peer].proxy_time * messages[peer]).sum());
         }
-        traffic.extend(multicast_traffic(plans));
+        traffic.extend(multicast_traffic(plans, wiring));
         let ends = simulate(plans, wiring, model);
         let further =
             |size: usize| (ends[SIMULATED_SLICES - 1][size] - ends[MIN_SLOTS - 1][size]) / MIN_SLOTS as f64;
         let (per_byte, busiest) = wiring.busiest(traffic.into_iter());
+        let moved = |plan: &Plan| {
+            plan.loops.iter().map(|it| it.rounds * it.stages.iter().map(slices_moved).sum::<usize>()).sum()
+        };
+        // While a channel waits in a later round of a loop, as in a later slice, others use the links.
+        let first_rounds = |plan: &Plan| {
+            let stages = |rounds: fn(&Loop) -> usize| {
+                plan.loops.iter().map(|it| rounds(it) * it.stages.len()).sum::<usize>()
+            };
+            stages(|_| 1) as f64 / stages(|it| it.rounds).max(1) as f64
+        };
         Self {
+            lead_time: ends[0][0] * plans.iter().map(first_rounds).fold(0.0, f64::max),
+            blocks_per_byte: plans.iter().map(moved).fold(0, usize::max) as f64 * 1e-3 / model.rank_speed,
             first: ends[0],
             further: [0, 1].map(further),
             slot_bytes: model.slot_bytes,
@@ -100,18 +120,20 @@ impl Cost {
     }
 
     pub fn time(&self, slicing: Slicing) -> f64 {
-        let fill = slicing.bytes as f64 / self.slot_bytes as f64;
+        let fill = (slicing.bytes * slicing.sharing) as f64 / self.slot_bytes as f64;
         let at_size = |[empty, full]: Times| empty + (full - empty) * fill;
         let further = (slicing.slices.div_ceil(slicing.channels) - 1) as f64;
-        (at_size(self.first) + further * at_size(self.further)).max(self.link_time(slicing))
+        let of_blocks = slicing.slices as f64 * slicing.bytes as f64 * self.blocks_per_byte;
+        (at_size(self.first) + further * at_size(self.further)).max(of_blocks).max(self.link_time(slicing))
     }
 
     /// What takes most of that time: "latency", "channels", "proxy", or a kind of wire.
     pub fn bound(&self, slicing: Slicing) -> &'static str {
+        let link_time = self.link_time(slicing);
         match self.time(slicing) {
             time if time < 2.0 * self.first[0] => "latency",
-            time if time > self.link_time(slicing) && slicing.slices <= slicing.channels => "latency",
-            time if time > self.link_time(slicing) => "channels",
+            time if time > link_time && slicing.slices <= slicing.channels => "latency",
+            time if time > link_time => "channels",
             _ if self.proxy_time > slicing.bytes as f64 * self.per_byte => "proxy",
             _ => self.busiest.name(),
         }
@@ -128,13 +150,18 @@ impl Cost {
 
     /// The time if the ranks had channels enough to keep the links busy.
     pub fn link_time(&self, slicing: Slicing) -> f64 {
-        self.first[0] + slicing.slices as f64 * self.proxy_time.max(slicing.bytes as f64 * self.per_byte)
+        self.lead_time + slicing.slices as f64 * self.proxy_time.max(slicing.bytes as f64 * self.per_byte)
     }
 }
 
+/// Those that it loads or stores, whichever is more in each step.
+fn slices_moved(stage: &Stage) -> usize {
+    stage.steps.iter().map(|it| it.sources.len().max(it.destinations.len())).sum()
+}
+
 /// A sum takes a slice from every rank and gives one to its reader, and a store does the reverse. So each rank's link to the switch
-/// is as busy as if it sent so many slices to the next rank.
-fn multicast_traffic(plans: &[Plan]) -> impl Iterator<Item = (usize, usize, f64)> {
+/// is as busy as if it sent so many slices to the next rank of its host.
+fn multicast_traffic(plans: &[Plan], wiring: &Wiring) -> Vec<(usize, usize, f64)> {
     let accesses = |plan: &Plan| {
         let steps =
             Vec::from_iter(plan.loops.iter().flat_map(|it| {
@@ -149,11 +176,12 @@ fn multicast_traffic(plans: &[Plan]) -> impl Iterator<Item = (usize, usize, f64)
         (count(|step| &step.sources), count(|step| &step.destinations))
     };
     let (sums, stores): (Vec<_>, Vec<_>) = plans.iter().map(accesses).unzip();
-    let (ranks, all_sums, all_stores) =
-        (plans.len(), sums.iter().sum::<usize>(), stores.iter().sum::<usize>());
-    let slices =
-        move |rank: usize| (all_sums + stores[rank]).max(all_stores + sums[rank]) as f64 / MULTICAST_SHARE;
-    (0..ranks).map(move |rank| (rank, (rank + 1) % ranks, slices(rank)))
+    let traffic = |rank: usize| {
+        let of_host = |counts: &[usize]| counts[rank] + wiring.near(rank).map(|it| counts[it]).sum::<usize>();
+        let slices = (of_host(&sums) + stores[rank]).max(of_host(&stores) + sums[rank]);
+        Some((rank, wiring.near(rank).next().filter(|_| slices > 0)?, slices as f64 / MULTICAST_SHARE))
+    };
+    (0..plans.len()).filter_map(traffic).collect()
 }
 
 /// Simulates one channel of every rank, with the wires to itself. Returns when the last rank ends each slice.
@@ -181,16 +209,15 @@ fn simulate(plans: &[Plan], wiring: &Wiring, model: ChannelModel) -> [Times; SIM
                 else {
                     break;
                 };
-                let slices: usize =
-                    stage.steps.iter().map(|it| it.sources.len().max(it.destinations.len())).sum();
                 // A barrier is a message to all, and is no stage of its own.
                 let is_barrier = stage.steps[0].action == Action::Barrier;
                 let fixed = if is_barrier {
-                    model.fence + wiring.paths[rank * ranks + (rank + 1) % ranks].latency
+                    model.fence
+                        + wiring.near(rank).next().map_or(0.0, |it| wiring.paths[rank * ranks + it].latency)
                 } else {
                     model.stage
                 };
-                let end = after(start, fixed, slices as f64 * slot_bytes * 1e-3 / model.speed);
+                let end = after(start, fixed, slices_moved(stage) as f64 * slot_bytes * 1e-3 / model.speed);
                 for link in inward() {
                     messages[link].pop_front();
                     credits[link].push_back(after(end, wiring.paths[link].latency, 0.0));

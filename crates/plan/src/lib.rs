@@ -17,7 +17,7 @@ mod wiring;
 mod zero_copy;
 
 pub use algorithms::Algorithm;
-pub use checker::{Fault, Report, check, check_out_of_place};
+pub use checker::{Fault, Report, check, check_on, check_out_of_place};
 pub use collective::Collective;
 pub use cost::{ChannelModel, Cost, Slicing};
 pub use placement::{Host, Placement};

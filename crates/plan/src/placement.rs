@@ -28,7 +28,7 @@ pub struct Placement {
     pub(crate) hosts: Vec<Host>,
     /// Through all ranks, host by host.
     pub(crate) rings: Vec<Vec<usize>>,
-    /// Whether all ranks share multicast memory.
+    /// Whether the ranks of each host share multicast memory.
     pub multicasts: bool,
 }
 
@@ -57,6 +57,17 @@ impl Placement {
 
     pub fn ranks(&self) -> usize {
         self.rings[0].len()
+    }
+
+    /// Whether each rank's neighbours in all rings are the ranks before and after it.
+    pub fn has_rings_in_rank_order(&self) -> bool {
+        let are_adjacent = |a: usize, b: usize| [1, self.ranks() - 1].contains(&a.abs_diff(b));
+        self.rings.iter().all(|ring| ring.windows(2).all(|pair| are_adjacent(pair[0], pair[1])))
+    }
+
+    /// The ranks of a rank's host.
+    pub fn local_ranks(&self, rank: usize) -> &[usize] {
+        &self.hosts[self.host_of(rank)].ranks
     }
 
     pub(crate) fn host_of(&self, rank: usize) -> usize {

@@ -13,6 +13,8 @@ pub enum Medium {
     Memory,
     NvLink,
     NvSwitch,
+    /// That of Hopper, which loses less to its protocol.
+    HopperNvSwitch,
     Pcie,
     BetweenCpus,
     Rdma,
@@ -21,7 +23,7 @@ pub enum Medium {
 
 impl Medium {
     pub fn name(self) -> &'static str {
-        ["memory", "NVLink", "NVSwitch", "PCIe", "between CPUs", "RDMA", "TCP"][self as usize]
+        ["memory", "NVLink", "NVSwitch", "NVSwitch", "PCIe", "between CPUs", "RDMA", "TCP"][self as usize]
     }
 
     /// The share of its nominal speed that a wire gives to data.
@@ -30,6 +32,7 @@ impl Medium {
             Self::Memory => 1.0,
             Self::NvLink | Self::BetweenCpus | Self::Rdma => 0.9,
             Self::NvSwitch => 0.77,
+            Self::HopperNvSwitch => 0.79,
             Self::Pcie | Self::Tcp => 0.8,
         }
     }
@@ -38,7 +41,7 @@ impl Medium {
     fn latency(self) -> f64 {
         match self {
             Self::Memory => 0.5,
-            Self::NvLink | Self::NvSwitch => 1.0,
+            Self::NvLink | Self::NvSwitch | Self::HopperNvSwitch => 1.0,
             Self::Pcie => 2.0,
             Self::BetweenCpus => 3.0,
             Self::Rdma => 8.0,
@@ -104,6 +107,12 @@ impl Wiring {
             paths.push(sum);
         }
         Self { ranks, per_byte, wires, paths }
+    }
+
+    /// The other ranks of a rank's host, from the next on.
+    pub(crate) fn near(&self, rank: usize) -> impl Iterator<Item = usize> {
+        let others = (1..self.ranks).map(move |by| (rank + by) % self.ranks);
+        others.filter(move |it| self.paths[rank * self.ranks + it].proxy_time == 0.0)
     }
 
     /// What it takes to be true of each kind of wire that it has.

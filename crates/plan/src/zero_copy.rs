@@ -10,7 +10,7 @@ use crate::{Action, Collective, Plan, Step};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
     Write,
-    /// An all-reduce then needs a second pass, in which each rank fetches the others' results.
+    /// An all-reduce or a broadcast then has a second pass, in which each rank fetches the others' results.
     Read,
 }
 
@@ -33,6 +33,17 @@ pub fn zero_copy(collective: Collective, access: Access, ranks: usize, rank: usi
         (Collective::ReduceScatter, _) => vec![reduce(vec![Output(0)])],
         (Collective::AllGather, _) => vec![gather(0)],
         (Collective::AllToAll, _) => vec![gather(rank)],
+        (Collective::Gather(root), Access::Read) => vec![if rank == root { gather(0) } else { Vec::new() }],
+        (Collective::Scatter(root), Access::Read) => {
+            vec![vec![Step::copy(rank, input(root, rank), [Output(0)])]]
+        }
+        (Collective::Broadcast(root), Access::Read) => {
+            let (own, others): (Vec<_>, Vec<_>) = (0..ranks).partition(|&it| it == rank || rank == root);
+            let from_root = |it| Step::copy(it, input(root, it), [Output(it)]);
+            let fetch =
+                |it| if it == root { from_root(it) } else { Step::copy(it, output(it, it), [Output(it)]) };
+            vec![own.into_iter().map(from_root).collect(), others.into_iter().map(fetch).collect()]
+        }
         _ => return None,
     };
     let barrier = || vec![Step::barrier()];

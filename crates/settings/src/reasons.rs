@@ -17,7 +17,7 @@ const REASONS: &[(&str, &[&str])] = &[
     ("`allfold status` takes the place of RAS, and needs no setting", &["RAS_"]),
     (
         "allfold chooses the blocks of each call, and only a cap can be set: NCCL_MAX_CTAS",
-        &["MIN_", "MAX_", "NCHANNELS_", "CTA_POLICY", "CGA_", "NTHREADS", "LL128_NTHREADS", "NVLINK_UTIL_"],
+        &["MIN_", "MAX_", "NCHANNELS_", "CGA_", "NTHREADS", "LL128_NTHREADS", "NVLINK_UTIL_"],
     ),
     (
         "allfold sizes its messages by its slots, which follow NCCL_BUFFSIZE",

@@ -18,6 +18,7 @@ pub const SETTINGS: &[(&str, &str)] = &[
     ("NCCL_COMM_ID", ""),
     ("NCCL_CONF_FILE", ""),
     ("NCCL_CROSS_NIC", "2"),
+    ("NCCL_CTA_POLICY", ""),
     ("NCCL_CUMEM_ENABLE", ""),
     ("NCCL_DEBUG", ""),
     ("NCCL_DEBUG_FILE", ""),

@@ -108,6 +108,9 @@ DEVICE bool run_steps(const Task& task, const Team& team, Stage stage, u32 from,
       return run_pieces<Element, Format, FEW ? 1 : Format::PAIR_UNITS, 2, ALIGNED>(task, team, stage, from, to);
     }
   }
+  if constexpr (MULTICASTS<Element>) {
+    if (stage.step(0).sources() > 1) return run_pieces<SwitchedSum<Element::SUMMAND>, Format, ALIGNED ? 2 : 1, 2, ALIGNED>(task, team, stage, from, to);
+  }
   using Moved = std::conditional_t<MULTICASTS<Element>, Element, Bytes>;
   return run_pieces<Moved, Format, ALIGNED ? Format::COPY_UNITS : Format::PAIR_UNITS, 1, ALIGNED>(task, team, stage, from, to);
 }
@@ -118,8 +121,8 @@ DEVICE bool run_stage(const Task& task, const Team& team, Stage stage, u32 round
   const auto direct_link = [&](Operand operand) {
     return !Format::FLAGGED && operand.place() == Place::Direct && team.links[operand.link()].mapped != 0;
   };
-  // Only the closing barrier is left, and all peers have started.
-  if (!Format::FLAGGED && !MULTICASTS<Element> && stage.steps() == 0) admit_successor();
+  // Only the closing barrier is left, and the peers' offers have shown that they run.
+  if (!Format::FLAGGED && !MULTICASTS<Element> && stage.steps() == 0 && task.trade & HEARS) admit_successor();
   // A thread finds each operand's address, so the warps that move data only look it up.
   bool stopped = false;
   team.each(stage.operands(), [&](u32 index) {
@@ -177,7 +180,7 @@ DEVICE void run_channel(const Task& task, const Team& team, const u32* image, u3
   const Program program{image + task.program};
   Course course = team.load_links(task, program, channel) ? Course::Copies : Course::Aborts;
   if (course == Course::Copies && task.trade & (ANNOUNCES | HEARS)) {
-    course = trade_offers<MULTICASTS<Element>>(task, team, program, *reinterpret_cast<const Offers*>(image + task.offers), channel);
+    course = trade_offers(task, team, program, *reinterpret_cast<const Offers*>(image + task.offers), channel);
   } else if (MULTICASTS<Element>) {
     find_scratch(team, *reinterpret_cast<const Offers*>(image + task.offers), channel);
   }
@@ -220,21 +223,23 @@ DEVICE void interpret(const Launch& launch) {
 #pragma unroll 1
   for (u32 index = 0; index < launch.tasks; index++) {
     const Task& task = tasks[index];
-    const u32 channel = team_index - task.first_team;
-    if (channel >= task.channels) continue;
+    u32 channel = team_index - task.first_team;
+    if (channel >= task.teams) continue;
     // A zero-copy task that trades no offers ends what an earlier one has begun, if that has done the call.
     if (task.role == Role::Fallback ? is_done(task) : task.trade == ZERO_COPY && !is_done(task)) continue;
     Location* const locations = reinterpret_cast<Location*>(links + Program{image + task.program}.links());
     const Team team{in_block, threads, thread_index() & (threads - 1), links, locations};
-    // The task before must be done with the team's links.
-    if (has_run) team.sync_any(false);
     const bool puts = !REDUCES<Element> && task.role == Role::Put;
     if (puts && !team.passes_guards(task, 1, [&](u32) { return task.scalar; })) continue;
-    run_channel<Element>(task, team, image, channel);
+#pragma unroll 1
+    for (; channel < task.channels; channel += task.teams, has_run = true) {
+      // The channel before must be done with the team's links.
+      if (has_run) team.sync_any(false);
+      run_channel<Element>(task, team, image, channel);
+    }
     if (puts && team.thread == 0) {
       release_fence();
       end_writes(task.scalar);
     }
-    has_run = true;
   }
 }

@@ -23,8 +23,7 @@ DEVICE u64 mapped_address(const Offer& own, u32 peer, u64 theirs) {
 }
 
 // Fills in the links of each pair whose offers agree. The program has both links of such a pair, side by side. A zero-copy plan
-// runs only if all agree, and otherwise leaves the call to the next launch. Multicast addresses need the `SAME_OFFSETS` on all ranks.
-template <bool SAME_OFFSETS>
+// runs only if all agree, and otherwise leaves the call to the next launch.
 DEVICE Course trade_offers(const Task& task, const Team& team, Program program, const Offers& own, u32 channel) {
   bool stopped = false, agrees = false, declines = false;
   const auto each_pair = [&](auto visit) {
@@ -55,7 +54,7 @@ DEVICE Course trade_offers(const Task& task, const Team& team, Program program, 
       load_slot(slot != 0, slot - sizeof(Vector), theirs);
       stopped = slot == 0 || !await_op_tag(task, slot - LINE_BYTES, from.count - 1);
     }
-    if (SAME_OFFSETS && (theirs.low != words.low || theirs.high != words.high)) theirs = {};
+    if (task.trade & SAME_OFFSETS && (theirs.low != words.low || theirs.high != words.high)) theirs = {};
     const u64 input = mapped_address(own.input, peer, theirs.low), output = mapped_address(own.output, peer, theirs.high);
     if (input != 0 && output != 0) from.mapped = task.trade & ZERO_COPY ? input : task.output, to.mapped = output;
     (to.mapped != 0 ? agrees : declines) = true;

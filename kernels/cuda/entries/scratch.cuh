@@ -10,7 +10,7 @@
 constexpr u64 IS_SCRATCH = 1, IS_MULTICAST = 2;
 
 DEVICE void find_scratch(const Team& team, const Offers& scratch, u32 channel) {
-  team.each(2, [&](u32 link) { team.links[link].mapped = (link == 0 ? scratch.input : scratch.output).base + u64(channel) * SCRATCH_BYTES; });
+  team.each(2, [&](u32 link) { team.links[link].mapped = (link == 0 ? scratch.input : scratch.output).base + channel * scratch.input.pitch; });
   team.sync_any(false);
 }
 

@@ -4,11 +4,15 @@
 #include "../arithmetic/elements.cuh"
 #include "operands.cuh"
 
-// The element type of the kernels that have such operands. To them every step is a copy, since its load has done the sum.
+// The element type of the kernels that have such operands. To them a step with one source is a copy, since its load has done the sum.
 template <Summand TYPE>
 struct Switched {
   static constexpr Summand SUMMAND = TYPE;
 };
+
+// That of a step which adds the sums of other hosts.
+template <Summand TYPE>
+struct SwitchedSum : Switched<TYPE>, Float<std::conditional_t<TYPE == Summand::F32, Ieee<u32, float>, std::conditional_t<TYPE == Summand::F16, Half, Bfloat>>> {};
 
 template <Summand TYPE>
 constexpr bool REDUCES<Switched<TYPE>> = false;
@@ -16,6 +20,8 @@ template <class Element>
 constexpr bool MULTICASTS = false;
 template <Summand TYPE>
 constexpr bool MULTICASTS<Switched<TYPE>> = true;
+template <Summand TYPE>
+constexpr bool MULTICASTS<SwitchedSum<TYPE>> = true;
 
 // Whole vectors at a multicast address. They lie as in a slot of Simple.
 template <Summand TYPE>

@@ -123,7 +123,11 @@ impl Engine {
                 driver.queue.finish(ticket);
             }
         }
+        let is_early = driver.queue.has_running_predecessor(it.ticket);
         it.placed.retain_mut(|(place, block)| {
+            if !is_early {
+                block.follow_predecessors();
+            }
             *progress |= block.advance(memory, &mut self.random, &mut self.stacks, eager);
             room[*place] += if block.is_done() { grid.threads } else { 0 };
             !block.is_done()
@@ -132,7 +136,10 @@ impl Engine {
             demand!(!machine().mps, "a kernel traps under MPS, which ends the server's other clients too");
             driver.has_trapped[it.gpu] = true;
         }
-        it.unplaced.is_empty() && it.placed.is_empty()
+        if it.unplaced.is_empty() && it.placed.iter().all(|(_, block)| block.has_admitted) {
+            driver.queue.admit_successors(it.ticket);
+        }
+        it.unplaced.is_empty() && it.placed.is_empty() && !is_early
     }
 
     fn refuse_crowding(&self) {

@@ -38,8 +38,13 @@ pub enum Work {
 struct Entry {
     gpu: usize,
     work: Work,
+    /// What keeps it from starting.
     blockers: usize,
     followers: Vec<Ticket>,
+    /// The kernels that it may overlap, and those that may overlap it.
+    predecessors: Vec<Ticket>,
+    successors: Vec<Ticket>,
+    has_admitted: bool,
 }
 
 #[derive(Default)]
@@ -52,15 +57,25 @@ pub struct Queue {
 impl Queue {
     pub fn submit(&mut self, gpu: usize, work: Work, after: impl IntoIterator<Item = Ticket>) -> Ticket {
         self.last += 1;
-        let mut blockers = 0;
+        let (mut blockers, mut predecessors) = (0, Vec::new());
+        let starts_early = matches!(&work, Work::Kernel(grid) if grid.starts_early);
         for earlier in after {
-            if let Some(entry) = self.unfinished.get_mut(&earlier) {
+            let Some(entry) = self.unfinished.get_mut(&earlier) else { continue };
+            if starts_early && matches!(entry.work, Work::Kernel(_)) {
+                predecessors.push(earlier);
+                entry.successors.extend((!entry.has_admitted).then_some(self.last));
+                blockers += usize::from(!entry.has_admitted);
+            } else {
                 entry.followers.push(self.last);
                 blockers += 1;
             }
         }
         self.ready.extend((blockers == 0).then_some(self.last));
-        self.unfinished.insert(self.last, Entry { gpu, work, blockers, followers: Vec::new() });
+        let (followers, successors, has_admitted) = Default::default();
+        self.unfinished.insert(
+            self.last,
+            Entry { gpu, work, blockers, followers, predecessors, successors, has_admitted },
+        );
         self.last
     }
 
@@ -77,8 +92,26 @@ impl Queue {
         self.ready.drain(..).map(entry).collect()
     }
 
+    /// Lets the kernels start that may overlap this one.
+    pub fn admit_successors(&mut self, ticket: Ticket) {
+        let entry = self.unfinished.get_mut(&ticket).expect("it runs");
+        entry.has_admitted = true;
+        let successors = std::mem::take(&mut entry.successors);
+        self.unblock(successors);
+    }
+
+    pub fn has_running_predecessor(&self, ticket: Ticket) -> bool {
+        !self.unfinished[&ticket].predecessors.iter().all(|&it| self.is_finished(it))
+    }
+
     pub fn finish(&mut self, ticket: Ticket) {
-        for follower in self.unfinished.remove(&ticket).expect("work finishes once").followers {
+        self.admit_successors(ticket);
+        let followers = self.unfinished.remove(&ticket).expect("work finishes once").followers;
+        self.unblock(followers);
+    }
+
+    fn unblock(&mut self, followers: Vec<Ticket>) {
+        for follower in followers {
             let entry = self.unfinished.get_mut(&follower).expect("a follower has not started");
             entry.blockers -= 1;
             self.ready.extend((entry.blockers == 0).then_some(follower));

@@ -9,7 +9,10 @@
 
 #include "types.h"
 
-enum class Kind : u8 { Thread, Block, Row, Threads, Blocks, Memory, WarpAny, WarpRead, Barrier, Load, Store, Add, Fence, Trap, LoadSum, StoreAll, AliasFence };
+enum class Kind : u8 {
+  Thread, Block, Row, Threads, Blocks, Memory, WarpAny, WarpRead, Barrier, Load, Store, Add, Fence, Trap, LoadSum, StoreAll, AliasFence,
+  AwaitPredecessor, AdmitSuccessor
+};
 
 struct Request {
   Kind kind;
@@ -51,9 +54,8 @@ DEVICE void warp_sync() { warp_any(false); }
 DEVICE bool barrier_any(u32 barrier, u32 threads, bool vote) { return ask(Kind::Barrier, barrier, vote, threads); }
 DEVICE void block_sync() { barrier_any(0, block_threads(), false); }
 
-// Here the kernels of a stream never overlap.
-DEVICE void await_predecessor() {}
-DEVICE void admit_successor() {}
+DEVICE void await_predecessor() { ask(Kind::AwaitPredecessor); }
+DEVICE void admit_successor() { ask(Kind::AdmitSuccessor); }
 
 // An access has the order and scope that its instruction names, so a weakened one is weaker here too.
 #define NAMES(instruction, word) std::bool_constant<std::string_view(instruction).find(word) != std::string_view::npos>()

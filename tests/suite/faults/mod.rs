@@ -283,7 +283,7 @@ fn join(world: &mut World) -> Result<Communicator> {
 }
 
 impl Team {
-    fn rank(&self) -> usize {
+    pub fn rank(&self) -> usize {
         self.members[0].rank
     }
 
@@ -298,7 +298,7 @@ impl Team {
     }
 
     /// Waits for the communicator to fail with a code and words, and returns when it did.
-    fn await_error(&self, code: c_int, words: &str) -> Result<Instant> {
+    pub fn await_error(&self, code: c_int, words: &str) -> Result<Instant> {
         let found = await_failure(self.members[0].comm).context(words.to_owned())?;
         let (time, text) = (Instant::now(), LIBRARY.last_error());
         ensure!(
@@ -309,7 +309,7 @@ impl Team {
     }
 
     /// Ends the calls that a fault holds.
-    fn release(&self) -> Result<()> {
+    pub fn release(&self) -> Result<()> {
         let Member { comm, ref site, .. } = self.members[0];
         site.gpu().is_some().then(|| raw!(ncclCommRevoke(comm, 0)));
         site.synchronize()

@@ -76,6 +76,13 @@ impl Builder {
         self
     }
 
+    /// Leaves the collectives on windows that reduce nothing to the copy engines, unless `NCCL_CTA_POLICY` is set. It holds if all
+    /// ranks say so.
+    pub fn zero_ctas(mut self, is_on: bool) -> Self {
+        self.0.options.zero_ctas = is_on;
+        self
+    }
+
     /// A handle that aborts the join, and the communicator after it.
     pub fn abort_handle(&self) -> AbortHandle {
         AbortHandle(self.0.abort.clone())

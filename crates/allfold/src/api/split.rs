@@ -74,6 +74,11 @@ impl Split {
         Self { builder: self.builder.max_ctas(ctas), ..self }
     }
 
+    /// Replaces what the parent got from [`Builder::zero_ctas`].
+    pub fn zero_ctas(self, is_on: bool) -> Self {
+        Self { builder: self.builder.zero_ctas(is_on), ..self }
+    }
+
     /// Replaces what the parent got from [`Builder::implicit_launch_order`].
     pub fn implicit_launch_order(self, is_on: bool) -> Self {
         Self { builder: self.builder.implicit_launch_order(is_on), ..self }

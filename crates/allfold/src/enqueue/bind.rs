@@ -12,7 +12,8 @@ use crate::comm::choices::Choices;
 use crate::error::Result;
 use crate::op::work::{Operation, Work};
 use crate::registry::ipc::IpcRegistration;
-use crate::select::{BufferPath, Mapped, Path, Request, Schedule, Selection};
+use crate::select::{BufferPath, Choice, Mapped, Path, Request, Schedule, Selection};
+use crate::state::identity::Identity;
 
 /// For work that can only make copies.
 pub fn task<'a>(comm: &'a Comm, choices: &Choices, work: &Work) -> Task<'a> {
@@ -77,6 +78,11 @@ pub fn job<'a>(
                 offers.map(|_| first.choice(BufferPath::ZeroCopy)),
             )
         }
+        Path::CopyEngines(first) => {
+            let offers = copy_engine_offers(comm, collective, work)?;
+            let choice = Choice { channels: 0, ..first.choice(BufferPath::CopyEngines) };
+            (gpu::Path::CopyEngines(ZeroCopy { task: first.bind(work), offers }), offers.map(|_| choice))
+        }
     };
     choices.note(comm.identity.rank, work, choice.unwrap_or_else(|| schedule.choice(BufferPath::Copies)));
     Ok(Job { task: schedule.bind(work), path })
@@ -135,4 +141,27 @@ fn zero_copy_offers(
         (None, Some(ipc)) if mapped.ipc => both(&mut |buffer| ipc.offer(buffer, work, held)),
         (offers, _) => Ok(offers),
     }
+}
+
+/// Each says where the peers' buffers lie if they lie as this rank's does.
+fn copy_engine_offers(comm: &Comm, collective: Collective, work: &Work) -> Result<Option<[Offer; 2]>> {
+    let Identity { rank, ranks, .. } = comm.identity;
+    let offer = |start, bytes, shift| comm.registry.windows.offer_on_all(start, bytes, shift, work);
+    let (input_parts, _) = collective.buffer_parts(ranks, collective.root().unwrap_or(rank));
+    let is_in_place = work.input == work.output.wrapping_add((rank * work.bytes) as u64);
+    let offers = match collective {
+        // It would overwrite what a peer has yet to read.
+        Collective::AllToAll if work.input == work.output => return Ok(None),
+        // Each rank's input is then at another offset, and the second word says so.
+        Collective::AllGather | Collective::Gather(_) if is_in_place => {
+            [offer(work.output, work.bytes, work.bytes)?, Offer { word: 2, ..Offer::PRIVATE }]
+        }
+        Collective::Broadcast(root) => {
+            let (input, output) = (offer(work.input, work.bytes, 0)?, offer(work.output, work.bytes, 0)?);
+            // A rank that names no input expects the root's call to be in place.
+            [if input.word == 0 && rank != root { output } else { input }, output]
+        }
+        _ => [offer(work.input, input_parts * work.bytes, 0)?, Offer::PRIVATE],
+    };
+    Ok(offers.iter().all(|it| it.word != 0).then_some(offers))
 }

@@ -140,7 +140,7 @@ impl<'a, 'b> LaunchGroup<'a, 'b> {
                 }?);
             }
             self.launch.add(&gpu.executor, &job, teams);
-            teams += job.task.partition.channels();
+            teams += job.teams();
         }
         // SAFETY: the caller vouches for the buffers, and `launch_transfers` submits what is deferred.
         unsafe { if rounds > 1 && teams > 0 { self.defer(ctas) } else { self.submit(ctas) } }

@@ -31,7 +31,7 @@ use crate::op::signature;
 use crate::registry::ipc::{Ipc, Owner};
 use crate::registry::window::{Team, Windows};
 use crate::registry::{Registry, multicast};
-use crate::select::{Findings, Selector};
+use crate::select::{Findings, Selector, links};
 use crate::settings::{FailureSettings, NetworkSettings, Settings};
 use crate::state::abort::{AbortState, Hold};
 use crate::state::agreement::{Agreement, Gpu, RankInfo};
@@ -46,6 +46,7 @@ pub fn connect(joiner: &Joiner, bootstrap: &mut Bootstrap, mut timer: PhaseTimer
     let (settings, topology) = (Settings::from_environment()?.or(options), LocalTopology::take(context)?);
     let endpoint = Endpoint::open(bootstrap.is_networked())?;
     let (ids, mut infos, membership) = exchange_infos(joiner, &settings, &endpoint, bootstrap)?;
+    exchange_link_speeds(rank, &mut infos, &topology, bootstrap)?;
     timer.end("bootstrap");
     let (identity, agreement) = (Identity { id: ids[0], rank, ranks, context }, Agreement::reach(&infos)?);
 
@@ -65,7 +66,10 @@ pub fn connect(joiner: &Joiner, bootstrap: &mut Bootstrap, mut timer: PhaseTimer
 
     let mut routed = init.link_within_domains(&mut infos, agreement)?;
     let by_fabric = infos[rank].clique.is_some();
-    let scratch = init.make_scratch(routed.agreement, by_fabric)?;
+    let domain =
+        Vec::from_iter((0..ranks).filter(|&it| routed.fabric.domains[it] == routed.fabric.domains[rank]));
+    let member = context.map(|context| multicast::Member { rank, domain, context, by_fabric });
+    let scratch = init.make_scratch(&routed, member.as_ref())?;
     routed.fabric.multicasts = scratch.is_some();
     let (agreement, job) = (routed.agreement, init.job(routed.agreement));
     let can_map = |a: usize, b: usize| routed.fabric.p2p[a][b] || infos[a].gpu.or(infos[b].gpu).is_none();
@@ -81,7 +85,12 @@ pub fn connect(joiner: &Joiner, bootstrap: &mut Bootstrap, mut timer: PhaseTimer
     let engine = init.start_engine(agreement, connectors, scratch)?;
     timer.end("executor");
     let registry = Registry {
-        windows: Windows::new(team, context, scratch.and(init.multicast_member(by_fabric)), init.resources),
+        windows: Windows::new(
+            team,
+            context,
+            scratch.and(member).filter(|_| agreement.domains == 1),
+            init.resources,
+        ),
         ipc: init.agree_on_ipc(&selector)?,
     };
     timer.end("IPC");
@@ -115,6 +124,22 @@ fn exchange_infos(
         bootstrap.all_gather(own)?.into_iter().collect();
     let job = format!("{:?}", ids[0]);
     Ok((ids, infos, Membership { job, processes, contacts }))
+}
+
+/// Ranks on one GPU need not wait for the machine to be detected.
+fn exchange_link_speeds(
+    rank: usize,
+    infos: &mut [RankInfo],
+    topology: &LocalTopology,
+    bootstrap: &mut Bootstrap,
+) -> Result<()> {
+    let gpus = || infos.iter().flat_map(|it| it.gpu).map(|it| it.uuid);
+    if gpus().min() != gpus().max() {
+        let own =
+            topology.nvlink_speed(gpus()).map(|speed| if infos[rank].settings.p2p { speed } else { 0.0 });
+        infos.iter_mut().zip(bootstrap.all_gather(own)?).for_each(|(info, speed)| info.nvlink_speed = speed);
+    }
+    Ok(())
 }
 
 fn watchdog_options(failure: &FailureSettings) -> Options {
@@ -154,19 +179,19 @@ impl Init<'_, '_> {
         Routing { identity, infos, topology, gpu, bootstrap, resources }.run(agreement)
     }
 
-    fn multicast_member(&self, by_fabric: bool) -> Option<multicast::Member> {
-        let Identity { rank, ranks, context, .. } = self.identity;
-        Some(multicast::Member { rank, ranks, context: context?, by_fabric })
-    }
-
-    fn make_scratch(&mut self, agreement: Agreement, by_fabric: bool) -> Result<Option<[u64; 2]>> {
-        match self.multicast_member(by_fabric).zip(self.gpu) {
-            Some((member, (_, stream))) if agreement.asks_for_multicast => {
-                scratch::set_up(member, agreement.ctas, stream, self.resources, self.bootstrap)
+    fn make_scratch(
+        &mut self,
+        routed: &Routed,
+        member: Option<&multicast::Member>,
+    ) -> Result<Option<[u64; 2]>> {
+        match member.zip(self.gpu) {
+            Some((member, (_, stream))) if routed.agreement.asks_for_multicast => {
+                let class = links::multicast_class(&routed.layout, &routed.agreement);
+                scratch::set_up(member, class, stream, self.resources, self.bootstrap)
             }
             _ if self.settings.multicast && self.identity.rank == 0 => {
                 log::info!(
-                    "NVLS needs NCCL_NVLS_ENABLE=1 on all ranks, and a GPU for each in one NVLink domain"
+                    "NVLS needs NCCL_NVLS_ENABLE=1 on all ranks, a GPU for each, and two or more in every NVLink domain"
                 );
                 Ok(None)
             }

@@ -1,4 +1,4 @@
-//! Binds memory of every rank to one multicast object, for NVLS.
+//! Binds memory of every rank to a multicast object of its domain, for NVLS.
 //!
 //! The driver's calls wait for each other, and a rank that went on alone would hang. So the ranks agree after each step, and all
 //! end with the memory or none does.
@@ -13,11 +13,12 @@ use serde::de::DeserializeOwned;
 
 use crate::error::{Error, Result};
 
-/// One of all the communicator's ranks, which have a GPU each.
-#[derive(Clone, Copy)]
+/// One of the communicator's ranks, which have a GPU each.
+#[derive(Clone)]
 pub struct Member {
     pub rank: usize,
-    pub ranks: usize,
+    /// The ranks of its domain, ascending.
+    pub domain: Vec<usize>,
     pub context: Context,
     /// Whether they span hosts.
     pub by_fabric: bool,
@@ -71,32 +72,32 @@ pub fn agree<T>(own: std::result::Result<T, impl Display>, bootstrap: &mut Boots
 
 impl Member {
     /// What the size of the memory must be a multiple of.
-    pub fn granularity(self, bytes: usize, bootstrap: &mut Bootstrap) -> Step<usize> {
+    pub fn granularity(&self, bytes: usize, bootstrap: &mut Bootstrap) -> Step<usize> {
         let own = match self.context.device().has_multicast() {
-            true => {
-                Multicast::granularity(self.ranks, bytes, self.by_fabric).map_err(|error| error.to_string())
-            }
+            true => Multicast::granularity(self.domain.len(), bytes, self.by_fabric)
+                .map_err(|error| error.to_string()),
             false => Err("the GPU or its driver has no multicast".into()),
         };
         Ok(gather(own, bootstrap)?.into_iter().fold(1, usize::max))
     }
 
     /// For shareable memory that starts at a granule. All ranks give the same size.
-    pub fn bind(self, address: u64, bytes: usize, bootstrap: &mut Bootstrap) -> Step<Bound> {
-        let Self { rank, ranks, context, by_fabric } = self;
+    pub fn bind(&self, address: u64, bytes: usize, bootstrap: &mut Bootstrap) -> Step<Bound> {
+        let Self { rank, ref domain, context, by_fabric } = *self;
         let create = || {
-            let object = Multicast::create(context, ranks, bytes, by_fabric)?;
+            let object = Multicast::create(context, domain.len(), bytes, by_fabric)?;
             let (handle, descriptor) =
                 (by_fabric.then(|| object.fabric_handle()), (!by_fabric).then(|| object.descriptor()));
             allfold_cuda::Result::Ok((handle.transpose()?, descriptor.transpose()?, object))
         };
-        let created = (rank == 0).then(create).transpose();
-        let handle = gather(created.as_ref().map(|it| it.as_ref().and_then(|it| it.0)), bootstrap)?[0];
+        let created = (rank == domain[0]).then(create).transpose();
+        let handle =
+            gather(created.as_ref().map(|it| it.as_ref().and_then(|it| it.0)), bootstrap)?[domain[0]];
         let (descriptor, object) =
             created.ok().flatten().map(|(_, descriptor, object)| (descriptor, object)).unzip();
-        let sharers = Vec::from_iter((0..ranks).filter(|_| !by_fabric));
+        let sharers = if by_fabric { &[] } else { &domain[..] };
         let descriptor =
-            bootstrap.share(&sharers, || Ok(descriptor.flatten().expect("rank 0 has made it")))?;
+            bootstrap.share(sharers, || Ok(descriptor.flatten().expect("the first rank has made it")))?;
 
         let exported = descriptor
             .as_ref()

@@ -76,6 +76,10 @@ impl Description {
 fn rings(machine: &Machine, members: &[Member], p2p: &impl Fn(usize, usize) -> bool) -> Vec<Vec<usize>> {
     let mut gpus: Vec<_> = members.iter().flat_map(|member| member.1).collect();
     gpus.dedup();
+    // Behind a switch any order will do, and rank order has the larger links.
+    if machine.has_nvswitch() {
+        gpus.sort_by_key(|&gpu| members.iter().find(|member| member.1 == Some(gpu)).map(|member| member.0));
+    }
     let on = |gpu| members.iter().filter(move |member| member.1 == gpu).map(|member| member.0);
     let linked = |a, b| a != b && on(Some(a)).any(|a| on(Some(b)).any(|b| p2p(a, b)));
     let mut usable = machine.clone();
@@ -108,7 +112,12 @@ fn paths(
             topology::Wire::NvLink(..) | topology::Wire::ToCpu(_) | topology::Wire::FromCpu(_) => {
                 Medium::NvLink
             }
-            topology::Wire::ToSwitch(_) | topology::Wire::FromSwitch(_) => Medium::NvSwitch,
+            topology::Wire::ToSwitch(gpu) | topology::Wire::FromSwitch(gpu) => {
+                match machine.nodes[gpu].kind {
+                    topology::Kind::Gpu { sm: Some(90) } => Medium::HopperNvSwitch,
+                    _ => Medium::NvSwitch,
+                }
+            }
             topology::Wire::Up(_) | topology::Wire::Down(_) => Medium::Pcie,
             topology::Wire::BetweenCpus(..) => Medium::BetweenCpus,
         };

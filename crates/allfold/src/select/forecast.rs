@@ -104,9 +104,16 @@ impl Selector {
             "{hosts} hosts with {each} GPUs make {ranks} ranks, but a communicator has 1 to {MAX_RANKS}"
         );
         let gpu = |rank| Gpu { uuid: [rank as u8; 16], multiprocessors: 132 };
-        let infos: Vec<_> = (0..ranks)
-            .map(|rank| RankInfo::new((rank / each) as u64, Some(gpu(rank)), settings.clone()))
-            .collect();
+        let architecture =
+            |gpu: usize| if let Kind::Gpu { sm: Some(sm) } = machine.nodes[gpu].kind { sm } else { 0 };
+        let info = |rank: usize| {
+            let mut info = RankInfo::new((rank / each) as u64, Some(gpu(rank)), settings.clone());
+            info.architecture = architecture(gpus[rank % each]);
+            info.nvlink_speed =
+                Some(if settings.p2p { machine.nvlink_speed(gpus[rank % each]) } else { 0.0 });
+            info
+        };
+        let infos = Vec::from_iter((0..ranks).map(info));
         let agreement = Agreement::reach(&infos)?;
 
         let describe = |host| {
@@ -118,7 +125,7 @@ impl Selector {
 
         let on_nvlink = |a, b| a == b || machine.path(a, b).distance <= Distance::NvSwitch;
         let whole_lines = settings.p2p && gpus.iter().all(|&a| gpus.iter().all(|&b| on_nvlink(a, b)));
-        let is_new = |&gpu: &usize| matches!(machine.nodes[gpu].kind, Kind::Gpu { sm: Some(90..) });
+        let is_new = |&gpu: &usize| architecture(gpu) >= 90;
         let multicasts = agreement.asks_for_multicast && machine.has_nvswitch() && gpus.iter().all(is_new);
         Ok(Self::new(
             0,

@@ -1,8 +1,8 @@
 //! The size of a communicator's links.
 
 use allfold_exec::gpu::TEAMS_PER_BLOCK;
-use allfold_kernels::{ALL_PAIRS_RANKS, Protocol, RING_UNITS, SCRATCH_BYTES, UNIT_BYTES, all_pairs_units};
-use allfold_transports::{Layout, Queues, Traffic};
+use allfold_kernels::{ALL_PAIRS_RANKS, Protocol, RING_UNITS, UNIT_BYTES, all_pairs_units};
+use allfold_transports::{BufferClass, Layout, Queues, Traffic};
 
 use crate::state::agreement::Agreement;
 
@@ -13,7 +13,9 @@ const CACHED_BYTES: usize = 32 * MIB;
 /// Likewise for slots that are polled, which leave it sooner.
 const POLLED_BYTES: usize = 35 * MIB / 2;
 
-const _: () = assert!(allfold_plan::MAX_RANKS * UNIT_BYTES <= SCRATCH_BYTES);
+/// The slots of one block over NVLink. While it sends that much, it waits for two fences and two flags, which take six one-way
+/// delays. At a block's speed and with a delay of 1 µs, that is a sixteenth of its time.
+const BLOCK_SLOT_BYTES: usize = 2 * MIB;
 
 /// NCCL's default for `NCCL_BUFFSIZE`.
 const NCCL_BUFFER: usize = 4 * MIB;
@@ -32,19 +34,28 @@ pub fn layout(agreement: &Agreement) -> Layout {
         (Traffic::Short, Protocol::Ll) => short_queues(agreement),
         (Traffic::Ring, _) => ring_queues(agreement, protocol),
         (Traffic::ZeroCopy, Protocol::Simple)
-            if has_all_pairs_kernel(agreement) || agreement.asks_for_multicast =>
+            if has_all_pairs_kernel(agreement)
+                || (agreement.asks_for_multicast && domains == 1)
+                || agreement.uses_copy_engines =>
         {
             // A rank that takes a slot for its second barrier may have a peer that still reads its offers.
             Queues { channels: ctas, slots: 4, slot_bytes: 0 }
         }
-        (Traffic::Multicast, Protocol::Simple) if agreement.asks_for_multicast => {
-            let slice = (SCRATCH_BYTES.min(agreement.link_bytes) / ranks / UNIT_BYTES).max(1) * UNIT_BYTES;
-            Queues { channels: ctas, slots: 4, slot_bytes: slice }
+        (Traffic::Multicast, Protocol::Simple) if agreement.asks_for_multicast && domains == 1 => {
+            Queues { slots: 4, ..queues(agreement, protocol, ctas, 1, ctas * MIB / ranks) }
         }
         (Traffic::Signal, Protocol::Simple) if domains == 1 => {
             Queues { channels: SIGNAL_CHANNELS, slots: 1, slot_bytes: 0 }
         }
-        (Traffic::Short | Traffic::ZeroCopy | Traffic::Multicast | Traffic::Signal, _) => Queues::default(),
+        (Traffic::Adjacent, Protocol::Simple)
+            if agreement.asks_for_ring && ranks > 3 && fills_nvlink(agreement) =>
+        {
+            nvlink_queues(agreement, 2)
+        }
+        (
+            Traffic::Short | Traffic::ZeroCopy | Traffic::Multicast | Traffic::Signal | Traffic::Adjacent,
+            _,
+        ) => Queues::default(),
         (Traffic::Tagged, _) if host_ranks < ranks => Queues::default(),
         (Traffic::Tagged, _) if domains > 1 => {
             queues(agreement, protocol, 1, 4, MIB.min(16 * MIB / (ranks - 1)))
@@ -54,6 +65,11 @@ pub fn layout(agreement: &Agreement) -> Layout {
         (Traffic::Wide, _) => Queues::default(),
         _ => one_host_queues(agreement, traffic, protocol),
     })
+}
+
+/// That of NVLS. Between hosts its links carry data too.
+pub fn multicast_class<'a>(layout: &'a Layout, agreement: &Agreement) -> &'a BufferClass {
+    layout.class(if agreement.domains > 1 { Traffic::Wide } else { Traffic::Multicast }, Protocol::Simple)
 }
 
 /// A link of about so many bytes.
@@ -78,6 +94,9 @@ fn one_host_queues(agreement: &Agreement, traffic: Traffic, protocol: Protocol) 
         let slots = ((2 * MIB / peers).min(link_bytes) / (64 * KIB)).next_power_of_two().max(4);
         return queues(agreement, protocol, 1, slots, slots * 64 * KIB);
     }
+    if protocol == Protocol::Simple && !is_transfer && fills_nvlink(agreement) {
+        return nvlink_queues(agreement, peers);
+    }
     let (slots, rank_bytes) = match protocol {
         // Each round of slices costs a time slice of every rank.
         Protocol::Simple if time_sliced && !is_transfer => (2, 32 * MIB),
@@ -90,6 +109,25 @@ fn one_host_queues(agreement: &Agreement, traffic: Traffic, protocol: Protocol) 
     };
     let channels = if is_transfer { transfer_channels(agreement) } else { ctas };
     queues(agreement, protocol, channels, slots, rank_bytes / peers)
+}
+
+fn fills_nvlink(agreement: &Agreement) -> bool {
+    agreement.has_nvlink && (agreement.domains, agreement.host_ranks, agreement.sharers) == (1, 0, 1)
+}
+
+/// Those of Simple, for a block that serves so many peers.
+fn nvlink_queues(agreement: &Agreement, peers: usize) -> Queues {
+    // Several teams overlap their loads and stores better than one. But each keeps all its links in the block's shared memory.
+    let teams = if peers < 16 { 8 } else { 1 };
+    // To reduce a slice, a team needs a unit for each warp.
+    let block_bytes = (BLOCK_SLOT_BYTES / peers).max(2 * TEAMS_PER_BLOCK * UNIT_BYTES);
+    queues(
+        agreement,
+        Protocol::Simple,
+        agreement.ctas * teams,
+        2,
+        (agreement.ctas * block_bytes).max(16 * MIB / peers),
+    )
 }
 
 /// Those of Simple in a job of several hosts. A network needs large messages, so channels give way before slots do.
@@ -150,12 +188,13 @@ fn all_pairs_queues(agreement: &Agreement, protocol: Protocol) -> Queues {
     Queues { channels: most.min(ctas * TEAMS_PER_BLOCK), slots, slot_bytes }
 }
 
-/// Half as many one-shot calls as there are slots can be under way on a channel. The rank's links take 4 MiB, so among more ranks
-/// they give up depth before they give up length.
+/// Half as many one-shot calls as there are slots can be under way on a channel, or a quarter as many two-shot calls. Up to four
+/// ranks have one-shot for all that is short.
 fn short_queues(agreement: &Agreement) -> Queues {
     let (usual, peers) = (all_pairs_queues(agreement, Protocol::Ll), (agreement.ranks - 1).max(1));
-    let slots = 1 << (2 * TEAMS_PER_BLOCK / peers).max(8).ilog2();
-    Queues { channels: usual.channels.min(4 * MIB / (peers * slots * UNIT_BYTES)), slots, ..usual }
+    let (slots, rank_bytes) =
+        if peers > 3 { (16, 8 * MIB) } else { (1 << (2 * TEAMS_PER_BLOCK / peers).ilog2(), 4 * MIB) };
+    Queues { channels: usual.channels.min(rank_bytes / (peers * slots * UNIT_BYTES)), slots, ..usual }
 }
 
 /// Where LL128 is safe, all-pairs algorithms are better than a ring, so it has links only if it was asked for.
@@ -187,6 +226,9 @@ mod tests {
                 has_one_host: true,
                 asks_for_ring: false,
                 asks_for_multicast: false,
+                uses_copy_engines: false,
+                has_nvlink: false,
+                block_speed: 1.0,
                 ctas: 32,
                 link_bytes,
             };
@@ -211,6 +253,9 @@ mod tests {
                 has_one_host: true,
                 asks_for_ring: false,
                 asks_for_multicast: false,
+                uses_copy_engines: false,
+                has_nvlink: false,
+                block_speed: 1.0,
                 ctas: 64,
                 link_bytes: usize::MAX,
             };

@@ -2,6 +2,7 @@
 //! channels and the buffer path of a call. Nothing else may enter the choice, since all ranks must make the same.
 
 mod advice;
+mod buffer_paths;
 mod cluster;
 pub mod forecast;
 pub mod links;
@@ -19,7 +20,7 @@ use allfold_control::Bootstrap;
 use allfold_exec::gpu::TEAMS_PER_BLOCK;
 use allfold_exec::{Arithmetic, Partition, Program};
 use allfold_kernels::Protocol;
-use allfold_plan::{Access, Algorithm, Collective};
+use allfold_plan::{Algorithm, Collective};
 use allfold_plugins::Job;
 use allfold_plugins::tuner::Tuner;
 use allfold_transports::{BufferClass, Layout, Traffic};
@@ -46,6 +47,7 @@ pub struct Selector {
     settings: Settings,
     cluster: Cluster,
     programs: Programs,
+    has_rings_in_rank_order: bool,
     tables: Box<Tables>,
     table: Table,
     tuner: Option<Tuner>,
@@ -111,6 +113,7 @@ impl Selector {
             whole_lines,
             settings,
             cluster,
+            has_rings_in_rank_order: programs.placement.has_rings_in_rank_order(),
             programs,
             tables: Box::default(),
             table: Table::default(),
@@ -139,6 +142,9 @@ impl Selector {
                     None => self.choose(collective, bytes, arithmetic),
                     Some(config) => (config.algorithm(), self.class_of(collective, arithmetic, config)),
                 };
+                if let Some(selection) = self.on_copy_engines(collective, algorithm, class, request) {
+                    return selection;
+                }
                 let schedule = self.schedule(collective, algorithm, class, request);
                 return Selection { schedule, path: self.path(collective, request, &schedule) };
             }
@@ -206,79 +212,13 @@ impl Selector {
     ) -> Partition {
         let mut narrowed = *class;
         if let Some(ctas) = request.config.and_then(AlgoConfig::ctas) {
-            let channels = if class.traffic.is_straight_line() { ctas * TEAMS_PER_BLOCK } else { ctas };
-            narrowed.queues.channels = channels.min(class.queues.channels);
+            let each = match class.traffic.is_straight_line() {
+                true => TEAMS_PER_BLOCK,
+                false => class.queues.channels.div_ceil(self.agreement.ctas),
+            };
+            narrowed.queues.channels = class.queues.channels.min(ctas * each);
         }
         Partition::new(request.bytes, collective.parts(self.agreement.ranks), program.chunks(), &narrowed)
-    }
-
-    /// `copies` is how the call runs otherwise.
-    fn path<'a>(&'a self, collective: Collective, request: &Request, copies: &Schedule<'a>) -> Path<'a> {
-        if copies.program.multicasts() {
-            return self.multicast_path(collective, request, copies);
-        }
-        let size = request.bytes * collective.parts(self.agreement.ranks);
-        let windows = request.mapped.windows && size >= self.least_window_bytes();
-        let ipc = request.mapped.ipc && size >= self.least_ipc_bytes();
-        let Agreement { host_ranks, time_sliced, .. } = self.agreement;
-        match (windows || ipc).then(|| self.zero_copy(collective, request, Mapped { windows, ipc })).flatten()
-        {
-            Some(path) => path,
-            // Flags cannot go into an output, and gates count only messages that have data.
-            None if windows
-                && copies.class.protocol == Protocol::Simple
-                && host_ranks == 0
-                && !time_sliced =>
-            {
-                Path::DirectResults
-            }
-            None => Path::Copies,
-        }
-    }
-
-    /// The switch moves only whole vectors, so other sizes need the scratch.
-    fn multicast_path<'a>(
-        &'a self,
-        collective: Collective,
-        request: &Request,
-        copies: &Schedule<'a>,
-    ) -> Path<'a> {
-        if !request.mapped.windows || !request.bytes.is_multiple_of(16) {
-            return Path::Copies;
-        }
-        let (program, class) = (
-            self.programs.multicast_zero_copy(collective),
-            self.layout.class(Traffic::ZeroCopy, Protocol::Simple),
-        );
-        let schedule = Schedule {
-            program,
-            class,
-            partition: self.partition(collective, program, class, request),
-            ..*copies
-        };
-        Path::ZeroCopy { schedule, reading: program, mapped: Mapped { windows: true, ipc: false } }
-    }
-
-    /// If a zero-copy plan can do the call, and nothing else has been asked for.
-    fn zero_copy(&self, collective: Collective, request: &Request, mapped: Mapped) -> Option<Path<'_>> {
-        let Settings { algorithms, protocols, .. } = &self.settings;
-        let is_forced = request.config.is_some() || !algorithms.text.is_empty() || !protocols.text.is_empty();
-        let algorithm =
-            if collective == Collective::AllReduce { Algorithm::TwoShot } else { Algorithm::OneShot };
-        let class = self.layout.class(Traffic::ZeroCopy, Protocol::Simple);
-        if is_forced || !links::has_all_pairs_kernel(&self.agreement) || !is_plain(request.arithmetic) {
-            return None;
-        }
-        let program = self.programs.zero_copy(collective, Access::Write)?;
-        let partition = self.partition(collective, program, class, request);
-        let schedule = Schedule { algorithm: Some(algorithm), program, class, partition, gates: 0 };
-        Some(Path::ZeroCopy { schedule, reading: self.programs.zero_copy(collective, Access::Read)?, mapped })
-    }
-
-    /// Whether reading a peer's buffer is quick enough for IPC registrations. Over PCIe it is not, and time-sliced ranks would
-    /// need more of them. They are kept in memory of one host.
-    pub fn may_use_ipc(&self) -> bool {
-        self.whole_lines && self.has_all_pairs_kernel() && self.agreement.has_one_host
     }
 
     fn program(&self, collective: Collective, algorithm: Algorithm) -> &Program {
@@ -374,11 +314,13 @@ impl Selector {
         is_plain: bool,
     ) -> &BufferClass {
         if algorithm.multicasts() {
-            return self.layout.class(Traffic::Multicast, Protocol::Simple);
+            return links::multicast_class(&self.layout, &self.agreement);
         }
         let straight_line = self.program(collective, algorithm).straight_line().filter(|_| is_plain);
+        let is_adjacent = algorithm == Algorithm::Ring && self.has_rings_in_rank_order;
+        let preferred = straight_line.into_iter().chain(is_adjacent.then_some(Traffic::Adjacent));
         let is_wide = self.agreement.domains > 1 && !algorithm.is_all_pairs();
-        (straight_line.map(|it| self.layout.class(it, protocol)).filter(|it| it.queues.channels > 0))
+        (preferred.map(|it| self.layout.class(it, protocol)).find(|it| it.queues.channels > 0))
             .unwrap_or_else(|| {
                 self.layout.class(if is_wide { Traffic::Wide } else { Traffic::Collective }, protocol)
             })

@@ -19,7 +19,8 @@ const LAUNCH: f64 = 2.0;
 /// For a channel of each kind: the time of a stage, what a fence adds to a message, and its GB/s.
 const OF_CPU: (f64, f64, f64) = (0.2, 0.0, 5.0);
 const OF_WARP: (f64, f64, f64) = (0.3, 0.0, 5.0);
-const OF_BLOCK: (f64, f64, f64) = (1.0, 2.0, 25.0);
+/// Its speed depends on the GPU.
+const OF_BLOCK: (f64, f64) = (1.0, 3.0);
 /// Rank order is given up only for a gain that is beyond the model's error.
 const RANK_ORDER_BONUS: f64 = 1.1;
 /// The table has four rows for each power of two, up to a TiB.
@@ -131,11 +132,16 @@ impl Selector {
         let (stage, fence, speed) = match class.traffic {
             _ if self.agreement.host_ranks > 0 => OF_CPU,
             it if it.is_straight_line() => OF_WARP,
-            _ => OF_BLOCK,
+            _ => (OF_BLOCK.0, OF_BLOCK.1, self.agreement.block_speed),
         };
         let (has_flags, slot_bytes) =
             (class.protocol != Protocol::Simple, class.queues.slot_bytes - class.op_tag_bytes);
-        ChannelModel { stage, fence, has_flags, speed, slot_bytes }
+        let rank_speed = if self.agreement.host_ranks > 0 {
+            speed
+        } else {
+            self.agreement.ctas as f64 * self.agreement.block_speed
+        };
+        ChannelModel { stage, fence, has_flags, speed, rank_speed, slot_bytes }
     }
 
     fn slicing(&self, collective: Collective, bytes: usize, priced: &Priced) -> Slicing {
@@ -149,7 +155,10 @@ impl Selector {
             units.div_ceil(channels * class.slot_payload() / class.protocol.unit_payload()) * channels;
         // The CPU executor takes its slices one after another.
         let channels = if self.agreement.host_ranks > 0 { 1 } else { channels };
-        Slicing { slices, bytes: units.saturating_mul(UNIT_BYTES).div_ceil(slices).max(UNIT_BYTES), channels }
+        let sharing =
+            if class.traffic.is_straight_line() { 1 } else { channels.div_ceil(self.agreement.ctas) };
+        let bytes = units.saturating_mul(UNIT_BYTES).div_ceil(slices).max(UNIT_BYTES);
+        Slicing { slices, bytes, channels, sharing }
     }
 
     fn launch_time(&self) -> f64 {
@@ -179,9 +188,9 @@ impl Selector {
     /// All that the times of GPU ranks rest on.
     pub(super) fn assumptions(&self) -> Vec<String> {
         let channels = format!(
-            "A launch takes {LAUNCH} us, and a rank has {} blocks. A block moves {} GB/s and takes {} us a stage, and {} us more with a fence. \
-             A warp of the straight-line kernels moves {} GB/s and takes {} us.",
-            self.agreement.ctas, OF_BLOCK.2, OF_BLOCK.0, OF_BLOCK.1, OF_WARP.2, OF_WARP.0
+            "A launch takes {LAUNCH} us, and a rank has {} blocks. A block moves {:.0} GB/s and takes {} us a stage, and {} us more with a fence. \
+             A warp of the straight-line kernels moves up to {} GB/s and takes {} us.",
+            self.agreement.ctas, self.agreement.block_speed, OF_BLOCK.0, OF_BLOCK.1, OF_WARP.2, OF_WARP.0
         );
         let others = Cost::assumptions(self.agreement.domains > 1, self.programs.placement.multicasts);
         self.cluster.wiring().assumptions().into_iter().chain(others).chain([channels]).collect()

@@ -19,6 +19,8 @@ pub struct Programs {
     zero_copies: [[OnceLock<Option<Box<Program>>>; 2]; Collective::COUNT],
     /// By root, then by collective.
     multicast_zero_copies: Vec<[OnceLock<Box<Program>>; Collective::COUNT]>,
+    /// Likewise.
+    for_copy_engines: Vec<[OnceLock<Option<Box<Program>>>; Collective::COUNT]>,
     /// By connector.
     transfers: Vec<OnceLock<Program>>,
 }
@@ -35,6 +37,7 @@ impl Programs {
             rank,
             collectives,
             multicast_zero_copies,
+            for_copy_engines: (0..ranks).map(|_| Default::default()).collect(),
             zero_copies: Default::default(),
             transfers,
         }
@@ -46,7 +49,9 @@ impl Programs {
             let plan = algorithm.plan(collective, &self.placement, self.rank)?;
             let ranks = self.placement.ranks();
             Some(Box::new(match algorithm.runs_as(collective, &self.placement) {
-                it if it.multicasts() => Program::multicast(&plan, ranks, self.rank, false),
+                it if it.multicasts() => {
+                    Program::multicast(&plan, self.placement.local_ranks(self.rank), self.rank, false)
+                }
                 it if it.is_all_pairs() => Program::new(plan, ranks, self.rank),
                 Algorithm::Ring if collective == Collective::AllReduce && ranks <= ALL_PAIRS_RANKS => {
                     Program::ring(plan, ranks)
@@ -68,13 +73,26 @@ impl Programs {
         self.zero_copies[collective.index()][access as usize].get_or_init(compile).as_deref()
     }
 
+    /// `None` if the collective reduces.
+    pub fn for_copy_engines(&self, collective: Collective) -> Option<&Program> {
+        let (ranks, rank) = (self.placement.ranks(), self.rank);
+        let compile = || {
+            let plan = allfold_plan::zero_copy(collective, Access::Read, ranks, rank)
+                .filter(|_| !collective.reduces())?;
+            Some(Box::new(Program::for_copy_engines(&plan, ranks, rank)))
+        };
+        self.for_copy_engines[collective.root().unwrap_or(0)][collective.index()]
+            .get_or_init(compile)
+            .as_deref()
+    }
+
     /// NVLS must apply to the collective.
     pub fn multicast_zero_copy(&self, collective: Collective) -> &Program {
         let (ranks, rank) = (self.placement.ranks(), self.rank);
         self.multicast_zero_copies[collective.root().unwrap_or(0)][collective.index()].get_or_init(|| {
             let plan =
                 allfold_plan::multicast_zero_copy(collective, ranks, rank).expect("NVLS has both forms");
-            Box::new(Program::multicast(&plan, ranks, rank, true))
+            Box::new(Program::multicast(&plan, self.placement.local_ranks(rank), rank, true))
         })
     }
 

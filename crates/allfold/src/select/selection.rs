@@ -54,6 +54,7 @@ pub enum Path<'a> {
         /// The kinds of mapping that are worth a try.
         mapped: Mapped,
     },
+    CopyEngines(Schedule<'a>),
 }
 
 /// A [`Task`] without its buffers.
@@ -100,7 +101,7 @@ pub struct Choice {
     pub algorithm: Option<&'static str>,
     /// That of the pairs on one host.
     pub protocol: &'static str,
-    /// Warps in the all-pairs kernel, and else blocks.
+    /// Warps in a straight-line kernel, and else teams of warps. The copy engines need none.
     pub channels: usize,
     /// The one that the rank offers.
     pub path: BufferPath,
@@ -116,6 +117,8 @@ pub enum BufferPath {
     DirectResults,
     /// Each rank reads its peers' inputs where they lie.
     ZeroCopy,
+    /// Likewise, but with the copy engines.
+    CopyEngines,
 }
 
 impl From<BufferPath> for &str {
@@ -124,6 +127,7 @@ impl From<BufferPath> for &str {
             BufferPath::Copies => "copies",
             BufferPath::DirectResults => "zero-copy-results",
             BufferPath::ZeroCopy => "zero-copy",
+            BufferPath::CopyEngines => "copy-engines",
         }
     }
 }

@@ -62,7 +62,7 @@ fn the_measured_choices_hold() {
         (2, true, AllReduce, F32, 3072 * KIB, StraightLine, [one_ll128, two_ll128]),
         (4, true, AllReduce, F32, 128 * KIB, StraightLine, [one_ll, two_ll]),
         (4, true, AllReduce, F32, 512 * KIB, StraightLine, [two_ll, two_ll128]),
-        (8, true, AllReduce, F32, 48 * KIB, StraightLine, [one_ll, two_ll]),
+        (8, true, AllReduce, F32, 20 * KIB, StraightLine, [one_ll, two_ll]),
         (8, true, AllReduce, F32, 240 * KIB / 7 * 8, StraightLine, [two_ll, two_ll128]),
         (8, true, AllReduce, F32, 1 << 34, StraightLine, [two_ll128; 2]),
         (4, true, ReduceScatter, F32, 128 * KIB, StraightLine, [one_ll, one_ll128]),
@@ -141,7 +141,7 @@ fn the_choices_for_eight_h100_on_nvswitch_hold() {
         choices,
         [(OneShot, Ll), (OneShot, Ll), (TwoShot, Ll128), (TwoShot, Ll128), (TwoShot, Simple)]
     );
-    assert_eq!(selector.agreement.ctas, 32);
+    assert_eq!(selector.agreement.ctas, 24);
     assert_eq!([selector.least_window_bytes(), selector.least_ipc_bytes()], [16 << 20, 64 << 20]);
 }
 

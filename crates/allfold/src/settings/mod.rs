@@ -37,6 +37,8 @@ pub struct Settings {
     pub orders_graphs: bool,
     /// Whether calls keep their order across communicators, if anyone said.
     pub implicit_order: Option<bool>,
+    /// Whether the policy for CTAs is NCCL's "zero", if anyone said.
+    pub zero_ctas: Option<bool>,
     /// Whether every reduction must be in rank order.
     pub reproducible: bool,
     /// Whether a GPU with no near NIC may send through an NVLink neighbour.
@@ -57,6 +59,7 @@ pub struct Options {
     pub max_ctas: Option<usize>,
     pub reproducible: bool,
     pub implicit_order: bool,
+    pub zero_ctas: bool,
     pub timeout: Option<Duration>,
 }
 
@@ -67,6 +70,7 @@ impl Settings {
         }
         self.reproducible |= options.reproducible && environment("ALLFOLD_REPRODUCIBLE").is_none();
         self.implicit_order.get_or_insert(options.implicit_order);
+        self.zero_ctas.get_or_insert(options.zero_ctas);
         self.failure.timeout = self.failure.timeout.or(options.timeout);
         self
     }
@@ -102,6 +106,7 @@ impl Settings {
             sharing: flag("NCCL_MULTI_RANK_GPU_ENABLE")?,
             orders_graphs: variables.switch("NCCL_GRAPH_MIXING_SUPPORT") != Some(false),
             implicit_order: flag("NCCL_LAUNCH_ORDER_IMPLICIT")?,
+            zero_ctas: asks_for_zero_ctas(&variables),
             relays: flag("NCCL_PXN_DISABLE")? != Some(true),
             crosses_rails: flag("NCCL_CROSS_NIC")? != Some(false),
             failure: FailureSettings::read(&variables)?,
@@ -112,6 +117,18 @@ impl Settings {
             reproducible: flag("ALLFOLD_REPRODUCIBLE")? == Some(true),
         })
     }
+}
+
+/// The policy is a number or names, and a set of bits either way.
+fn asks_for_zero_ctas(variables: &Variables) -> Option<bool> {
+    const NAME: &str = "NCCL_CTA_POLICY";
+    let text = variables.text(NAME).to_uppercase();
+    let is_zero = |word| match word {
+        "0" | "1" | "DEFAULT" | "EFFICIENCY" => Some(false),
+        "2" | "3" | "ZERO" => Some(true),
+        _ => variables.ignore(NAME, "0 to 3, or some of DEFAULT, EFFICIENCY and ZERO with | between them"),
+    };
+    words(&text, '|').map(is_zero).reduce(|a, b| Some(a? | b?))?
 }
 
 /// Gives the first bad value that an init would find in these settings, and the warnings that it would give.

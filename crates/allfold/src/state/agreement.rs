@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Result, ensure};
 use crate::settings::{Choices, Settings};
 
-/// The blocks that a rank uses unless it is told otherwise. They are taken from the user's model.
-const DEFAULT_CTAS: usize = 32;
+/// The GB/s that a block of an H100 loads and also stores, as measured on the slow-link bed.
+const HOPPER_BLOCK_SPEED: f64 = 39.0;
 
 /// One rank's account of itself.
 #[derive(Clone, Serialize, Deserialize)]
@@ -29,6 +29,8 @@ pub struct RankInfo {
     pub gpu: Option<Gpu>,
     /// Of its GPU, as in "sm_90".
     pub architecture: u32,
+    /// The nominal GB/s of all NVLinks of its GPU that it may use, if that is known.
+    pub nvlink_speed: Option<f64>,
     pub settings: Settings,
 }
 
@@ -41,7 +43,35 @@ pub struct Gpu {
 impl RankInfo {
     pub fn new(scope: u64, gpu: Option<Gpu>, settings: Settings) -> Self {
         let version = env!("CARGO_PKG_VERSION").into();
-        Self { version, scope, host_part: 0, clique: None, time_sliced: None, gpu, architecture: 0, settings }
+        Self {
+            version,
+            scope,
+            host_part: 0,
+            clique: None,
+            time_sliced: None,
+            gpu,
+            architecture: 0,
+            nvlink_speed: None,
+            settings,
+        }
+    }
+
+    /// That of GPUs before Hopper is assumed from the A100's clock, and that of later ones to be Hopper's.
+    fn block_speed(&self) -> f64 {
+        HOPPER_BLOCK_SPEED * if (1..90).contains(&self.architecture) { 1.41 / 1.98 } else { 1.0 }
+    }
+
+    /// Blocks are taken from the user's model, so a rank has the fewest that fill its links. A block sends about half of what it stores.
+    fn default_ctas(&self, sharers: usize) -> usize {
+        match self.nvlink_speed {
+            // That is enough for PCIe and any NIC.
+            Some(0.0) if sharers == 1 => 8,
+            // On a mesh, a ring has only some of the slots.
+            Some(speed) if sharers == 1 => {
+                ((2.0 * speed / self.block_speed()) as usize).next_multiple_of(4).max(16)
+            }
+            _ => 32,
+        }
     }
 }
 
@@ -89,8 +119,14 @@ pub struct Agreement {
     pub time_sliced: bool,
     /// Whether `NCCL_ALGO` is set, and allows a ring for an all-reduce.
     pub asks_for_ring: bool,
-    /// Whether all ranks have `NCCL_NVLS_ENABLE=1`, and a GPU each in one domain.
+    /// Whether all ranks have `NCCL_NVLS_ENABLE=1`, and a GPU each in domains of several ranks.
     pub asks_for_multicast: bool,
+    /// Whether all ranks have the zero-CTA policy, and their kernels run at once in one domain.
+    pub uses_copy_engines: bool,
+    /// Whether all GPUs are known to have NVLinks.
+    pub has_nvlink: bool,
+    /// The GB/s that a block of the slowest GPU loads and also stores.
+    pub block_speed: f64,
     /// The most blocks in one rank's kernel.
     pub ctas: usize,
     /// The most bytes of slots in one buffer class to one peer.
@@ -116,6 +152,9 @@ impl Agreement {
             asks_for_ring: !algorithms.text.is_empty()
                 && algorithms.allows(Some(Collective::AllReduce), Algorithm::Ring as usize),
             asks_for_multicast: false,
+            uses_copy_engines: false,
+            has_nvlink: infos.iter().all(|it| it.nvlink_speed > Some(0.0)),
+            block_speed: infos.iter().map(RankInfo::block_speed).fold(f64::INFINITY, f64::min),
             ctas: usize::MAX,
             link_bytes,
         };
@@ -154,7 +193,7 @@ impl Agreement {
                 sharers.len()
             );
             // By default they leave room for a second communicator.
-            let default = DEFAULT_CTAS.min((room / 2).max(1));
+            let default = infos[rank].default_ctas(sharers.len()).min((room / 2).max(1));
             agreement.ctas = agreement.ctas.min(room).min(settings.max_ctas.unwrap_or(default));
             agreement.sharers = agreement.sharers.max(sharers.len());
         }
@@ -162,10 +201,12 @@ impl Agreement {
             agreement.ctas = 1;
         }
         agreement.asks_for_multicast = infos.iter().all(|it| it.settings.multicast)
-            && (agreement.domains, agreement.host_ranks, agreement.sharers) == (1, 0, 1)
-            && ranks > 1;
+            && (agreement.host_ranks, agreement.sharers) == (0, 1)
+            && sizes().all(|size| size > 1);
         let processes: HashSet<_> = infos.iter().flat_map(|info| info.time_sliced).collect();
         agreement.time_sliced = has_one_host && agreement.sharers > 1 && processes.len() == ranks;
+        agreement.uses_copy_engines = infos.iter().all(|it| it.settings.zero_ctas == Some(true))
+            && (agreement.domains, agreement.host_ranks, agreement.time_sliced) == (1, 0, false);
         Ok(agreement)
     }
 }
@@ -196,6 +237,17 @@ mod tests {
         assert_eq!(ctas(vec![on_gpu(0, &[]); 8]), 8);
         assert_eq!(ctas(vec![on_gpu(0, &[("NCCL_MAX_CTAS", "64")]); 8]), 16);
         assert_eq!(ctas(vec![on_gpu(0, &[]), on_gpu(1, &[("NCCL_MAX_CTAS", "3")])]), 3);
+    }
+
+    #[test]
+    fn a_gpu_of_its_own_gives_a_rank_the_blocks_that_fill_its_links() {
+        for (architecture, speed, ctas) in
+            [(70, 150.0, 16), (80, 300.0, 24), (89, 0.0, 8), (90, 450.0, 24), (100, 900.0, 48)]
+        {
+            let info = |gpu| RankInfo { architecture, nvlink_speed: Some(speed), ..on_gpu(gpu, &[]) };
+            assert_eq!(Agreement::reach(&[info(0), info(1)]).unwrap().ctas, ctas, "sm_{architecture}");
+            assert_eq!(Agreement::reach(&[info(0), info(0)]).unwrap().ctas, 32, "sm_{architecture}");
+        }
     }
 
     #[test]

@@ -32,6 +32,13 @@ impl LocalTopology {
         Some((self.local.machine(), nodes))
     }
 
+    /// Of all NVLinks of the rank's GPU. A virtual machine may hide them, but NVML then still says that they lead to one of the `peers`.
+    pub fn nvlink_speed(&self, mut peers: impl Iterator<Item = [u8; 16]>) -> Option<f64> {
+        let (own, speed) = (self.uuid?, self.local.machine().nvlink_speed(self.gpu()?));
+        (speed > 0.0 || !peers.any(|it| it != own && allfold_cuda::p2p_status(own, it).has_nvlink))
+            .then_some(speed)
+    }
+
     /// As many such machines on one NVSwitch fabric as have so many GPUs, if this one is seen to have the switches.
     pub fn repeated(&self, gpus: usize) -> Option<Machine> {
         let machine = self.local.machine();

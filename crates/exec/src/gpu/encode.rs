@@ -26,6 +26,8 @@ pub enum Path<'a> {
     DirectResults(Offer),
     /// This is tried first. If it has done the call, the job's task is skipped.
     ZeroCopy(ZeroCopy<'a>),
+    /// Likewise for a program of the copy engines. The job's task must be the interpreter's.
+    CopyEngines(ZeroCopy<'a>),
 }
 
 /// A task with a zero-copy plan. It does the call if all ranks offer the same windows, or all offer IPC registrations.
@@ -43,10 +45,20 @@ impl<'a> From<Task<'a>> for Job<'a> {
 }
 
 impl Job<'_> {
+    /// Whether the rank leaves its data to the copy engines. It then has one warp, also if its task must run.
+    pub(super) fn has_one_warp(&self) -> bool {
+        matches!(self.path, Path::CopyEngines(ZeroCopy { offers: Some(_), .. }))
+    }
+
+    /// Those that it takes of a launch.
+    pub fn teams(&self) -> usize {
+        if self.has_one_warp() { 1 } else { self.task.partition.channels }
+    }
+
     /// That of its task.
     pub(super) fn role(&self) -> Role {
         match self.task.class.traffic {
-            _ if matches!(self.path, Path::ZeroCopy(_)) => Role::Fallback,
+            _ if matches!(self.path, Path::ZeroCopy(_) | Path::CopyEngines(_)) => Role::Fallback,
             // A copy within the rank has no link.
             Traffic::PointToPoint | Traffic::Signal if self.task.program.code().connectors.is_empty() => {
                 Role::Other
@@ -84,6 +96,7 @@ impl Executor {
             state: self.state_address(),
             slice: partition.slice as u32,
             connector_pitch: class.connector_pitch as u32,
+            teams: partition.channels as u16,
             channels: partition.channels as u16,
             protocol: class.protocol as u8,
             operator: arithmetic.map_or(0, |arithmetic| arithmetic.operator as u8),

@@ -9,7 +9,7 @@ use allfold_plan::Operand::{
     PartialOutput, PeerInput, PeerOutput, Scratch,
 };
 use allfold_plan::{
-    Access, Action, Algorithm, Collective, Host, Placement, Plan, Step, check, check_out_of_place,
+    Access, Action, Algorithm, Collective, Host, Placement, Plan, Step, check, check_on, check_out_of_place,
     multicast_zero_copy, zero_copy,
 };
 
@@ -108,10 +108,9 @@ fn decode(words: &[u32], peers: &[usize], others: Option<Others>) -> Vec<Vec<Dec
         let in_steps = moves.iter().flat_map(|it| &it.1).map(Vec::len).sum();
         let connectors =
             (in_steps..operands).map(|it| words[2 + (words[next + 3 + steps + 2 * it] >> 12 & 0xffff)] >> 1);
-        let is_last = words[next + 2 + steps + 2 * operands] == 0;
         let (waits, arrivals): (Vec<_>, _) = connectors.partition(|it| it % 2 == 0);
         assert_eq!(waits, Vec::from_iter(std::mem::take(&mut arrived).into_iter().map(|it: usize| it - 1)));
-        assert_eq!(arrivals, Vec::from_iter(peers.iter().filter(|_| !is_last).map(|peer| 2 * peer + 1)));
+        assert!(arrivals.is_empty() || arrivals == Vec::from_iter(peers.iter().map(|peer| 2 * peer + 1)));
         stages.extend((!waits.is_empty()).then(|| vec![read_by_kernel(Step::barrier())]));
         stages.extend((steps > 0).then_some(moves));
         arrived = arrivals;
@@ -124,6 +123,7 @@ fn decode(words: &[u32], peers: &[usize], others: Option<Others>) -> Vec<Vec<Dec
             next = at + 1;
         }
     }
+    assert!(arrived.is_empty(), "a barrier is not waited at");
     stages
 }
 
@@ -214,7 +214,7 @@ fn multicasts() -> Vec<String> {
             check(collective, &plans).unwrap();
             for (rank, plan) in plans.iter().enumerate() {
                 let peers = Vec::from_iter((0..ranks).filter(|&it| it != rank));
-                let program = Program::multicast(plan, ranks, rank, is_zero_copy);
+                let program = Program::multicast(plan, &Vec::from_iter(0..ranks), rank, is_zero_copy);
                 assert_eq!(
                     decode(&program.code().words, &peers, Some(operands)),
                     stages(plan)[is_zero_copy.into()..]
@@ -225,5 +225,20 @@ fn multicasts() -> Vec<String> {
     }
     names.dedup();
     assert_eq!(names.len(), 4);
+    let hosts =
+        Placement::new([[0, 2, 4], [1, 3, 5]].map(|it| Host::plain(it.into())).into()).with_multicast(true);
+    for collective in [Collective::AllReduce, Collective::AllGather, Collective::ReduceScatter] {
+        let plans = Algorithm::Nvls.plans(collective, &hosts).unwrap();
+        check_on(&hosts, collective, &plans).unwrap();
+        for (rank, plan) in plans.iter().enumerate() {
+            let local = hosts.local_ranks(rank);
+            let peers = Vec::from_iter(local.iter().copied().filter(|&it| it != rank));
+            let program = Program::multicast(plan, local, rank, false);
+            assert_eq!(
+                decode(&program.code().words, &peers, Some([Scratch, MulticastScratch])),
+                stages(plan)
+            );
+        }
+    }
     names
 }

@@ -31,7 +31,13 @@ pub(super) struct Image {
     multicasts: bool,
     team_bytes: usize,
     /// Whether any task does more than tell its peers that it has nothing to offer.
+    waits_for_peers: bool,
+    /// Whether any task is worth more than a warp for each team.
     has_work: bool,
+}
+
+fn only_declines(task: &device::Task, offers: Option<Offers>) -> bool {
+    task.trade & ZERO_COPY != 0 && offers.is_some_and(|it| it.input.word == 0)
 }
 
 impl Image {
@@ -40,18 +46,34 @@ impl Image {
     }
 
     pub fn teams(&self) -> usize {
-        self.tasks.iter().map(|task| usize::from(task.first_team + task.channels)).fold(0, usize::max)
+        self.tasks.iter().map(|task| usize::from(task.first_team + task.teams)).fold(0, usize::max)
     }
 
     /// Adds a task whose channels are the teams from `first_team` on.
-    pub fn add(&mut self, task: &Task, mut encoded: device::Task, offers: Option<Offers>, first_team: usize) {
+    pub fn add(&mut self, task: &Task, encoded: device::Task, offers: Option<Offers>, first_team: usize) {
+        self.has_work |= !only_declines(&encoded, offers);
+        self.push(task, encoded, offers, first_team);
+    }
+
+    /// Adds one whose channels all go to one team, for which a warp will do.
+    pub fn add_for_one_warp(
+        &mut self,
+        task: &Task,
+        encoded: device::Task,
+        offers: Option<Offers>,
+        team: usize,
+    ) {
+        self.push(task, device::Task { teams: 1, ..encoded }, offers, team);
+    }
+
+    fn push(&mut self, task: &Task, mut encoded: device::Task, offers: Option<Offers>, first_team: usize) {
         if let Some(offers) = offers {
             // They start at an even word, and not at 0, which means none.
             self.programs.resize((self.programs.len() + 1).next_multiple_of(2), 0);
             encoded.offers = self.programs.len() as u16;
             self.programs.extend_from_slice(bytemuck::cast_slice(&[offers]));
         }
-        self.has_work |= encoded.trade & ZERO_COPY == 0 || offers.is_none_or(|it| it.input.word != 0);
+        self.waits_for_peers |= !only_declines(&encoded, offers);
         self.multicasts = task.program.multicasts();
         let code = task.program.code();
         self.data_type = self.data_type.or(task.arithmetic.map(|it| it.data_type));
@@ -89,7 +111,7 @@ impl Image {
         let mut argument = device::Launch {
             tasks: self.tasks.len() as u16,
             team_bytes: team_bytes as u16,
-            waits_for_no_peer: (!has_work).into(),
+            waits_for_no_peer: (!std::mem::take(&mut self.waits_for_peers)).into(),
             ..Zeroable::zeroed()
         };
         let words = self.take_words();

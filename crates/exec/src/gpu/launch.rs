@@ -1,13 +1,16 @@
 //! Sorts a step's tasks by the kernel that runs them, and launches those in order.
 
 use allfold_cuda::Stream;
-use allfold_kernels::{self as device, ANNOUNCES, HEARS, Kind, Offer, Protocol, Role, Rows, ZERO_COPY};
+use allfold_kernels::{
+    self as device, ANNOUNCES, HEARS, Kind, Offer, Protocol, Role, Rows, SAME_OFFSETS, ZERO_COPY,
+};
 use bytemuck::Zeroable;
 
+use super::copy_engines::Passes;
 use super::image::Image;
 use super::series::{Series, SeriesKind};
 use super::shape::all_pairs_shape;
-use super::{Error, Executor, Job, ONE_WARP, Path, ZeroCopy};
+use super::{Error, Executor, Job, ONE_WARP, Path, ZeroCopy, scratch_bytes};
 use crate::{DataType, Task};
 
 /// A launch in the making. It keeps its room when it is used again, so a lone call allocates nothing.
@@ -16,6 +19,7 @@ pub struct Launch {
     series: Series,
     claim: Option<device::Claim>,
     zero_copies: Image,
+    copy_engines: Passes,
     all_pairs: Vec<device::AllPairs>,
     all_pairs_type: Option<DataType>,
     /// As in [`all_pairs_shape`].
@@ -33,8 +37,23 @@ impl Launch {
     /// The tasks of a launch must not reduce different types.
     pub fn add(&mut self, executor: &Executor, job: &Job, first_team: usize) {
         let Job { task, path } = job;
-        if let Path::ZeroCopy(call) = path {
-            self.add_zero_copy(executor, call, ANNOUNCES | HEARS);
+        match path {
+            Path::ZeroCopy(call) => {
+                let rule = if task.program.multicasts() { SAME_OFFSETS } else { 0 };
+                self.add_zero_copy(executor, call, ANNOUNCES | HEARS | rule);
+            }
+            Path::CopyEngines(call) => {
+                self.copy_engines.add(executor, call, &mut self.interpreted, first_team)
+            }
+            Path::Copies | Path::DirectResults(_) => {}
+        }
+        if job.has_one_warp() {
+            return self.interpreted.add_for_one_warp(
+                task,
+                executor.encode(task, job.role()),
+                None,
+                first_team,
+            );
         }
         if task.class.traffic.is_straight_line() {
             self.all_pairs_type = task.arithmetic.map(|it| it.data_type);
@@ -48,8 +67,8 @@ impl Launch {
             offers = Some(executor.encode_offers(task, [Offer::PRIVATE, output]).0);
         } else if task.program.multicasts() {
             let scratch = executor.scratch.expect("the ranks have multicast memory");
-            offers =
-                Some(executor.encode_offers(task, scratch.map(|base| Offer { base, ..Offer::PRIVATE })).0);
+            let offer = |base| Offer { base, pitch: scratch_bytes(task.class) as u64, ..Offer::PRIVATE };
+            offers = Some(executor.encode_offers(task, scratch.map(offer)).0);
         }
         self.interpreted.add(task, encoded, offers, first_team);
     }
@@ -111,6 +130,7 @@ impl Launch {
             self.series.submit(executor, stream)?;
             self.claim.take().map(|it| executor.kernels.claim.launch(ONE_WARP, stream, &it)).transpose()?;
             self.zero_copies.submit(executor, blocks, stream, self.started)?;
+            self.copy_engines.submit(executor, blocks, stream, self.started)?;
             self.submit_all_pairs(executor, blocks, stream)?;
             self.interpreted.submit(executor, blocks, stream, self.started)
         }

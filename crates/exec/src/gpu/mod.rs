@@ -1,5 +1,6 @@
 //! The GPU executor's host side: it turns tasks into launches and keeps them in order.
 
+mod copy_engines;
 mod encode;
 #[cfg(test)]
 mod entry_tests;
@@ -15,7 +16,7 @@ mod time_sliced;
 use allfold_cuda::{Context, DeviceMemory, OwnedStream, Shape, Stream};
 use allfold_kernels::{CommState, Connector, LINE_BYTES, WARP_THREADS};
 use allfold_transports::shm::HostView;
-use allfold_transports::{AbortWord, Gate};
+use allfold_transports::{AbortWord, BufferClass, Gate};
 use bytemuck::Zeroable;
 
 pub use self::encode::{Job, Path, ZeroCopy};
@@ -68,6 +69,11 @@ pub unsafe fn sum_by_switch(context: Context, stream: Stream, from: u64, to: u64
     // SAFETY: the caller vouches for the addresses.
     unsafe { Kernels::of(context)?.multicast_probe.launch(ONE_WARP, stream, &[from, to]) }?;
     Ok(stream.synchronize()?)
+}
+
+/// What a channel of the class needs of the multicast scratch: a slice for each rank.
+pub fn scratch_bytes(class: &BufferClass) -> usize {
+    class.connector_pitch / 2 * class.slot_payload()
 }
 
 /// What a rank's kernels need on its GPU. It must outlive them.
@@ -128,7 +134,7 @@ impl Executor {
         Ok(executor)
     }
 
-    /// The memory must outlive it, and have [`SCRATCH_BYTES`](allfold_kernels::SCRATCH_BYTES) for each channel.
+    /// The memory must outlive it, and have the [`scratch_bytes`] of each channel.
     pub fn with_scratch(self, scratch: Option<[u64; 2]>) -> Self {
         Self { scratch, ..self }
     }

@@ -78,9 +78,11 @@ impl Launch {
 /// The task for at most `bytes` of each chunk, from `start` on.
 fn narrowed(task: device::Task, start: u64, bytes: u64) -> device::Task {
     let span = bytes.min(task.span - start);
+    let channels = span.div_ceil(task.slice.into()) as u16;
     device::Task {
         span,
-        channels: span.div_ceil(task.slice.into()) as u16,
+        channels,
+        teams: channels,
         input: task.input + start,
         output: task.output + start,
         limit: task.limit.saturating_sub(start),

@@ -8,6 +8,7 @@ use super::boundary::Result;
 use super::types::Header;
 
 pub const UNSET: c_int = c_int::MIN;
+const CTA_POLICY_ZERO: c_int = 2;
 
 /// The fields that have a range: name, offset, the first release that reads it, and the range.
 /// The size alone does not tell whether a field is there, since some took the place of padding.
@@ -28,14 +29,21 @@ pub struct Config {
     pub blocking: bool,
     pub max_ctas: Option<NonZeroUsize>,
     pub implicit_order: bool,
+    pub zero_ctas: bool,
     /// Of one-sided calls: the contexts, and the signals in each.
     pub contexts: c_int,
     pub signals: c_int,
 }
 
 impl Config {
-    pub const DEFAULT: Self =
-        Self { blocking: true, max_ctas: None, implicit_order: false, contexts: 1, signals: 1 };
+    pub const DEFAULT: Self = Self {
+        blocking: true,
+        max_ctas: None,
+        implicit_order: false,
+        zero_ctas: false,
+        contexts: 1,
+        signals: 1,
+    };
 
     /// A null config gives `inherited`.
     ///
@@ -84,7 +92,15 @@ impl Config {
         let max_ctas = max_ctas(field(24, 21700), field(28, 21700))?;
         let [contexts, signals] = [field(84, 22900), field(100, 23100)].map(|it| it.unwrap_or(1).max(1));
         let implicit_order = field(96, 23100) == Some(1);
-        Ok(Self { blocking: field(16, 21400) != Some(0), max_ctas, implicit_order, contexts, signals })
+        let zero_ctas = field(60, 22700).is_some_and(|policy| policy & CTA_POLICY_ZERO != 0);
+        Ok(Self {
+            blocking: field(16, 21400) != Some(0),
+            max_ctas,
+            implicit_order,
+            zero_ctas,
+            contexts,
+            signals,
+        })
     }
 }
 

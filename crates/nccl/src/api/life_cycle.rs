@@ -34,7 +34,7 @@ fn prepare(
 }
 
 pub(super) fn prepare_join(mut builder: Builder, config: Config) -> Result<NewComm> {
-    builder = builder.implicit_launch_order(config.implicit_order);
+    builder = builder.implicit_launch_order(config.implicit_order).zero_ctas(config.zero_ctas);
     if let Some(ctas) = config.max_ctas {
         builder = builder.max_ctas(ctas);
     }
@@ -110,7 +110,7 @@ unsafe fn split(comm: Comm, color: c_int, key: c_int, newcomm: *mut Comm, config
     if color == NO_COLOR {
         return group::jobs(vec![Job::new(vec![parent], || Ok(_ = split.join()?))]);
     }
-    split = split.implicit_launch_order(config.implicit_order);
+    split = split.implicit_launch_order(config.implicit_order).zero_ctas(config.zero_ctas);
     if let Some(ctas) = config.max_ctas {
         split = split.max_ctas(ctas);
     }

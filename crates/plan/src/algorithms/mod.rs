@@ -55,7 +55,7 @@ enum Peers {
     Neighbours,
     /// The ranks of a host, and those of a rail.
     Rails,
-    /// None: the switch reduces, in an order of its own.
+    /// Only those of a rail. Within a host the switch reduces, in an order of its own.
     Switch,
 }
 
@@ -81,7 +81,7 @@ impl Algorithm {
 
     /// Whether, on equal hosts, data goes only between ranks of one host or of one rail.
     pub fn keeps_to_rails(self) -> bool {
-        self.definition().peers == Peers::Rails
+        matches!(self.definition().peers, Peers::Rails | Peers::Switch)
     }
 
     /// Whether it needs multicast memory. It then has only the Simple protocol, and of the reductions only some sums.

@@ -71,7 +71,7 @@ fn check_operand(call: Call, rank: usize, step: &Step, operand: Operand) -> Resu
     {
         require!(peer < call.ranks && peer != rank, "an operand names no peer");
     }
-    for (owner, buffer, chunk) in chunks_of(operand, rank, call.ranks) {
+    for (owner, buffer, chunk) in chunks_of(operand, rank, call) {
         require!(chunk < call.chunks_in(owner, buffer), "a chunk lies outside its buffer");
         require!(call.have_one_length(chunk, step.chunk), "operands may differ in length");
     }

@@ -2,7 +2,7 @@
 //!
 //! Two accesses to a chunk, of which one writes, must be ordered by *happens-before*: a rank's stages follow
 //! each other, the stage that sends a message precedes the one that receives it, and a barrier orders all
-//! ranks. A credit orders nothing, since it comes with no fence. Vector clocks keep track of that.
+//! ranks of a host. A credit orders nothing, since it comes with no fence. Vector clocks keep track of that.
 
 use super::value::Value;
 use super::{Call, Fault};
@@ -20,20 +20,22 @@ pub(super) enum Buffer {
 pub(super) fn chunks_of(
     operand: Operand,
     rank: usize,
-    ranks: usize,
+    call: Call,
 ) -> impl Iterator<Item = (usize, Buffer, usize)> {
-    let (owners, buffer, chunk) = match operand {
-        Operand::Input(chunk) => (rank..rank + 1, Buffer::Input, chunk),
-        Operand::Output(chunk) | Operand::PartialOutput(chunk) => (rank..rank + 1, Buffer::Output, chunk),
-        Operand::PeerInput { peer, chunk } => (peer..peer + 1, Buffer::Input, chunk),
-        Operand::PeerOutput { peer, chunk } => (peer..peer + 1, Buffer::Output, chunk),
-        Operand::MulticastInput(chunk) => (0..ranks, Buffer::Input, chunk),
-        Operand::MulticastOutput(chunk) => (0..ranks, Buffer::Output, chunk),
-        Operand::Scratch(chunk) => (rank..rank + 1, Buffer::Scratch, chunk),
-        Operand::MulticastScratch(chunk) => (0..ranks, Buffer::Scratch, chunk),
-        Operand::Link(_) | Operand::Partial(_) | Operand::Direct(_) => (0..0, Buffer::Input, 0),
+    let (owner, buffer) = match operand {
+        Operand::Input(_) => (Some(rank), Buffer::Input),
+        Operand::Output(_) | Operand::PartialOutput(_) => (Some(rank), Buffer::Output),
+        Operand::Scratch(_) => (Some(rank), Buffer::Scratch),
+        Operand::PeerInput { peer, .. } => (Some(peer), Buffer::Input),
+        Operand::PeerOutput { peer, .. } => (Some(peer), Buffer::Output),
+        Operand::MulticastOutput(_) => (None, Buffer::Output),
+        Operand::MulticastScratch(_) => (None, Buffer::Scratch),
+        Operand::MulticastInput(_) | Operand::Link(_) | Operand::Partial(_) | Operand::Direct(_) => {
+            (None, Buffer::Input)
+        }
     };
-    owners.map(move |owner| (owner, buffer, chunk))
+    let all = if operand.is_multicast() { call.placement.local_ranks(rank) } else { &[] };
+    all.iter().copied().chain(owner).filter_map(move |owner| Some((owner, buffer, operand.chunk()?)))
 }
 
 /// The time at which a rank's call begins. Until then its program may write its buffers.
@@ -96,14 +98,14 @@ pub(super) struct Address {
     cell: usize,
 }
 
-pub(super) struct Memory {
-    call: Call,
+pub(super) struct Memory<'a> {
+    call: Call<'a>,
     /// By rank.
     cells: Vec<Vec<Cell>>,
 }
 
-impl Memory {
-    pub fn new(call: Call) -> Self {
+impl<'a> Memory<'a> {
+    pub fn new(call: Call<'a>) -> Self {
         let cells_of = |rank| {
             let last_write = Moment { rank, time: START, step: 0 };
             let cell =

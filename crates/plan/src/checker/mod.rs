@@ -17,7 +17,7 @@ use rustc_hash::FxHashMap as HashMap;
 
 use self::memory::{Buffer, Memory};
 use self::value::Value;
-use crate::{Collective, Plan, Stage};
+use crate::{Collective, Placement, Plan, Stage};
 
 /// Why a set of plans is wrong. Stages are counted with the loops unrolled.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -52,15 +52,25 @@ pub struct Report {
 
 /// Checks the plans of all ranks, in rank order, against the collective: out of place and in place.
 pub fn check(collective: Collective, plans: &[Plan]) -> Result<Report, Fault> {
-    check_with(collective, plans, true)
+    check_on(&Placement::flat(plans.len()), collective, plans)
 }
 
-/// Likewise, for plans that are only run with separate buffers.
+/// Likewise on these hosts. They matter only to barriers and multicast operands, which each span one.
+pub fn check_on(placement: &Placement, collective: Collective, plans: &[Plan]) -> Result<Report, Fault> {
+    check_with(placement, collective, plans, true)
+}
+
+/// For plans on one host that are only run with separate buffers.
 pub fn check_out_of_place(collective: Collective, plans: &[Plan]) -> Result<Report, Fault> {
-    check_with(collective, plans, false)
+    check_with(&Placement::flat(plans.len()), collective, plans, false)
 }
 
-fn check_with(collective: Collective, plans: &[Plan], also_in_place: bool) -> Result<Report, Fault> {
+fn check_with(
+    placement: &Placement,
+    collective: Collective,
+    plans: &[Plan],
+    also_in_place: bool,
+) -> Result<Report, Fault> {
     let (ranks, parts) = (plans.len(), collective.parts(plans.len()));
     let chunks = if parts > 1 { parts } else { plans[0].chunks };
     if let Some(rank) = plans.iter().position(|plan| plan.chunks != chunks) {
@@ -71,13 +81,13 @@ fn check_with(collective: Collective, plans: &[Plan], also_in_place: bool) -> Re
         return Err(Fault::EmptyLoop { rank });
     }
     let stages: Vec<Vec<Stage>> = plans.iter().map(|plan| plan.stages().collect()).collect();
-    let call = Call { collective, ranks, chunks, in_place: false };
+    let call = Call { placement, collective, ranks, chunks, in_place: false };
     for (rank, stages) in stages.iter().enumerate() {
         for (index, stage) in stages.iter().enumerate() {
             form::check(call, rank, stage).map_err(|problem| Fault::Stage { rank, stage: index, problem })?;
         }
     }
-    let order = schedule::order(&stages)?;
+    let order = schedule::order(placement, &stages)?;
     let run = |call| judge(call, &replay::run(call, &stages, &order)?);
     let report = run(call)?;
     if also_in_place { run(Call { in_place: true, ..call }) } else { Ok(report) }
@@ -85,14 +95,15 @@ fn check_with(collective: Collective, plans: &[Plan], also_in_place: bool) -> Re
 
 /// What the plans are checked against.
 #[derive(Clone, Copy)]
-struct Call {
+struct Call<'a> {
+    placement: &'a Placement,
     collective: Collective,
     ranks: usize,
     chunks: usize,
     in_place: bool,
 }
 
-impl Call {
+impl Call<'_> {
     fn chunks_in(self, rank: usize, buffer: Buffer) -> usize {
         let (input, output) = self.collective.buffer_parts(self.ranks, rank);
         let parts = self.collective.parts(self.ranks);

@@ -20,23 +20,25 @@ struct Message {
     clock: Rc<[u32]>,
 }
 
-struct Replay {
-    call: Call,
-    memory: Memory,
+struct Replay<'a> {
+    call: Call<'a>,
+    memory: Memory<'a>,
     /// By sender and receiver.
     links: HashMap<(usize, usize), VecDeque<Message>>,
 }
 
 /// Returns the buffers as the call leaves them.
-pub(super) fn run(call: Call, stages: &[Vec<Stage>], order: &[Event]) -> Result<Memory, Fault> {
+pub(super) fn run<'a>(call: Call<'a>, stages: &[Vec<Stage>], order: &[Event]) -> Result<Memory<'a>, Fault> {
     let mut replay = Replay { call, memory: Memory::new(call), links: HashMap::default() };
     let mut clocks = vec![vec![0; call.ranks]; call.ranks];
     clocks.iter_mut().enumerate().for_each(|(rank, clock)| clock[rank] = START);
     for &event in order {
         match event {
-            Event::Barrier => {
-                let all = (0..call.ranks).map(|rank| clocks[rank][rank]).collect();
-                clocks.fill(all);
+            Event::Barrier { host } => {
+                let local = &call.placement.hosts[host].ranks;
+                let latest = |of: usize| local.iter().map(|&it| clocks[it][of]).fold(0, u32::max);
+                let all = Vec::from_iter((0..call.ranks).map(latest));
+                local.iter().for_each(|&it| clocks[it].clone_from(&all));
             }
             Event::Stage { rank, stage } => {
                 replay.run_stage(rank, stage, &stages[rank][stage], &mut clocks[rank])?
@@ -49,7 +51,7 @@ pub(super) fn run(call: Call, stages: &[Vec<Stage>], order: &[Event]) -> Result<
     Ok(replay.memory)
 }
 
-impl Replay {
+impl Replay<'_> {
     fn run_stage(
         &mut self,
         rank: usize,
@@ -137,7 +139,7 @@ impl Replay {
     }
 
     fn addresses(&self, rank: usize, operand: Operand) -> Vec<Address> {
-        let chunks = chunks_of(operand, rank, self.call.ranks);
+        let chunks = chunks_of(operand, rank, self.call);
         chunks.map(|(owner, buffer, chunk)| self.memory.address(owner, buffer, chunk)).collect()
     }
 }

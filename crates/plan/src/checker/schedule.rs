@@ -7,7 +7,7 @@
 use rustc_hash::FxHashMap as HashMap;
 
 use super::Fault;
-use crate::{Action, MIN_SLOTS, Stage};
+use crate::{Action, MIN_SLOTS, Placement, Stage};
 
 const SLICES: usize = MIN_SLOTS + 1;
 
@@ -17,12 +17,14 @@ pub(super) enum Event {
         rank: usize,
         stage: usize,
     },
-    /// All ranks pass one together.
-    Barrier,
+    /// Its ranks pass one together.
+    Barrier {
+        host: usize,
+    },
 }
 
 /// The events of the first slice. The other slices lie elsewhere in the buffers, and repeat it.
-pub(super) fn order(stages: &[Vec<Stage>]) -> Result<Vec<Event>, Fault> {
+pub(super) fn order(placement: &Placement, stages: &[Vec<Stage>]) -> Result<Vec<Event>, Fault> {
     let ranks = 0..stages.len();
     let next = |rank: usize, done: &[usize]| {
         let stages = &stages[rank];
@@ -49,10 +51,12 @@ pub(super) fn order(stages: &[Vec<Stage>]) -> Result<Vec<Event>, Fault> {
                 (done[rank], moved) = (done[rank] + 1, true);
             }
         }
-        if ranks.clone().all(|rank| next(rank, &done).is_some_and(is_barrier)) {
-            events.extend((done[0] < stages[0].len()).then_some(Event::Barrier));
-            done.iter_mut().for_each(|done| *done += 1);
-            moved = true;
+        for (host, local) in placement.hosts.iter().map(|it| &it.ranks).enumerate() {
+            if local.iter().all(|&rank| next(rank, &done).is_some_and(is_barrier)) {
+                events.extend((done[local[0]] < stages[local[0]].len()).then_some(Event::Barrier { host }));
+                local.iter().for_each(|&rank| done[rank] += 1);
+                moved = true;
+            }
         }
     }
     let ranks: Vec<_> = ranks.filter(|&rank| next(rank, &done).is_some()).collect();

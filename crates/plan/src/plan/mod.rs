@@ -28,14 +28,14 @@ pub enum Operand {
     PeerInput { peer: usize, chunk: usize },
     /// A chunk of a peer's mapped output.
     PeerOutput { peer: usize, chunk: usize },
-    /// A chunk of all ranks' inputs, which the switch reduces in no promised order. A source only.
+    /// A chunk of the inputs of all the host's ranks, which the switch reduces in no promised order. A source only.
     MulticastInput(usize),
-    /// A chunk of all ranks' outputs. The switch reduces it as a source, and writes it on every rank as a
+    /// Likewise of their outputs. The switch reduces it as a source, and writes it on every rank as a
     /// destination.
     MulticastOutput(usize),
     /// A slice of a chunk in the rank's own scratch, which is multicast memory that the communicator has.
     Scratch(usize),
-    /// That of all ranks, as for `MulticastOutput`.
+    /// That of all the host's ranks, as for `MulticastOutput`.
     MulticastScratch(usize),
 }
 
@@ -91,7 +91,7 @@ pub enum Action {
     Reduce,
     /// Reduces the last contributions. An integer average divides here.
     Finish,
-    /// Waits for all ranks. What any of them did before it happens before what any does after it. It has
+    /// Waits for all ranks of the host. What any of them did before it happens before what any does after it. It has
     /// no operands, and is the only step of its stage.
     Barrier,
 }

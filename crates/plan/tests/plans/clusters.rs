@@ -1,7 +1,7 @@
 //! The algorithms on several hosts and on given rings: they are right, fit the executors, and go where they should.
 
 use allfold_plan::Algorithm::{self, Pat, RailRing, RailShot, Ring, Tree};
-use allfold_plan::{Action, Collective, Host, Placement, Plan, Stage, check};
+use allfold_plan::{Action, Collective, Host, Placement, Plan, Stage, check, check_on};
 use fastrand::Rng;
 
 /// Hosts of these sizes, with the ranks in any order.
@@ -89,7 +89,8 @@ fn messages(
 ) -> (usize, Vec<[(usize, usize); 2]>) {
     let find =
         |rank| (0..).find_map(|at| Some((at, hosts[at].ranks.iter().position(|&it| it == rank)?))).unwrap();
-    let plans = algorithm.plans(collective, &Placement::new(hosts.into())).unwrap_or_default();
+    let plans =
+        algorithm.plans(collective, &Placement::new(hosts.into()).with_multicast(true)).unwrap_or_default();
     let sent = |rank: usize| sends(&plans[rank]).map(move |to| [rank, to].map(find));
     (plans.first().map_or(0, |plan| plan.chunks), (0..plans.len()).flat_map(sent).collect())
 }
@@ -167,4 +168,28 @@ fn rings_follow_the_given_order_host_by_host() {
         let neighbours = from.0 == to.0 && (from.1 < 2) != (to.1 < 2);
         assert!(neighbours || ((from.0 + to.0) % 2 == 1 && from.1 == to.1), "{from:?} to {to:?}");
     }
+}
+
+#[test]
+fn nvls_is_the_inner_level_on_equal_hosts() {
+    let served = [Collective::AllReduce, Collective::AllGather, Collective::ReduceScatter];
+    for (hosts, each) in [(2, 2), (2, 8), (3, 4), (7, 2), (8, 3), (16, 8)] {
+        let placement =
+            Placement::new(shuffled(&vec![each; hosts], &mut Rng::with_seed(1))).with_multicast(true);
+        for collective in Collective::all(1) {
+            let plans = Algorithm::Nvls.plans(collective, &placement);
+            assert_eq!(plans.is_some(), served.contains(&collective));
+            let Some(plans) = plans else { continue };
+            check_on(&placement, collective, &plans)
+                .unwrap_or_else(|it| panic!("{collective:?} on {hosts} of {each}: {it}"));
+            plans.iter().for_each(assert_is_small);
+            assert!(sends(&plans[0]).all(|peer| !placement.local_ranks(0).contains(&peer)));
+            assert!(
+                !collective.reduces() || check(collective, &plans).is_err(),
+                "one switch for all would do as well"
+            );
+        }
+    }
+    let unequal = Placement::new(shuffled(&[3, 2], &mut Rng::with_seed(1))).with_multicast(true);
+    assert!(Algorithm::Nvls.plans(Collective::AllReduce, &unequal).is_none());
 }

@@ -21,10 +21,11 @@ fn race(plans: &Unrolled) -> Option<bool> {
 #[test]
 fn zero_copy_plans_are_right_and_reduce_in_rank_order() {
     for (ranks, access) in (1..=8).flat_map(|ranks| [(ranks, Write), (ranks, Read)]) {
-        for collective in Collective::all(0) {
+        for collective in Collective::all(ranks / 2) {
             let plans = zero_copies(collective, access, ranks);
-            let is_served =
-                ranks > 1 && [AllReduce, AllGather, ReduceScatter, AllToAll].contains(&collective);
+            let is_read = access == Read && !collective.reduces();
+            let is_served = ranks > 1
+                && (is_read || [AllReduce, AllGather, ReduceScatter, AllToAll].contains(&collective));
             assert_eq!(plans.is_some(), is_served);
             let Some(plans) = plans else { continue };
             let check = if collective == AllToAll { check_out_of_place } else { check };

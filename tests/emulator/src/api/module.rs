@@ -20,14 +20,17 @@ pub struct Config {
 }
 
 impl Config {
-    /// The other attributes only make kernels faster.
-    fn launch_completion_event(&self) -> Option<Handle> {
-        const LAUNCH_COMPLETION_EVENT: u32 = 12;
+    /// The start of its value.
+    fn attribute(&self, id: u32) -> Option<u64> {
         // SAFETY: the caller gives that many.
         let mut attributes = (0..self.attribute_count as usize).map(|at| unsafe { *self.attributes.add(at) });
-        attributes.find(|it| it[0] as u32 == LAUNCH_COMPLETION_EVENT).map(|it| it[1] as Handle)
+        attributes.find(|it| it[0] as u32 == id).map(|it| it[1])
     }
 }
+
+/// The other attributes only make kernels faster.
+const PROGRAMMATIC_STREAM_SERIALIZATION: u32 = 6;
+const LAUNCH_COMPLETION_EVENT: u32 = 12;
 
 calls! {
     fn cuModuleLoadData(call, module: &mut Handle, _image: *const u8) {
@@ -70,16 +73,17 @@ calls! {
         let mut argument = vec![Vector::default(); kernel.argument_bytes.div_ceil(16)];
         // SAFETY: the caller gives the kernel's argument.
         unsafe { arguments.copy_to(argument.as_mut_ptr().cast(), kernel.argument_bytes) };
-        let launch_completion = config.launch_completion_event().map(|event| {
+        let launch_completion = config.attribute(LAUNCH_COMPLETION_EVENT).map(|event| {
             demand!(call.stream(stream).capture.is_none(), "a launch completion event in a capture is not emulated");
             call.hold_for_drain(gpu);
             SUBMITTED.notify_one();
             let ticket = call.queue.reserve(gpu);
-            let event = call.events.at(event);
+            let event = call.events.at(event as Handle);
             (event.work, event.capture) = (ticket, None);
             ticket
         });
-        let grid = Grid { kernel, argument, blocks, rows, threads, shared_bytes, launch_completion };
+        let starts_early = config.attribute(PROGRAMMATIC_STREAM_SERIALIZATION) == Some(1);
+        let grid = Grid { kernel, argument, blocks, rows, threads, shared_bytes, launch_completion, starts_early };
         call.enqueue(stream, Work::Kernel(Arc::new(grid)));
     }
 }

@@ -22,6 +22,8 @@ pub struct Grid {
     pub shared_bytes: usize,
     /// It finishes once all blocks have started.
     pub launch_completion: Option<Ticket>,
+    /// Whether it may start once the kernels before it have admitted it.
+    pub starts_early: bool,
 }
 
 /// Threads by their bits.
@@ -55,6 +57,9 @@ pub struct Block {
     barriers: [Barrier; 16],
     shared: Vec<Vector>,
     view: View,
+    /// The threads that await the kernels before this one, unless those have ended.
+    early: Option<Vec<usize>>,
+    pub has_admitted: bool,
     pub has_trapped: bool,
 }
 
@@ -87,6 +92,8 @@ impl Block {
             barriers: Default::default(),
             shared: vec![Vector([0xdbdb_dbdb_dbdb_dbdb; 2]); grid.shared_bytes.div_ceil(16)],
             view: View::new(gpu),
+            early: Some(Vec::new()),
+            has_admitted: false,
             has_trapped: false,
             grid,
             index,
@@ -96,6 +103,14 @@ impl Block {
     /// A kernel ends only once its stores have arrived.
     pub fn is_done(&self) -> bool {
         self.warps.iter().all(|warp| warp.alive == 0) && self.view.is_settled()
+    }
+
+    /// The kernels before this one have ended.
+    pub fn follow_predecessors(&mut self) {
+        if let Some(early) = self.early.take() {
+            self.view.acquire();
+            early.into_iter().for_each(|thread| self.wake(thread, Vector::default()));
+        }
     }
 
     /// Returns whether anything happened other than waiting. To save time, a warp that waits mostly sits out
@@ -181,6 +196,17 @@ impl Block {
                 }
                 Kind::AliasFence => {
                     self.view.has_fenced_aliases = true;
+                    Vector::default()
+                }
+                Kind::AwaitPredecessor => match &mut self.early {
+                    Some(early) => {
+                        early.push(thread);
+                        return true;
+                    }
+                    None => Vector::default(),
+                },
+                Kind::AdmitSuccessor => {
+                    self.has_admitted = true;
                     Vector::default()
                 }
                 Kind::WarpAny | Kind::WarpRead => {

@@ -35,6 +35,8 @@ pub enum Kind {
     LoadSum,
     StoreAll,
     AliasFence,
+    AwaitPredecessor,
+    AdmitSuccessor,
 }
 
 #[derive(Clone, Copy)]

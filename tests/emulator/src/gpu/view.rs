@@ -239,9 +239,14 @@ impl View {
         if system {
             self.deliver(memory, |_| u16::MAX);
             std::sync::atomic::fence(Ordering::SeqCst);
-            self.moment += 1;
-            self.acquired_at = self.moment;
+            self.acquire();
         }
+    }
+
+    /// Later loads see all that has arrived.
+    pub fn acquire(&mut self) {
+        self.moment += 1;
+        self.acquired_at = self.moment;
     }
 
     /// Returns whether any new store was under way.

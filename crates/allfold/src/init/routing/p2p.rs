@@ -95,6 +95,8 @@ impl Routing<'_, '_> {
             // SAFETY: the resources keep all the arenas, the first line of an inbox is for this, and the word lives for ever.
             unsafe {
                 stream.copy(source, std::ptr::from_ref(&probe::WORD) as u64, size_of::<u64>())?;
+                // A failure of the next step frees the arena.
+                stream.synchronize()?;
                 copy_words(context, stream, routes.iter().flatten().map(|route| (source, route.outbox)))?;
             }
         }

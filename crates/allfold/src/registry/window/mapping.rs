@@ -24,7 +24,7 @@ pub struct Gpu {
     pub context: Context,
     pub events: Arc<Events>,
     pub descriptions: Arc<Descriptions>,
-    /// If the communicator has NVLS.
+    /// If the communicator has NVLS, and one domain.
     pub multicast: Option<multicast::Member>,
 }
 
@@ -125,6 +125,7 @@ impl Mapping {
             let least = extents.iter().map(|it| it.0 as usize).fold(usize::MAX, usize::min);
             let bound = gpu
                 .multicast
+                .as_ref()
                 .map(|it| bind_to_multicast(it, whole.start, least, bootstrap))
                 .transpose()?
                 .flatten();
@@ -175,11 +176,22 @@ impl Mapping {
         let Range { start, end } = flat.multicast;
         (buffer.end - flat.allocation.0 <= end - start).then_some(Offer { word, base: start, pitch: 0 })
     }
+
+    /// As [`Windows::offer_on_all`](super::Windows::offer_on_all), if every rank's part has room for that. The team must be all ranks.
+    pub fn offer_on_all(&self, start: u64, bytes: u64, shift: u64, allocation: u64) -> Option<Offer> {
+        let own = self.offer(&(start..start), allocation, false)?;
+        let offer = Offer { pitch: own.pitch + shift, ..own };
+        let holds = |(rank, part): (usize, &Range<u64>)| {
+            let start = offer.address(rank);
+            part.start <= start && start + bytes <= part.end
+        };
+        self.parts.iter().enumerate().all(holds).then_some(offer)
+    }
 }
 
 /// For the first `bytes` of all ranks' allocations. A switch has room for only so many objects, and a window does without one.
 fn bind_to_multicast(
-    member: multicast::Member,
+    member: &multicast::Member,
     start: u64,
     bytes: usize,
     bootstrap: &mut Bootstrap,

@@ -209,14 +209,28 @@ impl Windows {
     /// For a buffer of a collective with no copy. Its base and pitch hold for the ranks of the team, or if it `multicasts`, give
     /// the buffer's multicast address.
     pub fn offer(&self, buffer: Range<u64>, multicasts: bool, work: &Work) -> Result<Offer> {
+        self.find_offer(buffer.start, work, |mapping, id| mapping.offer(&buffer, id, multicasts))
+    }
+
+    /// For a buffer that is taken to lie alike on all ranks, but `shift` bytes farther on each than on the one before. `start` is
+    /// where that of rank 0 would be here.
+    pub fn offer_on_all(&self, start: u64, bytes: usize, shift: usize, work: &Work) -> Result<Offer> {
+        self.find_offer(start, work, |mapping, id| {
+            mapping.offer_on_all(start, bytes as u64, shift as u64, id)
+        })
+    }
+
+    fn find_offer(
+        &self,
+        start: u64,
+        work: &Work,
+        offer: impl Fn(&Mapping, u64) -> Option<Offer>,
+    ) -> Result<Offer> {
         // The user may have freed a window's memory, and got its address again.
-        let id = allocation_id(buffer.start)?;
-        let offer = |mapping: &Arc<Mapping>| {
-            mapping.offer(&buffer, id, multicasts).map(|offer| (mapping.clone(), offer))
-        };
-        let Some((mapping, offer)) = self.mappings().iter().rev().find_map(offer) else {
-            return Ok(Offer::default());
-        };
+        let id = allocation_id(start)?;
+        let found =
+            self.mappings().iter().rev().find_map(|it| offer(it, id).map(|offer| (it.clone(), offer)));
+        let Some((mapping, offer)) = found else { return Ok(Offer::default()) };
         mapping.graph_owner.keep(&mapping, work.capture, work.stream).map(|()| offer)
     }
 }
