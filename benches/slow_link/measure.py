@@ -56,9 +56,9 @@ def row(*cells: object) -> None:
 
 
 def rates(beds: list[Bed], name: str, flags: str = "", **variables: object) -> None:
-    """The bus bandwidth of 256 MiB for each block. There are as many ranks as fit on the GPU."""
+    """The bus bandwidth of 256 MiB for each block. With more ranks the GPU's memory would be the bound."""
     for blocks in (4, 8, 16, 32):
-        ranks = min(8, 128 // blocks)
+        ranks = max(2, 32 // blocks)
         work = f"--sizes 256M --rounds 3 --iters 3 -w 1 {flags}"
         times = beds[0].at_each_delay(ranks, work, NCCL_MAX_CTAS=blocks, **variables)
         times += [

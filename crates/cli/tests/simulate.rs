@@ -116,7 +116,7 @@ fn a_named_machine_is_as_its_file_and_says_what_bounds_it() {
     let algbw = f64::from(1 << 30) / large["time_us"].as_f64().unwrap() / 1e3;
     assert!((large["busbw"].as_f64().unwrap() / algbw - 30.0 / 16.0).abs() < 1e-3, "{large}");
     assert!(
-        ["8 H200", "400 Gb/s", "NVSwitch: ", "RDMA: ", "32 blocks"].iter().all(|it| assumptions.contains(it)),
+        ["8 H200", "400 Gb/s", "NVSwitch: ", "RDMA: ", "24 blocks"].iter().all(|it| assumptions.contains(it)),
         "{assumptions}"
     );
     let rack = named("nvl72", &[], &["--sizes", "1G"]);

@@ -76,8 +76,8 @@ impl Selector {
         let ranks = self.agreement.ranks;
         let most = match (collective, algorithm) {
             _ if ranks <= 4 => usize::MAX,
-            // Up to twice this, a lone one-shot is a little quicker. But a group of two-shots is much quicker.
-            (Collective::AllReduce, Algorithm::OneShot) => 140 * KIB,
+            // Up to three times this, a lone one-shot is a little quicker. But a group of two-shots is much quicker.
+            (Collective::AllReduce, Algorithm::OneShot) => 112 * KIB,
             _ if collective.reduces() => 240 * KIB,
             _ => 192 * KIB,
         };

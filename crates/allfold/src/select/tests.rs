@@ -62,7 +62,7 @@ fn the_measured_choices_hold() {
         (2, true, AllReduce, F32, 3072 * KIB, StraightLine, [one_ll128, two_ll128]),
         (4, true, AllReduce, F32, 128 * KIB, StraightLine, [one_ll, two_ll]),
         (4, true, AllReduce, F32, 512 * KIB, StraightLine, [two_ll, two_ll128]),
-        (8, true, AllReduce, F32, 20 * KIB, StraightLine, [one_ll, two_ll]),
+        (8, true, AllReduce, F32, 16 * KIB, StraightLine, [one_ll, two_ll]),
         (8, true, AllReduce, F32, 240 * KIB / 7 * 8, StraightLine, [two_ll, two_ll128]),
         (8, true, AllReduce, F32, 1 << 34, StraightLine, [two_ll128; 2]),
         (4, true, ReduceScatter, F32, 128 * KIB, StraightLine, [one_ll, one_ll128]),
