@@ -35,6 +35,18 @@ typedef size_t Size;
 #else
 typedef int Size;
 #endif
+#if VERSION >= 8
+typedef size_t RegionSize;
+#else
+typedef int RegionSize;
+#endif
+#if VERSION >= 7
+#define OFFLOAD , void **offload
+#define CHECK_OFFLOAD assert(!*offload)
+#else
+#define OFFLOAD
+#define CHECK_OFFLOAD
+#endif
 #if VERSION >= 10
 #define FROM_10(...) __VA_ARGS__,
 #else
@@ -54,13 +66,19 @@ static Log say;
 typedef struct {
   char *name, *pci_path;
   uint64_t guid;
-  int pointers, registers_globally;
+  int pointers;
+#if VERSION >= 8
+  int registers_globally;
+#endif
 #if VERSION >= 9
   int forces_flush;
 #endif
   int megabits, port;
   float latency;
-  int max_connections, max_receives, offload, offload_version;
+  int max_connections, max_receives;
+#if VERSION >= 7
+  int offload, offload_version;
+#endif
 #if VERSION >= 9
   int part_count, parts[VERSION >= 12 ? 8 : 4];
   size_t max_bytes, max_collective_bytes;
@@ -156,22 +174,23 @@ static int dial(CONTEXT int device,
 #if VERSION == 10
                 int *traffic_class,
 #endif
-                Address *address, Link **link, void **offload) {
+                Address *address, Link **link OFFLOAD) {
   CHECK_CONTEXT;
-  assert((device == 0 || device == 1) && !*offload);
+  CHECK_OFFLOAD;
+  assert(device == 0 || device == 1);
   if (NEVER_CONNECTS || ++address->calls < 3) return 0;
   *link = link_of(socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0), 1);
   return connect((*link)->socket, (struct sockaddr *)&address->name, address->length) ? FAILED : 0;
 }
 
-static int answer(Link *listener, Link **link, void **offload) {
-  assert(!*offload);
+static int answer(Link *listener, Link **link OFFLOAD) {
+  CHECK_OFFLOAD;
   int socket = accept(listener->socket, NULL, NULL);
   if (socket >= 0) *link = link_of(socket, 0);
   return socket >= 0 || errno == EAGAIN ? 0 : FAILED;
 }
 
-static int enrol(Link *link, char *memory, size_t bytes, int kind, void **region) {
+static int enrol(Link *link, char *memory, RegionSize bytes, int kind, void **region) {
   assert(kind == (ON_GPU ? 2 : 1) && !link->registered++);
   wait_for_kernels();
   link->memory = memory, link->bytes = bytes, *region = &link->memory;

@@ -20,10 +20,12 @@ use crate::{faults, links, mix, network, ok, raw};
 pub const PROFILER: Variable = ("NCCL_PROFILER_PLUGIN", "v7");
 const BY_PLUGIN: &str = "by the plugin Test on test0, test1, in 2 stripes through host memory";
 const NET: &str = "NCCL_NET_PLUGIN";
+/// Not a setting: it puts a tuner under the default name.
+const INSTALLED_TUNER: &str = "INSTALLED_TUNER";
 
 impl Catalogue {
     pub fn for_plugins(&mut self) {
-        for version in ["v8", "v9", "v10", "v11", "v12"] {
+        for version in ["v6", "v7", "v8", "v9", "v10", "v11", "v12"] {
             self.add("stays_loaded", processes(3), work_and_stay_loaded)
                 .across(Network::Loopback, UNEQUAL)
                 .with(&[(NET, version)])
@@ -80,8 +82,16 @@ impl Catalogue {
             .with(&[(PROFILER.0, "absent")])
             .logs("libnccl-profiler-absent.so: cannot open");
         self.add("too_old", threads(2), one)
-            .with(&[("NCCL_TUNER_PLUGIN", "v4")])
-            .logs("has none of ncclTunerPlugin_v5 to v7");
+            .with(&[("NCCL_TUNER_PLUGIN", "v1")])
+            .logs("has none of ncclTunerPlugin_v2 to v7");
+        for version in ["v2", "v3", "v4"] {
+            self.add("older_tuner", threads(4), one)
+                .with(&[("NCCL_TUNER_PLUGIN", version), PROFILER])
+                .logs("AllReduce of 100000 ncclFloat32 by RING SIMPLE in 1 blocks");
+        }
+        self.add("installed_but_too_old", threads(2), one)
+            .with(&[(INSTALLED_TUNER, "v1")])
+            .logs("WARN the plugin libnccl-tuner.so is not used");
         self.add("reproducible", threads(2), one)
             .with(&[("NCCL_TUNER_PLUGIN", "v6"), PROFILER, REPRODUCIBLE])
             .logs("AllReduce of 100000 ncclFloat32 by TWOSHOT");
@@ -136,6 +146,7 @@ pub fn build((name, value): Variable, folder: &Path) -> Result<()> {
     let (kind, file, version) =
         match name.strip_prefix("NCCL_").and_then(|it| it.strip_suffix("_PLUGIN")).map(str::to_lowercase) {
             _ if name == "NVTX_INJECTION64_PATH" => ("nvtx".into(), value.into(), "0"),
+            _ if name == INSTALLED_TUNER => ("tuner".into(), "libnccl-tuner.so".into(), &value[1..]),
             Some(kind) if value.starts_with('v') => {
                 (kind.clone(), format!("libnccl-{kind}-{value}.so"), &value[1..])
             }

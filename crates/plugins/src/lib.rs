@@ -72,3 +72,13 @@ macro_rules! assert_offsets {
 }
 #[cfg(test)]
 pub(crate) use assert_offsets;
+
+/// A form holds from the version in its name until the next form's.
+macro_rules! forms {
+    ($($name:ident { $($version:ident($($argument:ty),*))* })*) => {$(
+        #[repr(C)]
+        pub union $name { $(pub $version: function!($($argument),*)),* }
+    )*};
+}
+
+use forms;

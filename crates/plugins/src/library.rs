@@ -26,7 +26,7 @@ pub(crate) struct Library {
 pub type Wanted<T> = Result<T, String>;
 
 impl Kind {
-    /// Starts the first plugin that works. Only one that the user has named is worth a warning.
+    /// Starts the first plugin that works. A default file that is not there is no cause for a warning.
     pub fn load<T>(&self, start: impl Fn(Library) -> io::Result<T>) -> Wanted<T> {
         let Self { variable, stem, .. } = *self;
         let named = allfold_settings::get(variable);
@@ -34,10 +34,15 @@ impl Kind {
             return Err(format!("{variable} is none"));
         }
         let (list, mut causes) = (named.clone().unwrap_or(format!("{stem}.so")), Vec::new());
+        let mut is_installed = false;
         for name in list.split(',').map(str::trim).filter(|name| !name.is_empty()) {
             match self.open(name).and_then(&start) {
                 Ok(plugin) => return Ok(plugin),
-                Err(error) => causes.push(error.to_string()),
+                Err(error) => {
+                    // The loader's text starts with the file that it cannot find, which may be one that the plugin needs.
+                    is_installed |= !error.to_string().starts_with(&format!("{name}: cannot open"));
+                    causes.push(error.to_string());
+                }
             }
         }
         let causes = causes.join("; ");
@@ -46,6 +51,9 @@ impl Kind {
                 variable,
                 format_args!("{variable} is {named:?}, but no such plugin is used: {causes}"),
             ),
+            None if is_installed => {
+                allfold_settings::warn_once(variable, format_args!("the plugin {list} is not used: {causes}"))
+            }
             None => log::debug!("{causes}"),
         }
         Err(causes)

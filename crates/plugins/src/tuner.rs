@@ -1,17 +1,19 @@
-//! Tuner plugins, v5 to v7. v6 adds a hook for the size of chunks, which allfold does not call, and v7 more constants.
+//! Tuner plugins, v2 to v7. v6 adds a hook for the size of chunks, which allfold does not call, and v7 more constants.
+
+#![allow(non_snake_case)]
 
 use std::ffi::{c_char, c_int, c_void};
 use std::sync::{Mutex, MutexGuard};
 
 use crate::library::{Kind, Library};
 use crate::logger::{Logger, logger};
-use crate::{Job, Wanted, call, function, text};
+use crate::{Job, Wanted, call, forms, function, text};
 
 const KIND: Kind = Kind {
     variable: "NCCL_TUNER_PLUGIN",
     stem: "libnccl-tuner",
     symbol: "ncclTunerPlugin_v",
-    versions: 5..=7,
+    versions: 2..=7,
 };
 
 /// The rows of [`Costs`] that allfold has an algorithm for, by its name.
@@ -25,12 +27,23 @@ pub type Costs = [[f32; 3]; 7];
 /// The numbers of NCCL's own model. A plugin may change them, and allfold reads none.
 type Constants = [f64; 159];
 
+forms! {
+    Init {
+        init_v2(usize, usize, Logger, &mut *mut c_void)
+        init_v5(&mut *mut c_void, u64, usize, usize, Logger, *mut [c_int; 3], *mut Constants)
+    }
+    Advise {
+        getCollInfo_v2(*mut c_void, c_int, usize, c_int, c_int, c_int, &mut c_int, &mut c_int, &mut c_int)
+        getCollInfo_v3(*mut c_void, c_int, usize, c_int, &mut Costs, c_int, c_int, &mut c_int)
+        getCollInfo_v4(*mut c_void, c_int, usize, c_int, &mut Costs, c_int, c_int, c_int, &mut c_int)
+    }
+}
+
 #[repr(C)]
-#[allow(non_snake_case)]
 struct Table {
     name: *const c_char,
-    init: function!(&mut *mut c_void, u64, usize, usize, Logger, *mut [c_int; 3], *mut Constants),
-    getCollInfo: function!(*mut c_void, c_int, usize, c_int, &mut Costs, c_int, c_int, c_int, &mut c_int),
+    init: Init,
+    getCollInfo: Advise,
     finalize: function!(*mut c_void),
 }
 
@@ -52,7 +65,10 @@ impl Tuner {
             // SAFETY: all versions start so, and the pointers outlive the context.
             let name = unsafe {
                 let table = library.table::<Table>();
-                call!(table => init(&mut context, job.id, job.ranks, job.hosts, logger(), &mut given.0, &mut given.1))?;
+                match library.version {
+                    5.. => call!(table.init => init_v5(&mut context, job.id, job.ranks, job.hosts, logger(), &mut given.0, &mut given.1)),
+                    _ => call!(table.init => init_v2(job.ranks, job.hosts, logger(), &mut context)),
+                }?;
                 text(table.name)
             };
             log::info!("rank {} uses the tuner plugin {name}, v{}", job.rank, library.version);
@@ -70,10 +86,26 @@ impl Tuner {
         let names = ["Broadcast", "Reduce", "AllGather", "ReduceScatter", "AllReduce"];
         let (function, mut blocks) = (names.iter().position(|&name| name == collective)? as c_int, 0);
         let context = self.context();
-        // SAFETY: the context is alive, and the costs have the size that is stated.
+        let (mut algorithm, mut protocol, has_nvls) = (-1, -1, (costs[4][2] != IGNORED).into());
+        // SAFETY: the context is alive, each form is called in its versions, and the costs have the size that is stated.
         let asked = unsafe {
-            call!(self.library.table::<Table>() => getCollInfo(*context as _, function, bytes, 1, &mut costs, 7, 3, 0, &mut blocks))
+            let (table, context) = (self.library.table::<Table>(), *context as *mut c_void);
+            match self.library.version {
+                4.. => {
+                    call!(table.getCollInfo => getCollInfo_v4(context, function, bytes, 1, &mut costs, 7, 3, 0, &mut blocks))
+                }
+                3 => {
+                    call!(table.getCollInfo => getCollInfo_v3(context, function, bytes, 1, &mut costs, 7, 3, &mut blocks))
+                }
+                _ => {
+                    call!(table.getCollInfo => getCollInfo_v2(context, function, bytes, 0, has_nvls, 1, &mut algorithm, &mut protocol, &mut blocks))
+                }
+            }
         };
+        // Version 2 names its choice.
+        if let Some(cost) = costs.get_mut(algorithm as usize).and_then(|row| row.get_mut(protocol as usize)) {
+            *cost = 0.0;
+        }
         asked.ok().map(|()| (costs, (blocks > 0).then_some(blocks as usize)))
     }
 }

@@ -1,11 +1,11 @@
-//! The table of a net plugin. From v8 to v12 its functions keep their places, and some change their arguments.
+//! The table of a net plugin. From v6 to v12 its functions keep their places, and some change their arguments.
 
 #![allow(non_snake_case)]
 
 use std::ffi::{c_char, c_int, c_void};
 
-use crate::function;
 use crate::logger::Logger;
+use crate::{forms, function};
 
 pub type Handle = *mut c_void;
 /// What a listener gives for its peer to connect with.
@@ -14,29 +14,24 @@ pub type Address = [u8; 128];
 pub type Config = c_int;
 pub type OnEvent = extern "C" fn(*mut Handle, c_int, Handle, i64, Handle) -> c_int;
 
-/// A form holds from the version in its name until the next form's.
-macro_rules! forms {
-    ($($name:ident { $($version:ident($($argument:ty),*))* })*) => {$(
-        #[repr(C)]
-        pub union $name { $(pub $version: function!($($argument),*)),* }
-    )*};
-}
-
 forms! {
-    Init { init_v8(Logger) init_v10(Logger, OnEvent) init_v11(&mut Handle, u64, *mut Config, Logger, OnEvent) }
-    Listen { listen_v8(c_int, *mut Address, &mut Handle) listen_v11(Handle, c_int, *mut Address, &mut Handle) }
+    Init { init_v6(Logger) init_v10(Logger, OnEvent) init_v11(&mut Handle, u64, *mut Config, Logger, OnEvent) }
+    Listen { listen_v6(c_int, *mut Address, &mut Handle) listen_v11(Handle, c_int, *mut Address, &mut Handle) }
+    Accept { accept_v6(Handle, &mut Handle) accept_v7(Handle, &mut Handle, *mut Handle) }
+    Register { regMr_v6(Handle, u64, c_int, c_int, &mut Handle) regMr_v8(Handle, u64, usize, c_int, &mut Handle) }
     Connect {
-        connect_v8(c_int, *mut Address, &mut Handle, *mut Handle)
+        connect_v6(c_int, *mut Address, &mut Handle)
+        connect_v7(c_int, *mut Address, &mut Handle, *mut Handle)
         connect_v10(c_int, *mut Config, *mut Address, &mut Handle, *mut Handle)
         connect_v11(Handle, c_int, *mut Address, &mut Handle, *mut Handle)
     }
     Send {
-        isend_v8(Handle, u64, c_int, c_int, Handle, &mut Handle)
+        isend_v6(Handle, u64, c_int, c_int, Handle, &mut Handle)
         isend_v9(Handle, u64, usize, c_int, Handle, &mut Handle)
         isend_v10(Handle, u64, usize, c_int, Handle, Handle, &mut Handle)
     }
     Receive {
-        irecv_v8(Handle, c_int, &mut u64, &mut c_int, &mut c_int, &mut Handle, &mut Handle)
+        irecv_v6(Handle, c_int, &mut u64, &mut c_int, &mut c_int, &mut Handle, &mut Handle)
         irecv_v9(Handle, c_int, &mut u64, &mut usize, &mut c_int, &mut Handle, &mut Handle)
         irecv_v10(Handle, c_int, &mut u64, &mut usize, &mut c_int, &mut Handle, &mut Handle, &mut Handle)
     }
@@ -50,8 +45,8 @@ pub struct Table {
     pub getProperties: function!(c_int, &mut Properties),
     pub listen: Listen,
     pub connect: Connect,
-    pub accept: function!(Handle, &mut Handle, *mut Handle),
-    pub regMr: function!(Handle, u64, usize, c_int, &mut Handle),
+    pub accept: Accept,
+    pub regMr: Register,
     pub regMrDmaBuf: function!(Handle, u64, usize, c_int, u64, c_int, &mut Handle),
     pub deregMr: function!(Handle, Handle),
     pub isend: Send,
@@ -72,12 +67,14 @@ pub struct TableV11 {
 
 #[repr(C)]
 pub union Properties {
-    pub v8: Basics<0>,
+    /// v6 ends before `offload`.
+    pub v7: Basics<0>,
+    pub v8: Basics<1>,
     pub v9: Limited<4>,
     pub v12: Limited<8>,
 }
 
-/// From v9 there is a flag that forces flushes. allfold always flushes.
+/// From v8 a flag says that memory is registered for all connections, and from v9 one forces flushes. allfold needs neither.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Basics<const FLAGS: usize> {
@@ -85,7 +82,6 @@ pub struct Basics<const FLAGS: usize> {
     pci_path: *const c_char,
     guid: u64,
     pub pointers: c_int,
-    registers_globally: c_int,
     flags: [c_int; FLAGS],
     pub megabits: c_int,
     port: c_int,
@@ -100,7 +96,7 @@ pub struct Basics<const FLAGS: usize> {
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Limited<const PARTS: usize> {
-    pub basics: Basics<1>,
+    pub basics: Basics<2>,
     part_count: c_int,
     parts: [c_int; PARTS],
     pub max_bytes: usize,
@@ -118,8 +114,9 @@ mod tests {
         assert_offsets!(Table: regMrDmaBuf 64, deregMr 72, isend 80, irecv 88, iflush 96, test 104, closeSend 112);
         assert_offsets!(Table: closeRecv 120, closeListen 128);
         assert_offsets!(TableV11: finalize 160);
-        assert_offsets!(Basics<0>: pointers 24, megabits 32, max_connections 44, offload 52);
-        assert_offsets!(Basics<1>: pointers 24, megabits 36, max_connections 48, offload 56);
+        assert_offsets!(Basics<0>: pointers 24, megabits 28, max_connections 40, offload 48);
+        assert_offsets!(Basics<1>: pointers 24, megabits 32, max_connections 44, offload 52);
+        assert_offsets!(Basics<2>: pointers 24, megabits 36, max_connections 48, offload 56);
         assert_offsets!(Limited<4>: max_bytes 88);
         assert_offsets!(Limited<8>: max_bytes 104);
         assert_eq!(size_of::<Properties>(), 128);

@@ -72,7 +72,7 @@ impl Opening {
                 11.. => {
                     call!(table.listen => listen_v11(net.context, device as c_int, address, &mut listener))
                 }
-                _ => call!(table.listen => listen_v8(device as c_int, address, &mut listener)),
+                _ => call!(table.listen => listen_v6(device as c_int, address, &mut listener)),
             }?;
             opening.listener = listener;
             Ok((opening, *address))
@@ -98,17 +98,20 @@ impl Opening {
         let Some(Permit { net, device }) = &self.permit else { return Ok(None) };
         let (table, device, mut handle, mut offload) =
             (net.table(), *device as c_int, null_mut(), null_mut());
+        let version = net.library.version;
         // SAFETY: each form is called in its versions. With a null place for offload, none is asked for.
         unsafe {
-            match net.library.version {
-                _ if !sends => call!(table => accept(self.listener, &mut handle, &mut offload)),
+            match version {
+                6 if !sends => call!(table.accept => accept_v6(self.listener, &mut handle)),
+                _ if !sends => call!(table.accept => accept_v7(self.listener, &mut handle, &mut offload)),
+                6 => call!(table.connect => connect_v6(device, address, &mut handle)),
                 11.. => {
                     call!(table.connect => connect_v11(net.context, device, address, &mut handle, &mut offload))
                 }
                 10 => {
                     call!(table.connect => connect_v10(device, net.config.get(), address, &mut handle, &mut offload))
                 }
-                _ => call!(table.connect => connect_v8(device, address, &mut handle, &mut offload)),
+                _ => call!(table.connect => connect_v7(device, address, &mut handle, &mut offload)),
             }
         }?;
         let Some(permit) = self.permit.take_if(|_| !handle.is_null()) else { return Ok(None) };
@@ -122,7 +125,13 @@ impl Opening {
                     call!(table => regMrDmaBuf(handle, address, bytes, GPU, at, file.as_raw_fd(), &mut region))
                 }
                 None => {
-                    call!(table => regMr(handle, address, bytes, if is_on_gpu { GPU } else { HOST }, &mut region))
+                    let kind = if is_on_gpu { GPU } else { HOST };
+                    match version {
+                        8.. => call!(table.regMr => regMr_v8(handle, address, bytes, kind, &mut region)),
+                        _ => {
+                            call!(table.regMr => regMr_v6(handle, address, bytes as c_int, kind, &mut region))
+                        }
+                    }
                 }
             }
         }?;
@@ -166,7 +175,7 @@ impl Link {
                 }
                 (true, 9) => call!(table.isend => isend_v9(handle, address, bytes, 0, region, &mut request)),
                 (true, _) => {
-                    call!(table.isend => isend_v8(handle, address, bytes as c_int, 0, region, &mut request))
+                    call!(table.isend => isend_v6(handle, address, bytes as c_int, 0, region, &mut request))
                 }
                 (_, 10..) => {
                     call!(table.irecv => irecv_v10(handle, 1, &mut address, &mut bytes, &mut 0, &mut region, &mut null_mut(), &mut request))
@@ -175,7 +184,7 @@ impl Link {
                     call!(table.irecv => irecv_v9(handle, 1, &mut address, &mut bytes, &mut 0, &mut region, &mut request))
                 }
                 _ => {
-                    call!(table.irecv => irecv_v8(handle, 1, &mut address, &mut (bytes as c_int), &mut 0, &mut region, &mut request))
+                    call!(table.irecv => irecv_v6(handle, 1, &mut address, &mut (bytes as c_int), &mut 0, &mut region, &mut request))
                 }
             }
         }?;

@@ -1,4 +1,4 @@
-//! Net plugins, v8 to v12, behind one interface.
+//! Net plugins, v6 to v12, behind one interface.
 //!
 //! A GPU rank's context must be current in every call, and when anything here is dropped. Nothing waits for a peer, but a
 //! plugin may wait for all running kernels when a link is opened or closed.
@@ -22,7 +22,7 @@ use crate::logger::logger;
 use crate::{Job, Wanted, call, text};
 
 const KIND: Kind =
-    Kind { variable: "NCCL_NET_PLUGIN", stem: "libnccl-net", symbol: "ncclNetPlugin_v", versions: 8..=12 };
+    Kind { variable: "NCCL_NET_PLUGIN", stem: "libnccl-net", symbol: "ncclNetPlugin_v", versions: 6..=12 };
 
 /// The addresses of the tables that have been started. Before v11, a plugin is started once for the whole process.
 static STARTED: Mutex<BTreeSet<usize>> = Mutex::new(BTreeSet::new());
@@ -96,7 +96,7 @@ impl Net {
                 11.. => call!(table.init => init_v11(&mut context, job.id, config.get(), logger(), on_event)),
                 _ if started.contains(&(&raw const *table as usize)) => Ok(()),
                 10 => call!(table.init => init_v10(logger(), on_event)),
-                _ => call!(table.init => init_v8(logger())),
+                _ => call!(table.init => init_v6(logger())),
             }?;
             started.insert(&raw const *table as usize);
         }
@@ -116,7 +116,8 @@ impl Net {
             Ok(match self.library.version {
                 12.. => Device::new(properties.v12.basics, properties.v12.max_bytes),
                 9.. => Device::new(properties.v9.basics, properties.v9.max_bytes),
-                _ => Device::new(properties.v8, 0),
+                8 => Device::new(properties.v8, 0),
+                _ => Device::new(properties.v7, 0),
             })
         }
     }
