@@ -4,6 +4,8 @@ use serde::{Deserialize, Serialize};
 
 /// The most ranks for which one rank carries data between hosts. More would make its plans too long.
 const MAX_RELAYED: usize = 16;
+/// Likewise for the rings through a host.
+const MAX_RINGS: usize = 16;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Host {
@@ -19,6 +21,26 @@ impl Host {
     /// A host of which nothing more is known.
     pub fn plain(ranks: Vec<usize>) -> Self {
         Self { rails: ranks.len(), rings: vec![ranks.clone()], ranks }
+    }
+
+    /// For one among several hosts whose ranks all reach each other alike. It gets a ring for each rail, which enters on that and leaves
+    /// on the one beside it. No two share a link, so they move in step.
+    pub fn with_a_ring_for_each_rail(self) -> Self {
+        let (size, half) = (self.ranks.len(), self.ranks.len() / 2);
+        if size % 2 == 1 || self.rails < 2 {
+            return self;
+        }
+        // Walecki's zigzag paths through the corners of a polygon. Each ends opposite its start.
+        let corner = |start: usize, step: usize| {
+            (start + if step % 2 == 1 { step.div_ceil(2) } else { size - step / 2 }) % size
+        };
+        let rank = |corner: usize| self.ranks[corner % half * 2 + corner / half];
+        let paths = (0..self.rails.min(MAX_RINGS) / 2)
+            .map(|start| Vec::from_iter((0..size).map(|step| rank(corner(start, step)))));
+        Self {
+            rings: paths.flat_map(|path| [path.clone(), path.into_iter().rev().collect()]).collect(),
+            ..self
+        }
     }
 }
 

@@ -38,6 +38,8 @@ pub struct Description {
     paths: Vec<Vec<Vec<(usize, Wire)>>>,
     /// By place, what a rank's NICs carry, if that is known.
     uplinks: Vec<Option<f64>>,
+    /// Whether a switch joins all its ranks.
+    is_switched: bool,
 }
 
 /// A rank, and the node of its GPU.
@@ -68,7 +70,14 @@ impl Description {
         };
         let ranks = members.iter().map(|member| member.0).collect();
         let host = Host { ranks, rails, rings: rings(machine, &members, &p2p) };
-        Self { host, paths: paths(machine, &members, &p2p), uplinks: members.iter().map(uplink).collect() }
+        let are_joined = |a: &Member| members.iter().all(|b| a == b || (a.1 != b.1 && p2p(a.0, b.0)));
+        let is_switched = machine.has_nvswitch() && members.iter().all(are_joined);
+        Self {
+            is_switched,
+            host,
+            paths: paths(machine, &members, &p2p),
+            uplinks: members.iter().map(uplink).collect(),
+        }
     }
 }
 
@@ -211,7 +220,11 @@ impl Cluster {
     }
 
     pub fn placement(&self) -> Placement {
-        Placement::new(self.hosts.iter().map(|it| it.host.clone()).collect()).with_multicast(self.multicasts)
+        let host = |it: &Description| match it.is_switched && self.hosts.len() > 1 {
+            true => it.host.clone().with_a_ring_for_each_rail(),
+            false => it.host.clone(),
+        };
+        Placement::new(self.hosts.iter().map(host).collect()).with_multicast(self.multicasts)
     }
 
     pub fn share_a_domain(&self, a: usize, b: usize) -> bool {

@@ -240,6 +240,30 @@ fn data_keeps_to_its_rail_if_asked() {
 }
 
 #[test]
+fn a_ring_loads_all_nics_alike() {
+    let all =
+        [Collective::AllReduce, Collective::AllGather, Collective::ReduceScatter, Collective::Broadcast(3)];
+    for (hosts, collective) in [2, 3, 4, 16].into_iter().flat_map(|hosts| all.map(|it| (hosts, it))) {
+        let placement = imagine(HGX, hosts, &[]).programs.placement;
+        let plans = Ring.plans(collective, &placement).unwrap();
+        allfold_plan::check(collective, &plans).unwrap();
+        let sent = |rank: usize| {
+            plans[rank]
+                .stages()
+                .flat_map(|it| Vec::from_iter(it.sends()))
+                .filter(|peer| peer / 8 != rank / 8)
+                .count()
+        };
+        let loads = Vec::from_iter((8..16).map(sent));
+        let (least, most) = (loads.iter().min().unwrap(), loads.iter().max().unwrap());
+        assert!(
+            10 * least >= 9 * most || (*most <= 2 && least + 1 >= *most),
+            "{collective:?} on {hosts} hosts: {loads:?}"
+        );
+    }
+}
+
+#[test]
 fn every_rank_chooses_alike_whatever_the_root() {
     let choices = |rank, root| {
         let mut selector = imagine(HGX, 2, &[]);
