@@ -130,7 +130,7 @@ fn tcp(bytes: &[u8]) {
         // SAFETY: with no GPU the route is the CPU's, and the buffers outlive the mirror.
         let mut mirror = unsafe { Mirror::new(&layout, buffers.routes().next().unwrap().1, |_| true) };
         let (socket, _other) = socket_with(bytes);
-        let tcp = Tcp { host_timeout: Duration::MAX, key: None };
+        let tcp = Tcp { host_timeout: Duration::MAX, key: None, staging: None };
         _ = tcp
             .connect(socket.into(), Cipher::new(&[], true), direction, &mirror)
             .unwrap()

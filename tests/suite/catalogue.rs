@@ -7,11 +7,13 @@ use crate::cluster::{PORTS, Wiring};
 use crate::scenario::{Network, On, REPRODUCIBLE, Scenario, Start, Variable, one_thread, processes, threads};
 use crate::world::World;
 use crate::{
-    bad_input, faults, groups, life_cycle, links, mix, network, one_sided, order, properties, safe, windows,
+    bad_input, failover, faults, groups, life_cycle, links, mix, network, one_sided, order, properties, safe,
+    windows,
 };
 
 pub const SHARED_MEMORY: Variable = ("NCCL_P2P_DISABLE", "1");
 pub const ONE_GPU: Variable = ("CUDA_VISIBLE_DEVICES", "0");
+const ONE_PORT: Variable = ("NCCL_IB_HCA", "=rxe0");
 /// Emulated GPUs with no NVLink hang from one CPU, which by default is too far for P2P.
 const ANY_DISTANCE: Variable = ("NCCL_P2P_LEVEL", "SYS");
 /// For work that must run beside a kernel that waits. Under MPS a process otherwise has two hardware queues.
@@ -243,6 +245,13 @@ impl Catalogue {
         self.on_soft_roce("exit_loses_nothing", 2, network::exit_loses_nothing).logs("by RDMA");
         self.on_soft_roce("a_rank_that_has_left_is_named", 2, faults::ending::a_rank_that_has_left_is_named);
         self.on_soft_roce("kill", 3, faults::death::is_named_and_survived).with_kills = true;
+        self.on_soft_roce("failover", 2, failover::twenty_outages)
+            .with(&[("NCCL_NET", "IB")])
+            .logs("has failed over to rxe1:1")
+            .logs("has returned to rxe0:1");
+        self.on_soft_roce("failover", 2, failover::two_outages)
+            .with(&[ONE_PORT])
+            .logs("has failed over to TCP");
         self.on_soft_roce("too_little_locked_memory", 2, network::too_little_locked_memory);
     }
 
@@ -259,6 +268,10 @@ impl Catalogue {
         self.on = On::Emulated("peer_memory", machine);
         self.for_plugins_on_gpu_memory();
         self.on_soft_roce("every_collective", 3, every).with(&[ANYWHERE]).logs("through GPU memory");
+        self.on_soft_roce("failover", 2, failover::two_outages)
+            .with(&[ANYWHERE, ONE_PORT])
+            .logs("through GPU memory")
+            .logs("has failed over to TCP");
         self.on_soft_roce("exit_loses_nothing", 2, network::exit_loses_nothing).logs("through host memory");
     }
 

@@ -11,6 +11,7 @@ mod differential;
 mod domains;
 mod encryption;
 mod exports;
+mod failover;
 mod faults;
 mod groups;
 mod ipc;

@@ -31,6 +31,7 @@ pub const SETTINGS: &[(&str, &str)] = &[
     ("NCCL_IB_FIFO_TC", ""),
     ("NCCL_IB_GID_INDEX", "-1"),
     ("NCCL_IB_HCA", ""),
+    ("NCCL_IB_PCI_RELAXED_ORDERING", "2"),
     ("NCCL_IB_PKEY", "0"),
     ("NCCL_IB_QPS_PER_CONNECTION", "1"),
     ("NCCL_IB_RETRY_CNT", "7"),

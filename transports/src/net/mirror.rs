@@ -44,6 +44,11 @@ fn word<'a>(address: u64) -> &'a AtomicU64 {
     unsafe { AtomicU64::from_ptr(address as *mut u64) }
 }
 
+/// No other connection would mend it.
+fn nonsense(text: &str) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, text)
+}
+
 impl Queue {
     fn message(&self, queue: usize, count: u64, bytes: usize) -> Message {
         Message { queue, offset: self.offsets[1] + count % self.slots * self.slot_bytes as u64, bytes }
@@ -121,8 +126,7 @@ impl Mirror {
     /// Says where the peer's next message on a queue belongs.
     pub fn expect(&self, index: usize, bytes: usize) -> io::Result<Message> {
         let fits = |queue: &&Queue| bytes <= queue.slot_bytes && queue.arrived < queue.credited + queue.slots;
-        let queue =
-            self.queues.get(index).filter(fits).ok_or_else(|| io::Error::other("a message has no slot"))?;
+        let queue = self.queues.get(index).filter(fits).ok_or_else(|| nonsense("a message has no slot"))?;
         Ok(queue.message(index, queue.arrived, bytes))
     }
 
@@ -150,7 +154,7 @@ impl Mirror {
         let Queue { sent, repaid, .. } = &mut self.queues[index];
         let [arrived, credits] = [arrived, credited].map(|count| count.wrapping_sub(*repaid as u32));
         if *repaid + u64::from(arrived) > *sent {
-            return Err(io::Error::other("a receipt has no message"));
+            return Err(nonsense("a receipt has no message"));
         }
         *sent = *repaid + u64::from(arrived);
         self.repay(index, credits)
@@ -159,7 +163,7 @@ impl Mirror {
     /// Shows the executor the peer's credits.
     pub fn repay(&mut self, index: usize, slots: u32) -> io::Result<()> {
         let queue = self.queues.get_mut(index).filter(|queue| queue.repaid + u64::from(slots) <= queue.sent);
-        let queue = queue.ok_or_else(|| io::Error::other("a credit has no message"))?;
+        let queue = queue.ok_or_else(|| nonsense("a credit has no message"))?;
         queue.repaid += u64::from(slots);
         word(self.counters[0] + queue.offsets[0] + LINE as u64).store(queue.repaid, Ordering::Release);
         Ok(())

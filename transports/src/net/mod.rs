@@ -5,6 +5,7 @@
 //! stripe: a share of the channels, with one NIC and a connection to each peer that it has had to talk to.
 
 pub mod fabric;
+mod failover;
 mod mirror;
 mod noise;
 pub mod plugin;
@@ -12,6 +13,7 @@ mod proxies;
 mod proxy;
 pub mod rdma;
 mod signals;
+mod staging;
 mod stall;
 mod tcp;
 
@@ -26,9 +28,11 @@ use memmap2::MmapOptions;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
+pub use self::failover::Wires;
 pub use self::mirror::Mirror;
 pub use self::proxies::{Proxies, Stripe, Waker};
 pub use self::signals::Unconnected;
+pub use self::staging::Staging;
 pub use self::tcp::Tcp;
 use crate::shm::HostView;
 use crate::{Direction, Error, Layout, Route};
@@ -62,6 +66,11 @@ pub trait Port {
         true
     }
 
+    /// Whether its wires can take each other's place.
+    fn fails_over(&self) -> bool {
+        false
+    }
+
     /// Readies the port for the slots.
     fn wires(&self, buffers: &Buffers, options: WireOptions) -> io::Result<Vec<Box<dyn Wire>>>;
 }
@@ -89,6 +98,16 @@ pub trait Wire: Send {
         None
     }
 
+    /// For the log, if another wire can take its place when it fails. Only an error of the kind `InvalidData` is then a fault at once.
+    fn replaceable_name(&self) -> Option<String> {
+        None
+    }
+
+    /// Fails with the kind `NetworkDown` if its port is.
+    fn check_port(&self) -> io::Result<()> {
+        Ok(())
+    }
+
     /// Looks for faults that belong to no connection. It is called several times a second.
     fn check(&self) -> io::Result<()> {
         Ok(())
@@ -112,6 +131,11 @@ pub trait Connection {
         Ok(())
     }
 
+    /// For a sender, whether anything has got through.
+    fn has_worked(&self) -> bool {
+        true
+    }
+
     /// For a wire that connects at init, the queues that are not yet connected.
     fn unconnected(&self) -> usize {
         0
@@ -128,6 +152,8 @@ pub struct Buffers {
     context: Option<Context>,
     counters: HostView,
     slots: Slots,
+    /// If the slots are on the GPU.
+    pub staging: Option<Arc<Staging>>,
 }
 
 enum Slots {
@@ -152,7 +178,8 @@ impl Buffers {
             None => Slots::Host(host(bytes)?),
         };
         let counters = host(both_ways(&peers, Layout::counter_bytes))?;
-        Ok(Self { peers, context, counters, slots })
+        let staging = context.filter(|_| on_gpu).map(Staging::new).transpose()?.map(Arc::new);
+        Ok(Self { peers, context, counters, slots, staging })
     }
 
     pub fn gpu_bytes(&self) -> usize {

@@ -13,12 +13,12 @@ use allfold_control::net::{BackgroundThread, BackgroundThreads, Contact, Endpoin
 use super::mirror::Mirror;
 use super::proxy::{Peer, Proxy};
 use super::signals::{IS_EXITING, Signals, Unconnected};
-use super::{Buffers, Wire};
+use super::{Buffers, Wires};
 use crate::AbortWord;
 
 /// What one proxy needs.
 pub struct Stripe {
-    pub wire: Box<dyn Wire>,
+    pub wires: Wires,
     pub endpoint: Endpoint,
     /// For each rank, the endpoint of its proxy of the same number.
     pub contacts: Vec<Contact>,
@@ -64,17 +64,17 @@ impl Proxies {
     }
 
     /// Starts the next of `stripes` proxies. Every rank must have as many.
-    pub fn start(&mut self, Stripe { wire, endpoint, contacts }: Stripe, stripes: usize) -> io::Result<()> {
+    pub fn start(&mut self, Stripe { wires, endpoint, contacts }: Stripe, stripes: usize) -> io::Result<()> {
         let (rank, stripe, signals) = (self.rank, self.running.len(), Arc::new(Signals::new()?));
         let peers = self.buffers.proxy_routes().map(|(peer, layout, route)| {
             // Small calls use channel 0 only, which lies in another stripe for each pair.
             let wanted = |channel| (channel + rank + peer) % stripes == stripe;
             // SAFETY: the buffers are dropped after the thread has ended.
             let mirror = unsafe { Mirror::new(layout, route, wanted) };
-            Peer { rank: peer, contact: contacts[peer].clone(), mirror, stalled: None }
+            Peer::new(peer, contacts[peer].clone(), mirror)
         });
         let peers: Vec<_> = peers.collect();
-        if wire.connects_at_init() {
+        if wires.own.connects_at_init() {
             let both_ways =
                 peers.iter().map(|it| Unconnected { links: 2 * it.mirror.queues(), peer: it.rank });
             *signals.startup() = Ok(Unconnected::sum(both_ways));
@@ -83,8 +83,8 @@ impl Proxies {
             rank,
             stripe,
             peers,
-            is_starting: wire.connects_at_init(),
-            wire,
+            is_starting: wires.own.connects_at_init(),
+            wires,
             endpoint: endpoint.persistent(self.health.host_timeout()),
             health: self.health.clone(),
             signals: signals.clone(),

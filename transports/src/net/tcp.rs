@@ -17,15 +17,17 @@ use rustix::net::{SendAncillaryBuffer, SendFlags};
 use super::mirror::{Message, Mirror};
 use super::noise::Noise;
 use super::stall::Stall;
-use super::{Connection, Wire};
+use super::{Connection, Staging, Wire};
 use crate::Direction;
 
 /// The queue, and then the bytes of a message or the slots of a credit.
 type Header = [[u8; 4]; 2];
 const HEADER_BYTES: usize = size_of::<Header>();
 
-/// The slots must be in host memory.
+#[derive(Clone)]
 pub struct Tcp {
+    /// If the slots are on the GPU.
+    pub staging: Option<Arc<Staging>>,
     pub host_timeout: Duration,
     /// If all is to be encrypted, what adds to the connection's own key. That may be empty.
     pub key: Option<Arc<[u8]>>,
@@ -59,11 +61,12 @@ impl Wire for Tcp {
                 is_shut: false,
                 is_acknowledged: true,
                 stall: Stall::default(),
-                host_timeout: self.host_timeout,
+                wire: self.clone(),
+                staged: None,
             }),
             Direction::Receive => {
                 let credits = mirror.receipts().flatten().flat_map(u32::to_le_bytes).collect();
-                Box::new(Receiver { socket, rest: None, credits })
+                Box::new(Receiver { socket, rest: None, credits, wire: self.clone(), staged: Vec::new() })
             }
         })
     }
@@ -182,10 +185,26 @@ struct Sender {
     /// The peer's host has all that was written, so there is no need to ask.
     is_acknowledged: bool,
     stall: Stall,
-    host_timeout: Duration,
+    wire: Tcp,
+    /// The first message's data, if that has been fetched from the GPU.
+    staged: Option<Vec<u8>>,
+}
+
+impl Sender {
+    fn stage(&mut self, mirror: &Mirror) -> io::Result<()> {
+        let (Some(staging), None) = (&self.wire.staging, &self.staged) else { return Ok(()) };
+        let Message { offset, bytes, .. } = self.messages[0].1;
+        let data = self.staged.insert(vec![0; bytes]);
+        // SAFETY: the message lies in the outbox, and the executor leaves it alone until its credit comes.
+        unsafe { staging.fetch(mirror.route.outbox + offset, data, self.wire.host_timeout) }
+    }
 }
 
 impl Connection for Sender {
+    fn has_worked(&self) -> bool {
+        self.receipts.is_empty()
+    }
+
     fn advance(&mut self, mirror: &mut Mirror, stirred: bool) -> io::Result<bool> {
         const MAX_AT_ONCE: usize = 16;
         self.socket.stir(stirred);
@@ -207,22 +226,27 @@ impl Connection for Sender {
             });
         }
         if self.socket.writable && !self.messages.is_empty() {
+            self.stage(mirror)?;
             let mut slices = [[IoSlice::new(&[]); 2]; MAX_AT_ONCE];
-            for (slices, (header, Message { offset, bytes, .. })) in slices.iter_mut().zip(&self.messages) {
+            let count = if self.staged.is_some() { 1 } else { self.messages.len().min(MAX_AT_ONCE) };
+            for (slices, (header, Message { offset, bytes, .. })) in
+                slices[..count].iter_mut().zip(&self.messages)
+            {
                 // SAFETY: the message lies in the outbox, and the executor leaves it alone until its credit comes.
-                let data = unsafe {
+                let in_slot = || unsafe {
                     std::slice::from_raw_parts((mirror.route.outbox + offset) as *const u8, *bytes)
                 };
-                *slices = [header.as_flattened(), data].map(IoSlice::new);
+                *slices =
+                    [header.as_flattened(), self.staged.as_deref().unwrap_or_else(in_slot)].map(IoSlice::new);
             }
-            let mut slices = slices[..self.messages.len().min(MAX_AT_ONCE)].as_flattened_mut();
+            let mut slices = slices[..count].as_flattened_mut();
             IoSlice::advance_slices(&mut slices, self.sent);
             self.sent += self.socket.write(slices)?;
             self.is_acknowledged = false;
             while let Some(rest) =
                 self.messages.front().and_then(|first| self.sent.checked_sub(HEADER_BYTES + first.1.bytes))
             {
-                self.sent = rest;
+                (self.sent, self.staged) = (rest, None);
                 self.messages.pop_front();
             }
             moved |= self.socket.writable;
@@ -243,13 +267,13 @@ impl Connection for Sender {
         self.is_acknowledged = !is_in_flight && !is_queued;
         let is_under_way = is_in_flight || (is_queued && info.tcpi_snd_wnd > 0);
         // The proxy gives a new connection the other half.
-        if self.stall.observe(is_under_way.then_some(info.tcpi_bytes_acked)) <= self.host_timeout / 2 {
+        if self.stall.observe(is_under_way.then_some(info.tcpi_bytes_acked)) <= self.wire.host_timeout / 2 {
             return Ok(());
         }
         let text = format!(
             "its data has made no progress for {} s (see ALLFOLD_HOST_TIMEOUT), though the peer answers: check that every \
              link on the way takes the hosts' MTU of {}",
-            self.host_timeout.as_secs_f64(),
+            self.wire.host_timeout.as_secs_f64(),
             info.tcpi_pmtu
         );
         Err(io::Error::new(ErrorKind::TimedOut, text))
@@ -270,6 +294,9 @@ struct Receiver {
     /// What has not come yet of the message under way.
     rest: Option<Message>,
     credits: Vec<u8>,
+    wire: Tcp,
+    /// The whole of that message, if its slot is on the GPU.
+    staged: Vec<u8>,
 }
 
 impl Connection for Receiver {
@@ -278,16 +305,22 @@ impl Connection for Receiver {
         let mut moved = false;
         loop {
             let (offset, bytes) = self.rest.map_or((0, 0), |rest| (rest.offset, rest.bytes));
-            // SAFETY: the range lies in a slot of the inbox that the executor has given back.
-            let data =
-                unsafe { std::slice::from_raw_parts_mut((mirror.route.inbox + offset) as *mut u8, bytes) };
+            let whole = self.staged.len();
+            let data = match self.wire.staging {
+                Some(_) => &mut self.staged[whole - bytes..],
+                // SAFETY: the range lies in a slot of the inbox that the executor has given back.
+                None => unsafe {
+                    std::slice::from_raw_parts_mut((mirror.route.inbox + offset) as *mut u8, bytes)
+                },
+            };
             let Some(read) = self.socket.read(data)? else { break };
             self.rest =
                 self.rest.map(|rest| Message { offset: offset + read as u64, bytes: bytes - read, ..rest });
-            self.deliver(mirror);
+            self.deliver(mirror)?;
             if let Some((queue, bytes)) = self.socket.take_header() {
                 self.rest = Some(mirror.expect(queue, bytes as usize)?);
-                self.deliver(mirror);
+                self.staged.resize(if self.wire.staging.is_some() { bytes as usize } else { 0 }, 0);
+                self.deliver(mirror)?;
             }
             moved = true;
         }
@@ -313,9 +346,16 @@ impl Connection for Receiver {
 }
 
 impl Receiver {
-    fn deliver(&mut self, mirror: &mut Mirror) {
-        if let Some(whole) = self.rest.take_if(|rest| rest.bytes == 0) {
-            mirror.deliver(whole.queue);
+    fn deliver(&mut self, mirror: &mut Mirror) -> io::Result<()> {
+        let Some(Message { queue, offset: end, .. }) = self.rest.take_if(|rest| rest.bytes == 0) else {
+            return Ok(());
+        };
+        if let Some(staging) = &self.wire.staging {
+            let slot = mirror.route.inbox + end - self.staged.len() as u64;
+            // SAFETY: that is a slot of the inbox that the executor has given back.
+            unsafe { staging.store(&self.staged, slot, self.wire.host_timeout) }?;
         }
+        mirror.deliver(queue);
+        Ok(())
     }
 }

@@ -12,7 +12,9 @@ use allfold_cuda::{Context, Stream};
 use allfold_plugins::Job;
 use allfold_plugins::net::Net;
 use allfold_transports::net::fabric::{self, Capacities};
-use allfold_transports::net::{self, Buffers, Port, Proxies, Stripe, Tcp, Wire, WireOptions, plugin, rdma};
+use allfold_transports::net::{
+    self, Buffers, Port, Proxies, Stripe, Tcp, Wire, WireOptions, Wires, plugin, rdma,
+};
 use allfold_transports::{AbortWord, Layout, Route, Traffic};
 use serde::{Deserialize, Serialize};
 
@@ -33,6 +35,7 @@ struct Offer {
 
 /// Their names and speeds.
 type Nics = Vec<(String, Option<f64>)>;
+type Ports = Vec<Box<dyn Port>>;
 
 pub struct Networking<'a> {
     pub job: Job,
@@ -55,6 +58,10 @@ pub struct Uplink<'a> {
     /// None means TCP.
     ports: Vec<Box<dyn Port>>,
     is_near: bool,
+    /// Another port of the host, for a rank that has only one, and whether it is as near as GPUDirect needs.
+    spare: Option<(Box<dyn Port>, bool)>,
+    /// Whether TCP may stand in for RDMA.
+    has_tcp_in_reserve: bool,
     stripes: usize,
     queue_pairs: usize,
     nics: Vec<String>,
@@ -76,7 +83,10 @@ impl<'a> Networking<'a> {
         })?;
         let (fabric, mut ports) = (self.agree_on_fabric(&offers)?, found.unwrap_or_default());
         ports.retain(|port| Some(port.fabric()) == fabric);
-        let ((mut ports, is_near), uses_rdma) = (self.nearest(ports), fabric.is_some());
+        let ((mut ports, is_near, others), uses_rdma) = (self.nearest(ports), fabric.is_some());
+        let uses_verbs = uses_rdma && plugin.is_none();
+        let spare = (uses_verbs && ports.len() == 1).then(|| self.spare(&*ports[0], others)).flatten();
+        let has_tcp_in_reserve = uses_verbs && offers.iter().all(|it| it.forced.is_none());
         let own: (Nics, usize) = if uses_rdma {
             net::allow_all_descriptors();
             (ports.iter().map(|port| (port.device().into(), port.speed())).collect(), ports.len())
@@ -96,7 +106,18 @@ impl<'a> Networking<'a> {
         let tcp = if self.settings.encrypts { "encrypted TCP" } else { "TCP" };
         let means = plugin
             .map_or(if uses_rdma { "RDMA" } else { tcp }.into(), |it| format!("the plugin {}", it.name));
-        Ok(Uplink { means, network, networking: self, ports, is_near, stripes, queue_pairs, nics })
+        Ok(Uplink {
+            means,
+            network,
+            networking: self,
+            ports,
+            is_near,
+            spare,
+            has_tcp_in_reserve,
+            stripes,
+            queue_pairs,
+            nics,
+        })
     }
 
     /// One thread cannot fill a fast NIC, so the proxies of a host get up to half of its cores. A large job has fewer,
@@ -127,17 +148,24 @@ impl<'a> Networking<'a> {
         Ok(None)
     }
 
-    /// The ports that this rank should use, and whether all are near enough to its GPU to reach its memory.
-    fn nearest(&self, mut ports: Vec<Box<dyn Port>>) -> (Vec<Box<dyn Port>>, bool) {
+    /// The ports that this rank should use, and whether all are near enough to its GPU to reach its memory. Then the others.
+    fn nearest(&self, ports: Ports) -> (Ports, bool, Ports) {
         let mut devices: Vec<_> = ports.iter().map(|port| port.device().to_owned()).collect();
         devices.dedup();
         let nearest = self.topology.nearest_nics(&devices);
         let place = |port: &dyn Port| nearest.iter().position(|nic| nic.0 == port.device());
-        ports.retain(|port| place(&**port).is_some());
+        let (mut ports, others): (Ports, _) = ports.into_iter().partition(|port| place(&**port).is_some());
         ports.sort_by_key(|port| place(&**port));
         let is_near = nearest.iter().all(|nic| Some(nic.1) <= self.settings.gpu_direct);
         let reaches_gpu = is_near && ports.iter().all(|port| port.reaches_gpus());
-        (ports, reaches_gpu)
+        (ports, reaches_gpu, others)
+    }
+
+    /// The nearest of the others that are as fast, which leaves out those for management. Equal hosts choose the same rail.
+    fn spare(&self, own: &dyn Port, mut others: Ports) -> Option<(Box<dyn Port>, bool)> {
+        others.retain(|port| port.speed() >= own.speed());
+        let (mut nearest, is_near, _) = self.nearest(others);
+        (!nearest.is_empty()).then(|| (nearest.swap_remove(0), is_near))
     }
 
     /// None means TCP.
@@ -208,9 +236,9 @@ impl Uplink<'_> {
         let contacts =
             bootstrap.all_gather(endpoints.iter().map(Endpoint::contact).cloned().collect::<Vec<_>>())?;
         let mut proxies = Proxies::new(rank, buffers, abort, health);
-        for (number, (wire, endpoint)) in wires.into_iter().zip(endpoints).enumerate() {
+        for (number, (wires, endpoint)) in wires.into_iter().zip(endpoints).enumerate() {
             let stripe =
-                Stripe { wire, endpoint, contacts: contacts.iter().map(|it| it[number].clone()).collect() };
+                Stripe { wires, endpoint, contacts: contacts.iter().map(|it| it[number].clone()).collect() };
             net::near(cpus(number).as_deref(), ignores, || proxies.start(stripe, stripes))?;
         }
         self.await_connections(&proxies, health.host_timeout(), bootstrap)?;
@@ -258,8 +286,8 @@ impl Uplink<'_> {
         }
     }
 
-    /// Makes the buffers, on the GPU if that works, and a wire for each stripe. With no ports that is TCP.
-    fn wire(&self, wide: &[bool], host_timeout: Duration) -> Result<(Buffers, Vec<Box<dyn Wire>>)> {
+    /// Makes the buffers, on the GPU if that works, and the wires of each stripe. With no ports that is TCP.
+    fn wire(&self, wide: &[bool], host_timeout: Duration) -> Result<(Buffers, Vec<Wires>)> {
         let Self {
             networking: Networking { job: Job { rank, .. }, domains, layout, gpu, ref settings, .. },
             ref ports,
@@ -277,14 +305,26 @@ impl Uplink<'_> {
             settings.encrypts.then(|| settings.key.as_ref().map_or_else(Arc::default, |key| key.0.clone()));
         let attempt = |on_gpu| {
             let buffers = Buffers::new(layout, &peers, context, on_gpu)?;
-            let wires = ports.iter().map(|port| port.wires(&buffers, options));
-            let mut by_port = wires.collect::<io::Result<Vec<_>>>()?;
+            let tcp = Tcp { host_timeout, key: key.clone(), staging: buffers.staging.clone() };
+            let tcp = || Box::new(tcp.clone()) as Box<dyn Wire>;
+            // Among several ports, each is the spare of the one before.
+            let is_mutual = ports.len() > 1 && ports[0].fails_over();
+            let options = WireOptions { count: options.count * (1 + usize::from(is_mutual)), ..options };
+            let mut by_port =
+                ports.iter().map(|port| port.wires(&buffers, options)).collect::<io::Result<Vec<_>>>()?;
             let mut wire = |stripe: usize| by_port.get_mut(stripe % ports.len().max(1))?.pop();
-            let wires = (0..stripes)
-                .map(|stripe| {
-                    wire(stripe).unwrap_or_else(|| Box::new(Tcp { host_timeout, key: key.clone() }))
-                })
-                .collect();
+            let spare = self.spare.iter().filter(|(_, is_near)| *is_near || !on_gpu);
+            let made = spare.flat_map(|(port, _)| {
+                port.wires(&buffers, options)
+                    .inspect_err(|error| log::info!("rank {rank} has no spare port: {error}"))
+            });
+            let mut spares = made.flatten();
+            let wires = |stripe| Wires {
+                own: wire(stripe).unwrap_or_else(tcp),
+                spare: if is_mutual { wire(stripe + 1) } else { spares.next() },
+                tcp: self.has_tcp_in_reserve.then(tcp),
+            };
+            let wires = (0..stripes).map(wires).collect();
             Result::Ok((buffers, wires))
         };
         if !(is_near && context.is_some() && !ports.is_empty()) {

@@ -128,6 +128,7 @@ fn rdma_settings(variables: &Variables) -> Result<rdma::Settings> {
         retries: variables.number("NCCL_IB_RETRY_CNT")?.map_or(7, |retries| retries.min(7) as u8),
         traffic_class,
         credit_traffic_class: byte("NCCL_IB_FIFO_TC", u8::MAX)?.unwrap_or(traffic_class),
+        relaxes_order: variables.flag("NCCL_IB_PCI_RELAXED_ORDERING")? != Some(false),
         service_level: byte("NCCL_IB_SL", 15)?.unwrap_or(0),
     })
 }

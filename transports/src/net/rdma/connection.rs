@@ -1,8 +1,8 @@
 //! Messages as RDMA writes from a slot of the outbox into the same slot of the peer's inbox.
 //!
 //! A write's immediate value names its queue, and credits come back as immediate values alone. The queues are dealt out to
-//! the queue pairs, so each keeps its order. The socket carries the endpoints: the sender's, and then the receiver's once
-//! that is ready for data. After that only its end counts, which tells that the sender has left.
+//! the queue pairs, so each keeps its order. The socket carries the endpoints: the sender's, and then the receiver's with its
+//! receipts, once that is ready for data. After that only its end counts, which tells that the peer has left or failed over.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
@@ -31,6 +31,9 @@ pub struct Rail {
     pub queue_pairs: usize,
     pub max_wait: Duration,
 }
+
+/// An end's queue pairs, and its receipts.
+type Introduction = (Vec<Endpoint>, Vec<[u32; 2]>);
 
 /// A queue pair, and its requests.
 struct Path {
@@ -65,11 +68,11 @@ impl Wire for Rail {
         direction: Direction,
         mirror: &Mirror,
     ) -> io::Result<Box<dyn Connection>> {
-        let count = self.queue_pairs.min(mirror.queues());
+        let (count, port) = (self.queue_pairs.min(mirror.queues()), self.port.as_it_is_now()?);
         let path = |first| {
             let depth = (first..mirror.queues()).step_by(count).map(|queue| mirror.depth(queue)).sum();
             let (backlog, posted, completed, stall) = Default::default();
-            Ok(Path { pair: Pair::new(&self.port, depth)?, backlog, depth, posted, completed, stall })
+            Ok(Path { pair: Pair::new(&port, depth)?, backlog, depth, posted, completed, stall })
         };
         let mut connection = Rdma {
             socket: FramedSocket::new(socket, cipher),
@@ -87,6 +90,14 @@ impl Wire for Rail {
         Ok(Box::new(connection))
     }
 
+    fn replaceable_name(&self) -> Option<String> {
+        Some(format!("{}:{}", self.port.device, self.port.number))
+    }
+
+    fn check_port(&self) -> io::Result<()> {
+        self.port.check_state().map(drop)
+    }
+
     fn check(&self) -> io::Result<()> {
         self.port.events.check()
     }
@@ -100,24 +111,37 @@ impl Wire for Rail {
 impl Rdma {
     fn introduce(&mut self, mirror: &Mirror) {
         let inbox = (self.rail.region.rkey(), mirror.route.inbox);
-        self.socket.push(&Vec::from_iter(self.paths.iter().map(|path| path.pair.endpoint(inbox))));
+        let endpoints = self.paths.iter().map(|path| path.pair.endpoint(inbox)).collect();
+        let introduction: Introduction = (endpoints, mirror.receipts().collect());
+        self.socket.push(&introduction);
     }
 
-    fn read_socket(&mut self, mirror: &Mirror) -> io::Result<()> {
+    fn read_socket(&mut self, mirror: &mut Mirror) -> io::Result<()> {
         while self.end.is_none() {
-            match (self.socket.receive::<Vec<Endpoint>>(), self.remote) {
+            match (self.socket.receive::<Introduction>(), self.remote) {
                 (Ok(None), _) => break,
-                (Ok(Some(peers)), None) if peers.len() == self.paths.len() => self.meet(&peers, mirror)?,
-                (Ok(Some(_)), _) => return Err(io::Error::other("its endpoints fit no queue pairs")),
-                (Err(_), None) => return Err(io::Error::other("it left before its queue pair was ready")),
-                (Err(error), Some(_)) => self.end = Some(error.kind()),
+                (Ok(Some((peers, receipts))), None)
+                    if (peers.len(), receipts.len()) == (self.paths.len(), mirror.queues()) =>
+                {
+                    self.meet(&peers, &receipts, mirror)?
+                }
+                (Ok(Some(_)), _) => {
+                    return Err(io::Error::new(ErrorKind::InvalidData, "its endpoints fit no queue pairs"));
+                }
+                (Err(_), remote) if remote.is_none() || self.direction == Direction::Send => {
+                    return Err(io::Error::new(
+                        ErrorKind::ConnectionAborted,
+                        "the peer has closed the connection, perhaps since its port is down",
+                    ));
+                }
+                (Err(error), _) => self.end = Some(error.kind()),
             }
         }
         self.socket.flush();
         Ok(())
     }
 
-    fn meet(&mut self, peers: &[Endpoint], mirror: &Mirror) -> io::Result<()> {
+    fn meet(&mut self, peers: &[Endpoint], receipts: &[[u32; 2]], mirror: &mut Mirror) -> io::Result<()> {
         let settings = &self.rail.port.settings;
         let class = match self.direction {
             Direction::Send => settings.traffic_class,
@@ -127,8 +151,12 @@ impl Rdma {
         self.remote = peers.first().map(|peer| (peer.key, peer.inbox));
         if self.direction == Direction::Receive {
             self.introduce(mirror);
+            return Ok(());
         }
-        Ok(())
+        // A write of nothing shows whether the way works.
+        let nothing = Transfer { local: (0, 0), remote: self.remote.unwrap_or_default(), bytes: 0 };
+        self.paths.iter_mut().take(1).for_each(|path| path.backlog.push_back(Request::Write(nothing)));
+        receipts.iter().enumerate().try_for_each(|(queue, &receipt)| mirror.resume(queue, receipt))
     }
 
     /// A sender leaves once all its data is here. Credits then have nowhere to go, and their failure is no fault.
@@ -227,6 +255,10 @@ impl Connection for Rdma {
             }
         }
         Ok(())
+    }
+
+    fn has_worked(&self) -> bool {
+        self.paths.iter().any(|path| path.completed > 0)
     }
 
     fn finish(&mut self) -> bool {

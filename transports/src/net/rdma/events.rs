@@ -93,7 +93,7 @@ fn describe(kind: u32) -> (Severity, String) {
         (IBV_EVENT_QP_ACCESS_ERR, Fault, "a peer's request could not reach registered memory"),
         (IBV_EVENT_SRQ_ERR, Fault, "a shared receive queue has failed"),
         (IBV_EVENT_WQ_FATAL, Fault, "a work queue has failed"),
-        (IBV_EVENT_PORT_ERR, Warning, "a port has gone down"),
+        (IBV_EVENT_PORT_ERR, News, "a port has gone down"),
         (IBV_EVENT_LID_CHANGE, Warning, "a port's LID has changed"),
         (IBV_EVENT_PKEY_CHANGE, Warning, "a port's partition keys have changed"),
         (IBV_EVENT_GID_CHANGE, Warning, "a port's GIDs have changed"),

@@ -40,6 +40,7 @@ pub struct Settings {
     /// For what a receiver sends.
     pub credit_traffic_class: u8,
     pub service_level: u8,
+    pub relaxes_order: bool,
 }
 
 /// The ports that the settings allow, of any fabric: none if the host has no RDMA device, and an error if none can be used.

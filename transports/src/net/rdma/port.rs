@@ -127,6 +127,34 @@ impl VerbsPort {
         })
     }
 
+    /// Gives its LID.
+    pub fn check_state(&self) -> io::Result<u16> {
+        let facts =
+            self.context.query_port(self.number).ok().filter(|it| it.port_state() == PortState::Active);
+        let down =
+            || io::Error::new(io::ErrorKind::NetworkDown, format!("{}:{} is down", self.device, self.number));
+        facts.map(|it| it.lid()).ok_or_else(down)
+    }
+
+    /// A port that has been down may have other addresses. It gets them a moment after it is up.
+    pub fn as_it_is_now(&self) -> io::Result<Self> {
+        let lid = self.check_state()?;
+        let gid = self.gid.map(|(_, before)| {
+            let now = best_gid(&self.context, self.number, &self.settings).ok();
+            let is_alike = |gid: Gid| {
+                Ipv6Addr::from(gid).is_unicast_link_local() == Ipv6Addr::from(before).is_unicast_link_local()
+            };
+            let lacks = || {
+                io::Error::new(
+                    io::ErrorKind::NetworkDown,
+                    format!("{}:{} has no address", self.device, self.number),
+                )
+            };
+            now.filter(|it| is_alike(it.1)).ok_or_else(lacks)
+        });
+        Ok(Self { lid, gid: gid.transpose()?, ..self.clone() })
+    }
+
     /// The longest that a request may take. A queue pair gives up sooner, unless it has no timeout or the NIC has hung.
     pub fn max_wait(&self, host_timeout: Duration) -> Duration {
         let Settings { timeout, retries, .. } = self.settings;
@@ -138,7 +166,9 @@ impl VerbsPort {
     /// The range must outlive the region.
     pub unsafe fn register(&self, address: u64, bytes: usize) -> io::Result<Arc<MemoryRegion>> {
         // SAFETY: the caller vouches for the range.
-        let region = unsafe { self.domain.reg_mr(address as usize, bytes, access()) };
+        let region = with_access(&self.settings, |access| unsafe {
+            self.domain.reg_mr(address as usize, bytes, access)
+        });
         region.map_err(|error| {
             failure(&format!("register {} KiB with {}", bytes.div_ceil(1024), self.device), error)
         })
@@ -147,6 +177,16 @@ impl VerbsPort {
 
 pub fn access() -> AccessFlags {
     AccessFlags::LocalWrite | AccessFlags::RemoteWrite | AccessFlags::RemoteRead
+}
+
+/// Relaxed ordering lets a NIC's writes overtake each other on PCIe, but not its completions. Some CPUs need it for full speed, and old
+/// libraries refuse it.
+pub fn with_access<T, E>(
+    settings: &Settings,
+    register: impl Fn(AccessFlags) -> Result<T, E>,
+) -> Result<T, E> {
+    let relaxed = settings.relaxes_order.then(|| register(access() | AccessFlags::RelaxedOrdering));
+    relaxed.filter(Result::is_ok).unwrap_or_else(|| register(access()))
 }
 
 fn has_partition_key(context: &DeviceContext, port: u8, index: u16) -> bool {

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use super::connection::Rail;
 use super::gpu_direct::Loopback;
-use super::port::{VerbsPort, access, failure};
+use super::port::{VerbsPort, failure, with_access};
 use crate::net::{Buffers, Port, Slots, Wire, WireOptions};
 
 impl Port for VerbsPort {
@@ -27,6 +27,10 @@ impl Port for VerbsPort {
         Some(rate.ok()?.split(' ').next()?.parse::<f64>().ok()? / 8.0)
     }
 
+    fn fails_over(&self) -> bool {
+        true
+    }
+
     /// Registers the slots. If they are on the GPU, it first shows that the port can write and read them.
     fn wires(&self, buffers: &Buffers, options: WireOptions) -> io::Result<Vec<Box<dyn Wire>>> {
         let WireOptions { count, queue_pairs, host_timeout, stream } = options;
@@ -36,7 +40,9 @@ impl Port for VerbsPort {
             let Slots::Gpu(memory) = &buffers.slots else { return None };
             let file = memory.dmabuf(bytes).inspect_err(|error| log::info!("no dmabuf: {error}")).ok()??;
             // SAFETY: the region keeps the memory behind the descriptor.
-            let region = unsafe { self.domain.reg_dmabuf_mr(0, bytes, address, file.as_raw_fd(), access()) };
+            let region = with_access(&self.settings, |access| unsafe {
+                self.domain.reg_dmabuf_mr(0, bytes, address, file.as_raw_fd(), access)
+            });
             region.map_err(|error| log::info!("{}", failure("register a dmabuf", error))).ok()
         };
         // SAFETY: the proxies that use the wires own the buffers. With GPU memory this needs nvidia-peermem.

@@ -3,6 +3,8 @@
 //! A kernel cannot wake a thread, and the library never sees a graph being launched. So an idle proxy still
 //! looks at its outboxes, ever more rarely: it is late by a 64th of the time for which it has been idle.
 
+mod recovery;
+
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
@@ -11,15 +13,16 @@ use std::time::{Duration, Instant};
 
 use allfold_control::explain;
 use allfold_control::health::Health;
-use allfold_control::net::{Contact, DialMode, Endpoint, EndpointEvent, Hello, is_refusal};
+use allfold_control::net::{Contact, DialMode, Endpoint, EndpointEvent, is_refusal};
 use allfold_cuda::relax_capture_mode;
 use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+use super::Connection;
+use super::failover::{Failover, Way, Wires};
 use super::mirror::Mirror;
 use super::signals::{Signals, Unconnected};
-use super::{Connection, GRACE, Wire};
 use crate::{AbortWord, Direction, connector_index};
 
 /// How long a proxy goes on without sleeping after its last work.
@@ -32,17 +35,28 @@ const CHECK_PERIOD: Duration = Duration::from_millis(100);
 
 pub(super) struct Peer {
     pub rank: usize,
-    pub contact: Contact,
+    contact: Contact,
     pub mirror: Mirror,
     /// When a connection to it was last given up because it had stalled.
-    pub stalled: Option<Instant>,
+    stalled: Option<Instant>,
+    failover: Failover,
+    /// Why the data to it has left the own wire, and whether the log has been told.
+    detour: Option<(String, bool)>,
+    failures_to_receive: usize,
+}
+
+impl Peer {
+    pub fn new(rank: usize, contact: Contact, mirror: Mirror) -> Self {
+        let (stalled, failover, detour, failures_to_receive) = Default::default();
+        Self { rank, contact, mirror, stalled, failover, detour, failures_to_receive }
+    }
 }
 
 pub(super) struct Proxy {
     pub rank: usize,
     pub stripe: usize,
     pub peers: Vec<Peer>,
-    pub wire: Box<dyn Wire>,
+    pub wires: Wires,
     pub endpoint: Endpoint,
     pub signals: Arc<Signals>,
     pub abort: AbortWord,
@@ -56,11 +70,14 @@ enum State {
     #[default]
     Unused,
     Dialling,
+    /// It dials at the next check.
+    Paused,
     /// The peer's proxy has ended. That is a fault only if there is more to send.
     Refused(io::Error),
     Open {
         connection: Box<dyn Connection>,
         stirred: bool,
+        way: Way,
     },
 }
 
@@ -69,7 +86,7 @@ const BELL: u64 = u64::MAX - 1;
 
 impl Proxy {
     pub fn run(self) {
-        let Some(context) = self.wire.context() else { return self.run_and_close(Ok(())) };
+        let Some(context) = self.wires.own.context() else { return self.run_and_close(Ok(())) };
         // Otherwise the wire's calls would break another thread's capture.
         relax_capture_mode(|| match context.enter() {
             Ok(_entered) => self.run_and_close(Ok(())),
@@ -88,14 +105,14 @@ impl Proxy {
             }
             // Peers that lost their connections before they had heard of this fault would report one of their own. A
             // plugin's must outlast the rank's kernels.
-            while (self.wire.connects_at_init() || !self.abort.is_raised())
+            while (self.wires.own.connects_at_init() || !self.abort.is_raised())
                 && !self.signals.closing.load(Ordering::SeqCst)
             {
                 std::thread::sleep(LONGEST_SLEEP);
             }
         }
-        if !self.wire.can_close() {
-            std::mem::forget((states, self.wire));
+        if ![Way::Own, Way::Spare].iter().all(|&way| self.wires.get(way).can_close()) {
+            std::mem::forget((states, self.wires));
         }
     }
 
@@ -133,7 +150,7 @@ impl Proxy {
 
             let unfinished = |state: &mut State| match state {
                 State::Open { connection, .. } => !connection.finish(),
-                state => matches!(state, State::Dialling),
+                state => matches!(state, State::Dialling | State::Paused),
             };
             if moved {
                 idle_since = Instant::now();
@@ -169,102 +186,76 @@ impl Proxy {
         *self.signals.startup() = Ok(unconnected);
     }
 
-    /// After an outage, TCP may be slow to try again. So a stall is a fault only if a new connection stalls too.
-    fn check(&mut self, states: &mut [State]) -> io::Result<()> {
-        self.wire.check()?;
-        let timeout = self.health.host_timeout();
-        for (connector, state) in states.iter_mut().enumerate() {
-            let State::Open { connection, .. } = state else { continue };
-            let (Err(error), peer) = (connection.check(), &mut self.peers[connector / 2]) else { continue };
-            if error.kind() != ErrorKind::TimedOut
-                || peer
-                    .stalled
-                    .replace(Instant::now())
-                    .is_some_and(|before| before.elapsed() < timeout + GRACE)
-            {
-                return Err(blame("lost its connection to", peer.rank, &error));
-            }
-            log::info!(
-                "rank {} connects to rank {} anew, as its data makes no progress",
-                self.rank,
-                peer.rank
-            );
-            *state = self.dial(connector / 2);
-        }
-        Ok(())
-    }
-
     fn dial(&mut self, place: usize) -> State {
-        self.endpoint.dial(place, &self.peers[place].contact, DialMode::Tcp(self.stripe), &self.rank);
+        let Peer { contact, failover, .. } = &self.peers[place];
+        self.endpoint.dial(place, contact, DialMode::Tcp(self.stripe), &(self.rank, failover.way));
         State::Dialling
     }
 
     fn advance(&mut self, states: &mut [State]) -> io::Result<bool> {
         let mut moved = false;
         for (connector, state) in states.iter_mut().enumerate() {
-            let (peer, sends) = (
-                &mut self.peers[connector / 2],
-                connector == connector_index(connector / 2, Direction::Send),
-            );
+            let mirror = &mut self.peers[connector / 2].mirror;
             let is_needed =
                 |mirror: &Mirror| (self.is_starting && mirror.queues() > 0) || mirror.has_messages();
-            let must_dial = match state {
-                State::Open { connection, stirred } => {
-                    match connection.advance(&mut peer.mirror, std::mem::take(stirred)) {
-                        Ok(advanced) => {
-                            moved |= advanced;
-                            false
-                        }
-                        Err(error) if error.kind() == ErrorKind::Interrupted => {
-                            *state = State::Unused;
-                            sends
-                        }
-                        Err(error) => return Err(blame("lost its connection to", peer.rank, &error)),
+            match state {
+                State::Open { connection, stirred, .. } => {
+                    match connection.advance(mirror, std::mem::take(stirred)) {
+                        Ok(advanced) => moved |= advanced,
+                        Err(error) => self.fail(connector, state, error)?,
                     }
                 }
-                State::Refused(error) if is_needed(&peer.mirror) => {
-                    return Err(blame("cannot connect to", peer.rank, error));
+                State::Refused(error) if is_needed(mirror) => {
+                    return Err(blame("cannot connect to", self.peers[connector / 2].rank, error));
                 }
-                State::Unused => sends && is_needed(&peer.mirror),
-                State::Dialling | State::Refused(_) => false,
-            };
+                State::Unused if sends(connector) && is_needed(mirror) => *state = self.dial(connector / 2),
+                _ => {}
+            }
+            let peer = &mut self.peers[connector / 2];
+            if peer.mirror.moved[0] > 0 {
+                peer.failures_to_receive = 0;
+            }
             if peer.mirror.moved != [0; 2] {
                 self.health.count(peer.rank, std::mem::take(&mut peer.mirror.moved));
-            }
-            if must_dial {
-                *state = self.dial(connector / 2);
             }
         }
         Ok(moved)
     }
 
     fn accept(&mut self, epoll: &OwnedFd, states: &mut [State]) -> io::Result<bool> {
-        let (place, direction, socket) = match self.endpoint.take() {
+        let (place, direction, way, (socket, hello)) = match self.endpoint.take() {
             None => return Ok(false),
             Some(EndpointEvent::Dialled { tag, outcome: Err(error) }) if is_refusal(&error) => {
                 states[connector_index(tag, Direction::Send)] = State::Refused(error);
                 return Ok(true);
             }
-            Some(EndpointEvent::Dialled { tag, outcome }) => (tag, Direction::Send, outcome),
+            Some(EndpointEvent::Dialled { tag, outcome }) => {
+                let peer = &mut self.peers[tag];
+                let call = outcome.map_err(|error| blame("cannot connect to", peer.rank, &error))?;
+                peer.contact.pin(&call.0);
+                (tag, Direction::Send, peer.failover.way, call)
+            }
             Some(EndpointEvent::Accepted { socket, hello }) => {
-                let place = self.peers.iter().position(|peer| hello.read().ok() == Some(peer.rank));
-                (
-                    place.ok_or_else(|| io::Error::other("a caller is no remote rank"))?,
-                    Direction::Receive,
-                    Ok((socket, hello)),
-                )
+                let find = |(rank, way): (usize, Way)| {
+                    Some((self.peers.iter().position(|peer| peer.rank == rank)?, way))
+                };
+                let (place, way) = hello
+                    .read()
+                    .ok()
+                    .and_then(find)
+                    .ok_or_else(|| io::Error::other("a caller is no remote rank"))?;
+                (place, Direction::Receive, way, (socket, hello))
             }
         };
-        let (connector, peer) = (connector_index(place, direction), &mut self.peers[place]);
-        socket.iter().filter(|_| direction == Direction::Send).for_each(|it| peer.contact.pin(&it.0));
-        let connect = |(socket, hello): (OwnedFd, Hello)| {
-            let flags = EventFlags::IN | EventFlags::OUT | EventFlags::ET;
-            epoll::add(epoll, &socket, EventData::new_u64(connector as u64), flags)?;
-            self.wire.connect(socket, hello.into_cipher(), direction, &peer.mirror)
-        };
-        let connection =
-            socket.and_then(connect).map_err(|error| blame("cannot connect to", peer.rank, &error))?;
-        states[connector] = State::Open { connection, stirred: true };
+        let connector = connector_index(place, direction);
+        // Its receipts must be final, and nothing more may be written to its slots.
+        self.close(place, &mut states[connector]);
+        let flags = EventFlags::IN | EventFlags::OUT | EventFlags::ET;
+        epoll::add(epoll, &socket, EventData::new_u64(connector as u64), flags)?;
+        match self.wires.get(way).connect(socket, hello.into_cipher(), direction, &self.peers[place].mirror) {
+            Ok(connection) => states[connector] = State::Open { connection, stirred: true, way },
+            Err(error) => self.fail(connector, &mut states[connector], error)?,
+        }
         Ok(true)
     }
 
@@ -279,6 +270,10 @@ impl Proxy {
         }
         self.signals.asleep.store(false, Ordering::SeqCst);
     }
+}
+
+fn sends(connector: usize) -> bool {
+    connector == connector_index(connector / 2, Direction::Send)
 }
 
 fn blame(what: &str, peer: usize, error: &io::Error) -> io::Error {
