@@ -5,7 +5,7 @@ use std::fs::File;
 use std::ptr::{null, null_mut};
 use std::time::{Duration, Instant};
 
-use allfold::ErrorKind;
+use allfold::{Collective, ErrorKind};
 use allfold_control::health::{Kind, Record};
 use allfold_harness::Operation;
 use anyhow::{Context, Result, ensure};
@@ -34,6 +34,9 @@ pub fn is_named_and_survived(world: &mut World) -> Result<()> {
     let team = world.connect()?;
     let (rank, comm, (_, names)) = (team.rank(), team.members[0].comm, names(world)?);
     team.sum(5000)?;
+    // A sum may leave a host's traffic to one of its ranks.
+    let exchange = team.stage(Operation::Collective(Collective::AllToAll), 100)?;
+    exchange.enqueue().and_then(|()| exchange.verify())?;
     let staged = team.stage(Operation::ALL_REDUCE, world.scaled(1 << 20))?;
     let child = world.worker.bootstrap.all_gather((rank == 0).then(fork))?[0].context("a child")?;
     let (start, words) = (Instant::now(), format!("{} has died", names[0]));
