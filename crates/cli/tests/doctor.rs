@@ -265,6 +265,34 @@ fn missing_gpus_are_found() {
     host.examine("", "failed").has("failed driver", &["sees no GPU", "the PCI bus has 2", "--gpus all"]);
 }
 
+/// Three hosts on two switches. The doctor runs on node0, and the script starts it on the others.
+const CLUSTER: &str = r#"mount -t tmpfs none /run; unset NCCL_SOCKET_IFNAME
+    export WORLD_SIZE=3 NCCL_COMM_ID=10.77.0.1:29600 ALLFOLD_SECRET=test
+    for rail in 0 1; do ip link add switch$rail up type bridge; done
+    for host in 0 1 2; do
+        ip netns add node$host
+        for rail in 0 1; do
+            ip link add port$host$rail up master switch$rail type veth peer name eth$rail netns node$host
+            ip -n node$host address add 10.77.$rail.$((host + 1))/24 dev eth$rail; ip -n node$host link set eth$rail up
+        done
+        ip -n node$host link set lo up
+        while ip -n node$host -brief link | grep -qw DOWN; do sleep 0.05; done
+    done
+    tc -n node1 qdisc add dev eth1 root tbf rate 100mbit burst 64k latency 20ms
+    # The switches must outlast this shell.
+    ip netns attach switches $$
+    echo 'export RANK=$1; hostname node$1; shift; exec ip netns exec node$RANK "$@"' > on
+    for host in 1 2; do unshare --uts sh on $host "$DOCTOR" doctor --cluster & done
+    AS="unshare --uts sh on 0""#;
+
+fn a_throttled_interface_is_named() {
+    let findings =
+        Host { has_namespaces: true, ..Host::new() }.after(CLUSTER).examine("--cluster", "warning");
+    findings
+        .has("warning nic node1 eth1", &["where the median is", "cable"])
+        .has("ok nic", &["correct data"]);
+}
+
 fn a_firewall_is_found() {
     let wall = |verdict| {
         Host::bare().after(&format!(
@@ -373,6 +401,7 @@ fn main() {
             a_sound_host_is_healthy_without_root,
             missing_gpus_are_found,
             a_firewall_is_found,
+            a_throttled_interface_is_named,
             unusable_ports_are_found
         ]
     );

@@ -81,7 +81,7 @@ pub struct Worker {
 impl Worker {
     fn join(id: UniqueId, index: usize, workers: usize, deadline: Option<Duration>) -> Result<Self> {
         let mut bootstrap = Bootstrap::join(&[id], index, workers, deadline, &|| false)?;
-        bootstrap.lift_deadline();
+        bootstrap.renew_deadline(None);
         Ok(Self { index, workers, bootstrap })
     }
 

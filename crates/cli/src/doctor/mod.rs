@@ -4,6 +4,7 @@
 //! [`worker`]s, and waits for them only until a deadline.
 
 mod attachment;
+mod cluster;
 mod gpus;
 mod host;
 mod nvswitch;
@@ -46,6 +47,9 @@ pub struct Options {
     /// Also write the findings to a new file that is safe to attach to a bug: it names no host, address, path or user
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
+    /// Check the network in place of the host, and name the NICs that fall behind. A launcher must start it once on each host
+    #[arg(long, conflicts_with_all = ["against", "report"])]
+    cluster: bool,
 }
 
 pub fn run(options: &Options) -> Result<ExitCode> {
@@ -56,6 +60,9 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         |path: &PathBuf| File::create_new(path).with_context(|| format!("cannot create {}", path.display()));
     let attachment = options.report.as_ref().map(create).transpose()?;
     let supervisor = Supervisor { timeout: Duration::from_secs(options.timeout.into()) };
+    if options.cluster {
+        return cluster::run(supervisor, options.json);
+    }
     let mut report = Report::new(options.json);
     host::descriptors(&mut report);
     let gpus = gpus::driver(supervisor, &mut report);
@@ -73,7 +80,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     }
     let write = |mut file: File| file.write_all(report.attachment(&Redactor::of_this_host()).as_bytes());
     attachment.map(write).transpose().context("cannot write the report")?;
-    Ok(report.finish())
+    Ok(report.finish("This host"))
 }
 
 fn is_switched_on(name: &str) -> bool {

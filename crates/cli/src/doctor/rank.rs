@@ -2,7 +2,9 @@
 
 use std::sync::Mutex;
 
-use allfold::{AbortHandle, Builder, Call, CollConfig, Collective, DataType, Location, UniqueId};
+use allfold::{
+    AbortHandle, Builder, Call, CollConfig, Collective, Communicator, DataType, Location, UniqueId,
+};
 use allfold_cuda::Device;
 use allfold_harness::{Buffer, Case, Operation, Operator, Site};
 use anyhow::{Context, Result, ensure};
@@ -47,12 +49,9 @@ pub struct Outcome {
 impl Part {
     pub fn play(&self) -> Result<Outcome> {
         let Self { id, rank, ranks, gpu, .. } = *self;
-        let context = |gpu: usize| anyhow::Ok(Device::all()?.get(gpu).context("the GPU is gone")?.context()?);
-        let site = Site::new(gpu.map(context).transpose()?)?;
+        let site = site(gpu)?;
         let _entered = site.enter()?;
-        let builder = Builder::new(id, rank, ranks, gpu.map_or(Location::Host, Location::Gpu))?;
-        *ABORT.lock().expect(UNPOISONED) = Some(builder.abort_handle());
-        let communicator = builder.join()?;
+        let communicator = join(id, rank, ranks, gpu)?;
 
         let (collective, plain) = (Collective::AllReduce, site.allocate(2 * LARGEST)?);
         let sum = |memory: &Buffer, data_type, count, seed, wish| {
@@ -101,6 +100,17 @@ impl Part {
             has_stressed_nvls: nvls.is_some(),
         })
     }
+}
+
+pub fn site(gpu: Option<usize>) -> Result<Site> {
+    let context = |gpu: usize| anyhow::Ok(Device::all()?.get(gpu).context("the GPU is gone")?.context()?);
+    Site::new(gpu.map(context).transpose()?)
+}
+
+pub fn join(id: UniqueId, rank: usize, ranks: usize, gpu: Option<usize>) -> Result<Communicator> {
+    let builder = Builder::new(id, rank, ranks, gpu.map_or(Location::Host, Location::Gpu))?;
+    *ABORT.lock().expect(UNPOISONED) = Some(builder.abort_handle());
+    Ok(builder.join()?)
 }
 
 /// Ends the waits of the latest test.

@@ -31,7 +31,7 @@ const REMEDIES: [(&str, &str); 3] = [
 /// As sysfs has it, which also shows the ports that the library would pass over.
 #[derive(Serialize, Deserialize, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Port {
-    device: String,
+    pub device: String,
     number: u8,
     /// As in "ACTIVE".
     state: String,
@@ -40,8 +40,22 @@ pub struct Port {
 }
 
 impl Port {
-    fn name(&self) -> String {
+    pub fn name(&self) -> String {
         format!("{}:{}", self.device, self.number)
+    }
+
+    fn is_active(&self) -> bool {
+        self.state == "ACTIVE"
+    }
+
+    /// As EFA's does.
+    fn needs_plugin(&self) -> bool {
+        self.link.starts_with("Unknown")
+    }
+
+    fn is_allowed(&self) -> bool {
+        allfold_settings::get("NCCL_IB_HCA")
+            .is_none_or(|list| names_device(&list, &self.device, Some(self.number)))
     }
 
     fn all_reduce(&self, supervisor: Supervisor, gpu: Option<usize>) -> Result<Vec<String>> {
@@ -68,6 +82,20 @@ pub fn ports() -> Vec<Port> {
     ports
 }
 
+/// Runs in a worker.
+pub fn ports_of_a_job() -> Vec<Port> {
+    let is_used = |it: &Port| !is_turned_off() && it.is_allowed() && it.is_active() && !it.needs_plugin();
+    ports().into_iter().filter(is_used).collect()
+}
+
+fn is_network(name: &str) -> bool {
+    allfold_settings::get("NCCL_NET").is_some_and(|it| it.eq_ignore_ascii_case(name))
+}
+
+fn is_turned_off() -> bool {
+    !is_network("IB") && (is_network("Socket") || is_switched_on("NCCL_IB_DISABLE"))
+}
+
 /// Runs in a worker. For each visible GPU, the place of its device in the list, if the topology tells.
 pub fn nearest_devices(devices: &[String]) -> Result<Vec<Option<usize>>> {
     let local = Local::from_environment(true)?;
@@ -82,9 +110,8 @@ pub fn nearest_devices(devices: &[String]) -> Result<Vec<Option<usize>>> {
 }
 
 pub fn check(supervisor: Supervisor, gpus: &[usize], report: &mut Report) {
-    let network = allfold_settings::get("NCCL_NET").unwrap_or_default().to_uppercase();
-    let is_required = network == "IB";
-    if !is_required && (network == "SOCKET" || is_switched_on("NCCL_IB_DISABLE")) {
+    let is_required = is_network("IB");
+    if is_turned_off() {
         return report.on("rdma").skip("NCCL_NET or NCCL_IB_DISABLE chooses TCP");
     }
     let mut ports: Vec<Port> = match supervisor.ask(Request::RdmaPorts) {
@@ -92,7 +119,7 @@ pub fn check(supervisor: Supervisor, gpus: &[usize], report: &mut Report) {
         Err(cause) => return report.on("rdma").fail(format!("cannot list the ports: {cause}"), CHECK_DRIVER),
     };
     let (all, list) = (Vec::from_iter(ports.iter().map(Port::name)), allfold_settings::get("NCCL_IB_HCA"));
-    ports.retain(|port| list.as_ref().is_none_or(|list| names_device(list, &port.device, Some(port.number))));
+    ports.retain(Port::is_allowed);
     match (&all[..], &ports[..]) {
         ([], _) if is_required => {
             let remedy = "Load the NIC's RDMA driver, or unset NCCL_NET.";
@@ -109,12 +136,10 @@ pub fn check(supervisor: Supervisor, gpus: &[usize], report: &mut Report) {
     }
 
     // Many hosts have ports with no cable, so one that is down is a fault only if it is wanted.
-    let is_active = |port: &Port| port.state == "ACTIVE";
-    let are_wanted =
-        list.is_some_and(|list| !list.starts_with('^')) || (is_required && !ports.iter().any(is_active));
-    ports.retain(|port| match is_active(port) {
-        // As EFA's are.
-        true if port.link.starts_with("Unknown") && !is_required => {
+    let are_wanted = list.is_some_and(|list| !list.starts_with('^'))
+        || (is_required && !ports.iter().any(Port::is_active));
+    ports.retain(|port| match port.is_active() {
+        true if port.needs_plugin() && !is_required => {
             report
                 .on("rdma")
                 .of(port.name())

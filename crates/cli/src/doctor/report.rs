@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::attachment::Redactor;
 
 /// From best to worst.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
 enum Status {
     /// A setting rules the thing out, or the host does not have it.
@@ -73,15 +73,22 @@ impl Report {
         format!("{document:#}\n")
     }
 
-    pub fn finish(self) -> ExitCode {
+    #[cfg(test)]
+    pub fn titles(&self) -> Vec<String> {
+        let title =
+            |it: &Finding| format!("{:?} {} {}", it.status, it.check, it.subject.as_deref().unwrap_or(""));
+        self.findings.iter().map(|it| title(it).trim().into()).collect()
+    }
+
+    pub fn finish(self, whole: &str) -> ExitCode {
         let count = |status| self.findings.iter().filter(|finding| finding.status == status).count();
         let (status, code, summary) = match (count(Status::Failed), count(Status::Warning)) {
-            (0, 0) => (Status::Ok, 0, "This host is healthy.".into()),
-            (0, warnings) => (Status::Warning, 3, format!("This host works. Warnings: {warnings}.")),
+            (0, 0) => (Status::Ok, 0, format!("{whole} is healthy.")),
+            (0, warnings) => (Status::Warning, 3, format!("{whole} works. Warnings: {warnings}.")),
             (failures, warnings) => (
                 Status::Failed,
                 1,
-                format!("This host has faults. Failures: {failures}, warnings: {warnings}."),
+                format!("{whole} has faults. Failures: {failures}, warnings: {warnings}."),
             ),
         };
         let document = serde_json::json!({"format": 1, "status": status, "findings": self.findings});

@@ -9,7 +9,7 @@ use rustix::process::{Signal, set_parent_process_death_signal};
 use serde_json::{Value, to_value};
 
 use super::worker::{Reply, Request, VARIABLE};
-use super::{gpus, rank, rdma, tcp};
+use super::{cluster, gpus, rank, rdma, tcp};
 
 pub fn is_this_process() -> bool {
     std::env::var_os(VARIABLE).is_some()
@@ -38,6 +38,8 @@ fn answer(request: &str) -> Result<Value> {
         Request::RdmaPorts => to_value(rdma::ports()),
         Request::NearestDevices(devices) => to_value(rdma::nearest_devices(&devices)?),
         Request::AllReduce(part) => to_value(part.play()?),
+        Request::Nics => to_value(cluster::nics()?),
+        Request::Exchange(exchange) => to_value(exchange.rate()?),
     }?)
 }
 

@@ -11,6 +11,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::cluster::Exchange;
 use super::rank::{Outcome, Part};
 
 pub const VARIABLE: &str = "ALLFOLD_DOCTOR_WORKER";
@@ -28,6 +29,8 @@ pub enum Request {
     /// Which of these RDMA devices each GPU would use.
     NearestDevices(Vec<String>),
     AllReduce(Part),
+    Nics,
+    Exchange(Exchange),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -47,7 +50,11 @@ pub struct Supervisor {
 impl Supervisor {
     /// Puts one question to a new worker.
     pub fn ask<T: DeserializeOwned>(self, request: Request) -> Result<T> {
-        Ok(self.run(vec![(&mut Worker::new(None, &[]), request)])?.remove(0))
+        self.ask_worker(&mut Worker::new(None, &[]), request)
+    }
+
+    pub fn ask_worker<T: DeserializeOwned>(self, worker: &mut Worker, request: Request) -> Result<T> {
+        Ok(self.run(vec![(worker, request)])?.remove(0))
     }
 
     /// Runs a checked all-reduce with the workers as its ranks, and returns the library's warnings.

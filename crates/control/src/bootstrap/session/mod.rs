@@ -102,9 +102,9 @@ impl<'a> Bootstrap<'a> {
         Ok(bootstrap)
     }
 
-    /// Later rounds may take any time.
-    pub fn lift_deadline(&mut self) {
-        self.progress.deadline = None;
+    /// Later rounds may take so long from now, or with none any time.
+    pub fn renew_deadline(&mut self, deadline: Option<Duration>) {
+        self.progress.renew(deadline);
     }
 
     /// A number that is equal for ranks that can [`share`](Self::share) a descriptor.

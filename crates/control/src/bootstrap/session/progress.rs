@@ -35,6 +35,10 @@ impl Progress {
         let start = Instant::now();
         Self { start, deadline, grace: Duration::ZERO, has_told: false, polls: 0, has_lost_root: false }
     }
+
+    pub fn renew(&mut self, deadline: Option<Duration>) {
+        (self.start, self.deadline, self.grace) = (Instant::now(), deadline, Duration::ZERO);
+    }
 }
 
 impl Bootstrap<'_> {
