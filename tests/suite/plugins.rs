@@ -84,8 +84,12 @@ impl Catalogue {
         self.add("too_old", threads(2), one)
             .with(&[("NCCL_TUNER_PLUGIN", "v1")])
             .logs("has none of ncclTunerPlugin_v2 to v7");
+        let in_any_order = |world: &mut World| {
+            world.rank_order = false;
+            world.connect_and_check()
+        };
         for version in ["v2", "v3", "v4"] {
-            self.add("older_tuner", threads(4), one)
+            self.add("older_tuner", threads(4), in_any_order)
                 .with(&[("NCCL_TUNER_PLUGIN", version), PROFILER])
                 .logs("AllReduce of 100000 ncclFloat32 by RING SIMPLE in 1 blocks");
         }

@@ -177,12 +177,22 @@ fn mpirun(contexts: &[&str], arguments: &str) -> Command {
 
 #[test]
 fn mpirun_gives_the_ranks() {
-    for contexts in [&["-n 3"][..], &["-n 2 env NCCL_HOSTID=a", ": -n 1 env NCCL_HOSTID=b"]] {
+    let two_hosts =
+        &["-n 2 env NCCL_HOSTID=a NCCL_NET=Socket", ": -n 1 env NCCL_HOSTID=b NCCL_NET=Socket"][..];
+    let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap();
+    for (contexts, transport) in [(&["-n 3"][..], None), (two_hosts, Some("TCP"))] {
         let report: Value =
             serde_json::from_str(&succeed(&mut mpirun(contexts, "--json --sizes 1M"))).unwrap();
         assert_eq!(report["ranks"], 3);
+        assert_eq!(
+            (report["hosts"][2].as_str(), report["transport"].as_str()),
+            (Some(host.trim()), transport)
+        );
         assert_eq!(report["rows"][0]["out_of_place"]["wrong"], 0);
     }
+    assert!(
+        succeed(&mut mpirun(two_hosts, "--sizes 1K")).contains(&format!("# Network: TCP. Hosts: {host}"))
+    );
     assert_fails(&mut mpirun(&["-n 2"], "-n 2"), "a launcher has started 2 ranks");
 }
 

@@ -21,6 +21,12 @@ impl Communicator {
         self.0.runner.lock().choices.take_last()
     }
 
+    /// For `allfold bench`: the name of each rank's host, and that of the network's transport if there is one.
+    pub fn hosts_and_transport(&self) -> (Vec<String>, Option<String>) {
+        let hosts = (0..self.ranks()).map(|rank| self.0.monitor.health().process(rank).host.clone());
+        (hosts.collect(), self.0.runner.transport.clone())
+    }
+
     /// For the tests: each distinct choice so far, with the name of its function.
     pub fn choices(&self) -> Vec<(&'static str, Choice)> {
         self.0.runner.lock().choices.all()

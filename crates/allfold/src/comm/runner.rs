@@ -15,6 +15,8 @@ use crate::state::resources::{Resources, SharedResources};
 pub struct Runner {
     ctas: usize,
     gpu_bytes: usize,
+    /// The name of what joins its hosts, unless that is NVLink alone.
+    pub transport: Option<String>,
     waker: Waker,
     state: Mutex<RunnerState>,
 }
@@ -48,6 +50,7 @@ impl Runner {
         Self {
             ctas,
             gpu_bytes: resources.gpu_bytes(),
+            transport: resources.transport.clone(),
             waker,
             state: RunnerState { engine, choices: Choices::default() }.into(),
         }

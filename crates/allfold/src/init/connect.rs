@@ -217,6 +217,7 @@ impl Init<'_, '_> {
         let selector = Selector::agree(findings, self.bootstrap)?;
         if let Some(uplink) = uplink {
             let (wide, abort) = (selector.wide_peers(), &self.abort.word);
+            self.resources.transport = Some(uplink.means.clone());
             self.resources.proxies =
                 Some(uplink.start(&wide, abort, &self.health, &mut routes, self.bootstrap)?);
         }

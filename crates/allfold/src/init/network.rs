@@ -53,8 +53,8 @@ pub struct Networking<'a> {
 pub struct Uplink<'a> {
     pub network: Network,
     networking: Networking<'a>,
-    /// For the log.
-    means: String,
+    /// The transport's name.
+    pub means: String,
     /// None means TCP.
     ports: Vec<Box<dyn Port>>,
     is_near: bool,

@@ -27,6 +27,8 @@ const PATIENCE: Duration = Duration::from_millis(500);
 #[derive(Default)]
 pub struct Resources {
     pub events: Option<Arc<Events>>,
+    /// The name of what its proxies use.
+    pub transport: Option<String>,
     pub proxies: Option<Proxies>,
     /// Declared after the proxies, so that its leave message follows the rank's last data.
     pub watchdog: Option<Watchdog>,

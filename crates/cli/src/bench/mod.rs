@@ -70,8 +70,9 @@ fn run_rank(options: &Options, mut worker: Worker, site: &Site) -> Result<()> {
         }
     }
     let mut bench = Bench::new(&options.sweep, options.layout(), worker, site, buffers);
+    let hosts = || Library::allfold_hosts(peers[0].1.comm);
     let mut report =
-        (rank == 0).then(|| Report::new(options, ranks, site, &libraries, cases.len())).transpose()?;
+        (rank == 0).then(|| Report::new(options, hosts(), site, &libraries, cases.len())).transpose()?;
     for case in &cases {
         let mut measure = |in_place| {
             let timings = bench.measure(case, in_place, &contenders)?;

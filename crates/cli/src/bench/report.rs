@@ -1,5 +1,6 @@
 //! The table, or the JSON document, and the progress bar.
 
+use std::collections::BTreeSet;
 use std::io::Write;
 
 use allfold::{Choice, Collective};
@@ -28,6 +29,8 @@ struct Document {
     ranks: usize,
     threads: bool,
     device: String,
+    hosts: Vec<String>,
+    transport: Option<String>,
     graph_launches: u32,
     windows: bool,
     agg_iters: u16,
@@ -113,7 +116,7 @@ pub struct Report {
 impl Report {
     pub fn new(
         options: &Options,
-        ranks: usize,
+        (hosts, transport): (Vec<String>, Option<String>),
         site: &Site,
         libraries: &[Library],
         rows: usize,
@@ -123,7 +126,9 @@ impl Report {
             allfold: env!("CARGO_PKG_VERSION"),
             against: libraries.get(1).map(Library::version).transpose()?,
             collective: options.collective,
-            ranks,
+            ranks: hosts.len(),
+            hosts,
+            transport,
             threads: options.sweep.has_threads(),
             device: site.context().map_or(Ok("host".into()), |context| context.device().name())?,
             graph_launches: options.sweep.graph_launches,
@@ -144,7 +149,8 @@ impl Report {
         let other = against
             .as_ref()
             .map_or(String::new(), |version| format!(", against a library of version {version}"));
-        self.print(&format!("# allfold {allfold}: {ranks} {kind} on {device}, {mode}{other}\n#"))?;
+        self.print(&format!("# allfold {allfold}: {ranks} {kind} on {device}, {mode}{other}"))?;
+        self.print_hosts()?;
 
         let columns = [
             ("time", "(us)"),
@@ -162,6 +168,16 @@ impl Report {
         let names = line('#', ["size", "count", "type", "redop", "root"], &names);
         self.print(&(names + &choice_cells(["algorithm", "protocol", "channels", "path"])))?;
         self.print(&line('#', ["(B)", "(elements)", "", "", ""], &units))
+    }
+
+    fn print_hosts(&self) -> Result<()> {
+        let Document { hosts, transport, .. } = &self.document;
+        let names = Vec::from_iter(BTreeSet::from_iter(hosts.iter().map(String::as_str)));
+        if names.len() > 1 || transport.is_some() {
+            let transport = transport.as_deref().unwrap_or("none");
+            self.print(&format!("# Network: {transport}. Hosts: {}", names.join(" ")))?;
+        }
+        self.print("#")
     }
 
     fn print(&self, text: &str) -> Result<()> {

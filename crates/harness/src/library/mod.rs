@@ -104,6 +104,11 @@ impl Library {
         nccl::inspect(comm, Communicator::take_last_choice)?
     }
 
+    /// The host of each rank of a communicator of allfold's, and the transport between them.
+    pub fn allfold_hosts(comm: Comm) -> (Vec<String>, Option<String>) {
+        nccl::inspect(comm, Communicator::hosts_and_transport).unwrap_or_default()
+    }
+
     /// As in "2.32.7".
     pub fn version(&self) -> Result<String> {
         let mut version = 0;
