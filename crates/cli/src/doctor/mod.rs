@@ -5,6 +5,7 @@
 
 mod attachment;
 mod cluster;
+mod exchange;
 mod gpus;
 mod host;
 mod nvswitch;

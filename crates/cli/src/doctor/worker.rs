@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::cluster::Exchange;
+use super::exchange::Exchange;
 use super::rank::{Outcome, Part};
 
 pub const VARIABLE: &str = "ALLFOLD_DOCTOR_WORKER";

@@ -1,6 +1,5 @@
 //! `allfold doctor --cluster`: pairs of hosts exchange data on each rail, and rank 0 names those that fall behind.
 
-mod exchange;
 mod verdict;
 
 use std::process::ExitCode;
@@ -11,8 +10,8 @@ use allfold_harness::ranks::{self, Launcher};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-pub use self::exchange::Exchange;
 use self::verdict::{Host, Rail, Sample};
+use super::exchange::Exchange;
 use super::rdma;
 use super::report::Report;
 use super::worker::{Request, Supervisor, Worker};

@@ -7,7 +7,7 @@ use allfold_harness::{Case, Operation, Operator};
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::doctor::rank::{join, site};
+use super::rank::{join, site};
 
 /// Each way.
 const BYTES: usize = 16 << 20;
