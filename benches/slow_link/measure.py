@@ -83,6 +83,7 @@ def large_calls(beds: list[Bed]) -> None:
     rates(beds, "Default")
     rates(beds, "Simple", NCCL_PROTO="Simple")
     rates(beds, "Ring, Simple", NCCL_ALGO="Ring", NCCL_PROTO="Simple")
+    rates(beds, "On windows", "-R 2")
 
 
 def small_calls(beds: list[Bed]) -> None:
