@@ -22,10 +22,10 @@ fn packets() -> Result<u64> {
 fn beside_traffic(world: &mut World, team: &Team, meanwhile: impl Fn() -> Result<bool> + Sync) -> Result<()> {
     let start = Instant::now();
     loop {
-        let case = |operation| Case { seed: world.random.clone().u64(..), ..team.case(operation, 60_000) };
+        let seed = world.random.u64(..);
+        let case = |operation| Case { seed, ..team.case(operation, 60_000) };
         let staged =
             [Staged::new(team, case(Operation::ALL_REDUCE))?, Staged::new(team, case(Operation::Shift(1)))?];
-        world.random.u64(..);
         let is_done = std::thread::scope(|scope| {
             let other = (world.own.start == 0).then(|| scope.spawn(&meanwhile));
             world.run(&staged, || staged.iter().try_for_each(Staged::enqueue))?;

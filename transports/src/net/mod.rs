@@ -66,11 +66,6 @@ pub trait Port {
         true
     }
 
-    /// Whether its wires can take each other's place.
-    fn fails_over(&self) -> bool {
-        false
-    }
-
     /// Readies the port for the slots.
     fn wires(&self, buffers: &Buffers, options: WireOptions) -> io::Result<Vec<Box<dyn Wire>>>;
 }

@@ -58,6 +58,8 @@ pub struct Uplink<'a> {
     /// None means TCP.
     ports: Vec<Box<dyn Port>>,
     is_near: bool,
+    /// A plugin's ports do not fail over.
+    uses_verbs: bool,
     /// Another port of the host, for a rank that has only one, and whether it is as near as GPUDirect needs.
     spare: Option<(Box<dyn Port>, bool)>,
     /// Whether TCP may stand in for RDMA.
@@ -112,6 +114,7 @@ impl<'a> Networking<'a> {
             networking: self,
             ports,
             is_near,
+            uses_verbs,
             spare,
             has_tcp_in_reserve,
             stripes,
@@ -308,7 +311,7 @@ impl Uplink<'_> {
             let tcp = Tcp { host_timeout, key: key.clone(), staging: buffers.staging.clone() };
             let tcp = || Box::new(tcp.clone()) as Box<dyn Wire>;
             // Among several ports, each is the spare of the one before.
-            let is_mutual = ports.len() > 1 && ports[0].fails_over();
+            let is_mutual = self.uses_verbs && ports.len() > 1;
             let options = WireOptions { count: options.count * (1 + usize::from(is_mutual)), ..options };
             let mut by_port =
                 ports.iter().map(|port| port.wires(&buffers, options)).collect::<io::Result<Vec<_>>>()?;

@@ -76,32 +76,28 @@ impl Proxy {
     /// The log gets one warning for all peers when data leaves the own wire, and a note when the last is back.
     fn note_success(&mut self, place: usize, state: &mut State) {
         let is_told = |peers: &[Peer]| peers.iter().any(|it| matches!(it.detour, Some((_, true))));
+        self.peers[place].failover.succeed();
+        if self.peers[place].detour.is_none() {
+            return;
+        }
         let (was_told, rank, peer) = (is_told(&self.peers), self.rank, &mut self.peers[place]);
-        peer.failover.succeed();
-        let name = || self.wires.get(peer.failover.way).replaceable_name().unwrap_or("TCP".into());
-        match &mut peer.detour {
-            None => {}
-            Some(_) if peer.failover.way == Way::Own => {
-                let name = name();
-                peer.detour = None;
-                if was_told && !is_told(&self.peers) {
-                    log::info!("rank {rank} has returned to {name}");
-                }
+        let name = self.wires.get(peer.failover.way).replaceable_name().unwrap_or("TCP".into());
+        let Some((cause, peer_is_told)) = peer.detour.as_mut().filter(|_| peer.failover.way != Way::Own)
+        else {
+            peer.detour = None;
+            if was_told && !is_told(&self.peers) {
+                log::info!("rank {rank} has returned to {name}");
             }
-            Some((cause, is_told)) => {
-                if !std::mem::replace(is_told, true) && !was_told {
-                    log::warn!(
-                        "rank {rank} has failed over to {} for its data to rank {}: {cause}",
-                        name(),
-                        peer.rank
-                    );
-                }
-                if peer.failover.may_return(Instant::now()) && self.wires.own.check_port().is_ok() {
-                    peer.failover.way = Way::Own;
-                    self.close(place, state);
-                    *state = self.dial(place);
-                }
-            }
+            return;
+        };
+        *peer_is_told = true;
+        if !was_told {
+            log::warn!("rank {rank} has failed over to {name} for its data to rank {}: {cause}", peer.rank);
+        }
+        if peer.failover.may_return(Instant::now()) && self.wires.own.check_port().is_ok() {
+            peer.failover.way = Way::Own;
+            self.close(place, state);
+            *state = self.dial(place);
         }
     }
 

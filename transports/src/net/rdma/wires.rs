@@ -27,10 +27,6 @@ impl Port for VerbsPort {
         Some(rate.ok()?.split(' ').next()?.parse::<f64>().ok()? / 8.0)
     }
 
-    fn fails_over(&self) -> bool {
-        true
-    }
-
     /// Registers the slots. If they are on the GPU, it first shows that the port can write and read them.
     fn wires(&self, buffers: &Buffers, options: WireOptions) -> io::Result<Vec<Box<dyn Wire>>> {
         let WireOptions { count, queue_pairs, host_timeout, stream } = options;

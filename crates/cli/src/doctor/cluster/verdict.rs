@@ -70,9 +70,9 @@ pub fn judge(hosts: &[Host], report: &mut Report) {
             }
         }
     }
-    if let Some(least) = rates.iter().find(|&&rate| rate >= SLOW * median) {
-        let sound = hosts.iter().flat_map(|host| &host.rails).filter(|rail| is_sound(rail)).count();
-        let most = rates[rates.len() - 1];
+    rates.retain(|&rate| rate >= SLOW * median);
+    if let Some((least, most)) = rates.first().zip(rates.last()) {
+        let sound = rates.len();
         report.on("nic").pass(format!("{sound} NICs exchange correct data at {least:.2} to {most:.2} Gb/s"));
     }
 }
