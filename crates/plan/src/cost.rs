@@ -123,8 +123,13 @@ impl Cost {
         let fill = (slicing.bytes * slicing.sharing) as f64 / self.slot_bytes as f64;
         let at_size = |[empty, full]: Times| empty + (full - empty) * fill;
         let further = (slicing.slices.div_ceil(slicing.channels) - 1) as f64;
-        let of_blocks = slicing.slices as f64 * slicing.bytes as f64 * self.blocks_per_byte;
-        (at_size(self.first) + further * at_size(self.further)).max(of_blocks).max(self.link_time(slicing))
+        let of_channels = at_size(self.first) + further * at_size(self.further);
+        of_channels.max(self.block_time(slicing)).max(self.link_time(slicing))
+    }
+
+    /// The time in which the busiest rank's blocks load and store.
+    pub fn block_time(&self, slicing: Slicing) -> f64 {
+        slicing.slices as f64 * slicing.bytes as f64 * self.blocks_per_byte
     }
 
     /// What takes most of that time: "latency", "channels", "proxy", or a kind of wire.
