@@ -18,7 +18,7 @@ const MODES: [(&str, &str); 2] = [(", eager", ""), GRAPH];
 type Measure = fn(&Setting) -> Result<Vec<Series>>;
 
 /// A row keeps its number, so new ones go at the end.
-pub const ALL: [(&str, &[Need], Measure); 19] = [
+pub const ALL: [(&str, &[Need], Measure); 21] = [
     ("float32 all-reduce", &[Mps, Nccl], all_reduce),
     ("Windows", &[Mps, Nccl], windows),
     ("Other calls", &[Mps, Nccl], other_calls),
@@ -38,6 +38,8 @@ pub const ALL: [(&str, &[Need], Measure); 19] = [
     ("Beside another build", &[Mps, Baseline], baseline),
     ("fp8 all-reduce", &[Mps, Nccl], fp8),
     ("A matrix product beside an all-gather", &[Mps, Nccl, Torch], overlap),
+    ("Two hosts of four ranks", &[Mps, Nccl], two_hosts),
+    ("The first call after a rest", &[Mps, Nccl], after_a_rest),
 ];
 
 fn all(runs: impl IntoIterator<Item = Run>) -> Result<Vec<Point>> {
@@ -222,12 +224,27 @@ fn tcp(setting: &Setting) -> Result<Vec<Series>> {
     let mut points = Vec::new();
     for kind in ["float", "bfloat16"] {
         let run = |variables: &[_]| {
-            setting.over_tcp(&format!(", {kind}"), &format!("-d {kind} --sizes 1K,1M,64M"), variables)
+            setting.over_tcp(&format!(", {kind}"), 1, &format!("-d {kind} --sizes 1K,1M,64M"), variables)
         };
         let sockets = |each| run(&[("NCCL_SOCKET_NTHREADS", each), ("NCCL_NSOCKS_PERTHREAD", "2")]);
         points.extend(with_best_other(with_best_other(run(&[])?, &sockets("2")?), &sockets("4")?));
     }
-    Ok(small_and_large(points, 1.0))
+    Ok(small_and_large(points, 1.5))
+}
+
+fn two_hosts(setting: &Setting) -> Result<Vec<Series>> {
+    let series = |call| {
+        let points = setting.over_tcp("", 4, &format!("{call} --sizes 1K,64K,1M,16M,64M"), &[])?;
+        Ok(Series::new(call, points).mean(1.5).least(1.0))
+    };
+    ["all_reduce", "all_gather", "alltoall"].into_iter().map(series).collect()
+}
+
+fn after_a_rest(setting: &Setting) -> Result<Vec<Series>> {
+    let points = [(", eager", 0), (", graph", 1)].map(|(label, launches)| {
+        setting.over_tcp(label, 1, &format!("--sizes 1K --iters 1 --rest 2000 -G {launches}"), &[])
+    });
+    Ok(vec![Series::new("", points.into_iter().collect::<Result<Vec<_>>>()?.concat()).least(1.0)])
 }
 
 fn shared_memory(setting: &Setting) -> Result<Vec<Series>> {

@@ -133,21 +133,35 @@ impl Setting {
         self.alone(label, ranks, flags).against(&self.peers.nccl)
     }
 
-    /// Two processes that count as a host each.
-    pub fn over_tcp(&self, label: &str, flags: &str, variables: &[(&str, &str)]) -> Result<Vec<Point>> {
+    /// Two pretended hosts with so many processes each.
+    pub fn over_tcp(
+        &self,
+        label: &str,
+        each: usize,
+        flags: &str,
+        variables: &[(&str, &str)],
+    ) -> Result<Vec<Point>> {
         let rank = |rank: usize| {
-            let mut run = self.bench(label, 2, flags).against(&self.peers.nccl);
-            run.command.envs(variables.iter().copied());
-            run.command.envs(["RANK", "NCCL_HOSTID"].map(|name| (name, rank.to_string())));
+            let mut run = self.bench(label, 2 * each, flags).against(&self.peers.nccl);
             // The port only names the job.
+            let job = [
+                ("WORLD_SIZE", 2 * each),
+                ("LOCAL_WORLD_SIZE", 2 * each),
+                ("MASTER_PORT", std::process::id() as usize % 60_000),
+            ];
+            let own = job.into_iter().chain([("RANK", rank), ("NCCL_HOSTID", rank / each)]);
             run.command
-                .envs([("WORLD_SIZE", "2"), ("LOCAL_WORLD_SIZE", "2")])
-                .env("MASTER_PORT", std::process::id().to_string());
+                .envs(variables.iter().copied())
+                .envs(own.map(|(name, value)| (name, value.to_string())));
             run
         };
-        let mut second = rank(1).command.stdout(Stdio::null()).spawn()?;
+        let others = (1..2 * each)
+            .map(|it| rank(it).command.stdout(Stdio::null()).spawn())
+            .collect::<Result<Vec<_>, _>>()?;
         let points = rank(0).points();
-        ensure!(second.wait()?.success(), "the second rank has failed");
+        for mut other in others {
+            ensure!(other.wait()?.success(), "a rank has failed");
+        }
         points
     }
 

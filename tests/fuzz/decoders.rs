@@ -98,7 +98,7 @@ fn watchdog(bytes: &[u8]) {
     }
     let mut detector = failure_detector::FailureDetector::new(
         1,
-        processes(),
+        processes().into(),
         |signature| signature.to_string(),
         Duration::from_secs(1),
     );
@@ -126,9 +126,9 @@ fn records(bytes: &[u8]) {
 fn tcp(bytes: &[u8]) {
     let layout = Layout::new(2, |_, _| Queues { channels: 1, slots: 2, slot_bytes: 1024 });
     for direction in [Direction::Receive, Direction::Send] {
-        let buffers = Buffers::new(&layout, &[(1, true)], None, false).unwrap();
+        let buffers = Buffers::new(&[(1, layout.clone().into())], None, false).unwrap();
         // SAFETY: with no GPU the route is the CPU's, and the buffers outlive the mirror.
-        let mut mirror = unsafe { Mirror::new(&layout, buffers.routes().next().unwrap().1, |_| true) };
+        let mut mirror = unsafe { Mirror::new(&layout, buffers.proxy_routes().next().unwrap().2, |_| true) };
         let (socket, _other) = socket_with(bytes);
         let tcp = Tcp { host_timeout: Duration::MAX, key: None, staging: None };
         _ = tcp

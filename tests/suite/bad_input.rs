@@ -74,7 +74,7 @@ pub fn handles_and_groups(world: &mut World) -> Result<()> {
     let refused = |result, words| assert_fails(result, ARGUMENT, words);
     refused(raw!(ncclCommInitRank(null_mut(), 1, id, 0)), "comm is null");
     refused(raw!(ncclCommInitRank(&raw mut comm, 0, id, 0)), "nranks is 0");
-    refused(raw!(ncclCommInitRank(&raw mut comm, 129, id, 0)), "must be 1 to 128");
+    refused(raw!(ncclCommInitRank(&raw mut comm, 131_073, id, 0)), "must be 1 to 131072");
     refused(raw!(ncclCommInitRank(&raw mut comm, 2, id, 2)), "rank is 2");
     refused(raw!(ncclCommInitRank(&raw mut comm, 1, Id([7; 128]), 0)), "unique id");
     refused(raw!(ncclCommInitAll(&raw mut comm, 0, null())), "ndev is 0");

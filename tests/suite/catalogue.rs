@@ -4,6 +4,7 @@ use anyhow::Result;
 use emulator::{Link, Machine};
 
 use crate::cluster::{PORTS, Wiring};
+use crate::scale::SPARSE;
 use crate::scenario::{Network, On, REPRODUCIBLE, Scenario, Start, Variable, one_thread, processes, threads};
 use crate::world::World;
 use crate::{
@@ -55,10 +56,12 @@ pub fn all() -> Vec<Scenario> {
     all.for_site_settings();
     all.for_plugins_of_hosts();
     all.for_soft_roce();
+    all.for_scale_of_hosts();
     all.for_differences();
 
     all.on = On::Gpu;
     all.for_any_rank();
+    all.for_scale_of_gpus();
     all.for_gpus();
     all.for_faults();
     all.for_faults_of_gpus();
@@ -78,6 +81,7 @@ pub fn all() -> Vec<Scenario> {
         let variables = [protocol, ("NCCL_MAX_CTAS", "1"), ("NCCL_BUFFSIZE", "4194304")];
         all.add("production_slices", processes(2), properties::production_slices).with(&variables);
     }
+    all.for_scale_of_emulated_gpus(&nvswitch);
     all.for_gpus_on_soft_roce(&nvswitch);
     nvswitch.ipc = false;
     all.on = On::Emulated("nvswitch_without_ipc", nvswitch);
@@ -158,6 +162,7 @@ impl Catalogue {
         self.for_plugins();
         self.for_links_without_shared_memory();
         self.for_configs();
+        self.for_sparse_jobs();
         self.for_one_sided_calls();
         let two_by_two = two_processes_of(2);
         let mut add =
@@ -221,7 +226,7 @@ impl Catalogue {
             .logs("ulimit -n");
     }
 
-    fn on_soft_roce(
+    pub fn on_soft_roce(
         &mut self,
         title: &'static str,
         ranks: usize,
@@ -267,7 +272,7 @@ impl Catalogue {
         machine.peer_memory = true;
         self.on = On::Emulated("peer_memory", machine);
         self.for_plugins_on_gpu_memory();
-        self.on_soft_roce("every_collective", 3, every).with(&[ANYWHERE]).logs("through GPU memory");
+        self.on_soft_roce("every_collective", 3, every).with(&[ANYWHERE, SPARSE]).logs("through GPU memory");
         self.on_soft_roce("failover", 2, failover::two_outages)
             .with(&[ANYWHERE, ONE_PORT])
             .logs("through GPU memory")

@@ -27,6 +27,7 @@ mod paths;
 mod plugins;
 mod properties;
 mod safe;
+mod scale;
 mod scenario;
 mod site_settings;
 mod staged;

@@ -8,6 +8,7 @@ use allfold_cuda::Graph;
 use allfold_harness::{Case, Operation, Operator, Site};
 use anyhow::Result;
 
+use crate::scale::SPARSE;
 use crate::staged::Staged;
 use crate::world::{LIBRARY, Member, Team, World, asked_calls, capture, launch, seed};
 
@@ -86,7 +87,9 @@ fn any_case(world: &mut World, team: &Team) -> Case {
     let operator = [Sum, Sum, Product, Max, Min, Average, ScaledSum][random.usize(..7)];
     let parts = if let Operation::Collective(collective) = operation { collective.parts(ranks) } else { 1 };
     let count = (random.usize(..max_bytes) >> random.u8(..18)) / parts / data_type.size();
-    Case { count, operator: if case.reduces() { operator } else { Sum }, ..case }
+    let is_scan = matches!(operation, Operation::Collective(Collective::Scan | Collective::ExclusiveScan));
+    let is_refused = is_scan && operator == Average && std::env::var_os(SPARSE.0).is_some();
+    Case { count, operator: if case.reduces() && !is_refused { operator } else { Sum }, ..case }
 }
 
 /// Captures the streams of all members at once, each into a graph of its own.

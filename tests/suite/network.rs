@@ -16,6 +16,7 @@ use rustix::process::{Resource, Rlimit, setrlimit};
 
 use crate::bootstrap::rank::free_address;
 use crate::catalogue::{A_HOST_EACH, Catalogue};
+use crate::scale::SPARSE;
 use crate::scenario::{Network, Variable, processes};
 use crate::staged::Staged;
 use crate::world::{LIBRARY, Team, World, set};
@@ -92,17 +93,20 @@ pub fn check_every_collective(world: &mut World, team: &Team) -> Result<()> {
 }
 
 pub fn every_algorithm(world: &mut World) -> Result<()> {
-    // Whether an algorithm applies depends only on whether there are several hosts.
-    let two_hosts = Placement::new(
-        (0..2).map(|rank| Host { ranks: vec![rank], rails: 1, rings: vec![vec![rank]] }).collect(),
-    );
-    Algorithm::ALL.into_iter().filter(|it| !it.multicasts()).try_for_each(|algorithm| {
-        set("NCCL_ALGO", algorithm.name());
-        let team = world.connect()?;
-        check_every_collective(world, &team).context(algorithm.name())?;
-        team.check_algorithm(algorithm, |it| algorithm.plan(it, &two_hosts, 0).is_some())?;
-        team.destroy()
-    })
+    // Only Pairwise needs to know more than whether there are several hosts, and it has a scenario of its own.
+    let mut two_hosts = Placement::new((0..2).map(|rank| Host::plain(vec![rank])).collect());
+    two_hosts.is_sparse = std::env::var_os(SPARSE.0).is_some();
+    let serves = |algorithm: Algorithm, it| algorithm.plan(it, &two_hosts, 0).is_some();
+    Algorithm::ALL
+        .into_iter()
+        .filter(|&it| Collective::all(0).iter().any(|&any| serves(it, any)))
+        .try_for_each(|algorithm| {
+            set("NCCL_ALGO", algorithm.name());
+            let team = world.connect()?;
+            check_every_collective(world, &team).context(algorithm.name())?;
+            team.check_algorithm(algorithm, |it| serves(algorithm, it))?;
+            team.destroy()
+        })
 }
 
 fn count(path: &str) -> Result<u64> {

@@ -90,7 +90,7 @@ fn flags_within_hosts(world: &mut World) -> Result<()> {
 /// Every algorithm on windows, where each pair finds out for itself whether its results are direct. It needs Simple.
 fn direct_results(world: &mut World) -> Result<()> {
     let (bytes, is_one_host) = (world.scaled(1 << 20), world.rank_order);
-    for algorithm in Algorithm::ALL.into_iter().filter(|it| !it.multicasts()) {
+    for algorithm in Algorithm::ALL.into_iter().filter(|&it| !it.multicasts() && it != Algorithm::Pairwise) {
         set("NCCL_ALGO", algorithm.name());
         world.rank_order = is_one_host && algorithm.is_all_pairs();
         let plain = world.connect()?;

@@ -19,7 +19,7 @@ use crate::{faults, links, mix, network, ok, raw};
 
 pub const PROFILER: Variable = ("NCCL_PROFILER_PLUGIN", "v7");
 const BY_PLUGIN: &str = "by the plugin Test on test0, test1, in 2 stripes through host memory";
-const NET: &str = "NCCL_NET_PLUGIN";
+pub const NET: &str = "NCCL_NET_PLUGIN";
 /// Not a setting: it puts a tuner under the default name.
 const INSTALLED_TUNER: &str = "INSTALLED_TUNER";
 

@@ -1,7 +1,11 @@
 //! Where things lie in an inbox, and the connectors that follow from that.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
 pub(crate) use allfold_kernels::LINE_BYTES as LINE;
 use allfold_kernels::{Connector, End, Protocol, UNIT_BYTES};
+use serde::{Deserialize, Serialize};
 
 /// Counts have 64 bits and never wrap, but LL's flags hold only the low 32. Counts start just below that wrap,
 /// so that every run crosses it early. The gap lets each slot be written once before it.
@@ -10,7 +14,7 @@ pub(crate) const FIRST_COUNT: u64 = (1 << 32) - 36;
 pub(crate) const LARGEST_PAGE: usize = 64 << 10;
 
 /// Each kind of traffic has links of its own.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Traffic {
     Collective,
     /// Plans that the straight-line all-pairs kernel runs. Their links have no credits.
@@ -50,7 +54,7 @@ pub enum Direction {
     Send,
 }
 
-/// The place of a connector among those of one channel.
+/// The place of a connector among those of one channel, from the [place](Layout::place) of its peer.
 pub fn connector_index(peer: usize, direction: Direction) -> usize {
     2 * peer + direction as usize
 }
@@ -118,6 +122,7 @@ pub struct Route {
 }
 
 /// One channel of one buffer class, with its offsets in an inbox.
+#[derive(Clone, Copy)]
 pub(crate) struct Link {
     class: BufferClass,
     pub channel: usize,
@@ -129,16 +134,16 @@ pub(crate) struct Link {
     pub slots: u64,
 }
 
-/// The buffer classes that a proxy carries, in the order in which they start an inbox. They are all Simple, as it reads no flags.
-const PROXIED: [Traffic; 4] = [Traffic::Collective, Traffic::PointToPoint, Traffic::Tagged, Traffic::Wide];
-
-/// The layout of every inbox of a communicator.
+/// The layout of every inbox of a communicator, and of a rank's table of connectors.
 #[derive(Clone, Debug)]
 pub struct Layout {
+    ranks: usize,
     /// By traffic, then protocol.
-    classes: Vec<BufferClass>,
+    classes: Arc<[BufferClass]>,
     /// Those that the inbox has, in their order there.
     present: Vec<BufferClass>,
+    /// For collectives in a sparse job, the place of each peer.
+    places: Option<Arc<BTreeMap<usize, usize>>>,
 }
 
 impl Layout {
@@ -157,39 +162,78 @@ impl Layout {
             Wide,
             Adjacent,
         ];
-        let mut order: Vec<_> =
-            all.into_iter().flat_map(|it| Protocol::ALL.map(|protocol| (it, protocol))).collect();
-        order.sort_by_key(|&(traffic, protocol)| {
-            !(protocol == Protocol::Simple && PROXIED.contains(&traffic))
-        });
-        // The first line is for the probe.
-        let (mut present, mut offset, mut first_connector) = (Vec::new(), LINE, 0);
-        for (traffic, protocol) in order {
+        let class = |(traffic, protocol): (Traffic, _)| {
             let op_tag_bytes = if traffic.is_straight_line() || traffic == Signal { 0 } else { LINE };
-            let (mut queues, connector_pitch) = (queues(traffic, protocol), 2 * ranks);
+            let mut queues = queues(traffic, protocol);
             queues.slot_bytes += op_tag_bytes;
-            let class = BufferClass {
+            BufferClass {
                 traffic,
                 protocol,
                 queues,
-                first_connector,
-                connector_pitch,
+                first_connector: 0,
+                connector_pitch: 2 * ranks,
                 op_tag_bytes,
-                offset,
-            };
-            present.push(class);
-            offset += queues.channels * class.in_inbox().channel_bytes();
-            first_connector += queues.channels * connector_pitch;
-        }
-        let mut classes = present.clone();
-        classes.sort_by_key(|class| (class.traffic as usize, class.protocol as usize));
-        Self { classes, present }
+                offset: 0,
+            }
+        };
+        let mut present = Vec::from_iter(
+            all.into_iter().flat_map(|it| Protocol::ALL.map(|protocol| (it, protocol))).map(class),
+        );
+        // The guards of windows lie in the first link.
+        present.sort_by_key(|it| (it.traffic, it.protocol) != (Collective, Protocol::Simple));
+        Self::of(ranks, present, None)
     }
 
-    /// The layout of a pair of ranks on different hosts, with or without wide links.
-    pub(crate) fn proxied(&self, is_wide: bool) -> Self {
-        let present = self.present[..PROXIED.len() - usize::from(!is_wide)].to_vec();
-        Self { classes: self.classes.clone(), present }
+    fn of(ranks: usize, mut present: Vec<BufferClass>, places: Option<BTreeMap<usize, usize>>) -> Self {
+        let mut next = 0;
+        for class in &mut present {
+            class.first_connector = next;
+            next += class.queues.channels * class.connector_pitch;
+        }
+        let present = packed(present);
+        let mut classes = present.clone();
+        classes.sort_by_key(|class| (class.traffic, class.protocol as usize));
+        Self { ranks, classes: classes.into(), present, places: places.map(Arc::new) }
+    }
+
+    /// With connectors for collectives only to some peers: those that have wide links, and others. The inboxes stay as they are.
+    pub fn among(&self, wide: impl Iterator<Item = usize>, others: impl Iterator<Item = usize>) -> Self {
+        let mut places: BTreeMap<_, _> = wide.zip(0..).collect();
+        let wide = places.len();
+        for peer in others {
+            let next = places.len();
+            places.entry(peer).or_insert(next);
+        }
+        let narrowed = |&class: &BufferClass| match class.traffic {
+            Traffic::Wide => BufferClass { connector_pitch: 2 * wide, ..class },
+            Traffic::Collective => BufferClass { connector_pitch: 2 * places.len(), ..class },
+            _ => class,
+        };
+        Self::of(self.ranks, self.present.iter().map(narrowed).collect(), Some(places))
+    }
+
+    /// Where a peer's connectors lie among those of a channel, if it has any.
+    pub fn place(&self, traffic: Traffic, peer: usize) -> Option<usize> {
+        let Some(places) =
+            self.places.as_ref().filter(|_| matches!(traffic, Traffic::Collective | Traffic::Wide))
+        else {
+            return Some(peer);
+        };
+        places
+            .get(&peer)
+            .copied()
+            .filter(|place| 2 * place < self.class(traffic, Protocol::Simple).connector_pitch)
+    }
+
+    /// That of some links of a pair on different hosts. They are all Simple, as a proxy reads no flags.
+    pub fn proxied(&self, traffics: &[Traffic]) -> Self {
+        let present = packed(traffics.iter().map(|&it| *self.class(it, Protocol::Simple)).collect());
+        Self { present, classes: self.classes.clone(), places: self.places.clone(), ranks: self.ranks }
+    }
+
+    /// That of its first link.
+    pub(crate) fn first_traffic(&self) -> Traffic {
+        self.present[0].traffic
     }
 
     pub fn class(&self, traffic: Traffic, protocol: Protocol) -> &BufferClass {
@@ -210,7 +254,7 @@ impl Layout {
     }
 
     /// Of an inbox that has no links for [`Traffic::Adjacent`].
-    pub(crate) fn inbox_bytes(&self) -> usize {
+    pub fn inbox_bytes(&self) -> usize {
         let last = self.present.iter().rfind(|it| it.traffic != Traffic::Adjacent);
         last.expect("an inbox has buffer classes").end()
     }
@@ -218,7 +262,7 @@ impl Layout {
     /// Of each inbox of a pair on one host.
     pub(crate) fn pair_bytes(&self, a: usize, b: usize) -> usize {
         let last = self.class(Traffic::Adjacent, Protocol::Simple);
-        let are_adjacent = [1, last.connector_pitch / 2 - 1].contains(&a.abs_diff(b));
+        let are_adjacent = [1, self.ranks - 1].contains(&a.abs_diff(b));
         if are_adjacent { last.end() } else { self.inbox_bytes() }
     }
 
@@ -243,31 +287,55 @@ impl Layout {
         (0..writer).filter(|&it| it != owner).map(|it| self.pair_bytes(owner, it) as u64).sum()
     }
 
-    /// A rank's table of connectors, from its route to each rank. Its connectors to itself are never used.
+    /// The length of the table of connectors.
+    pub fn connector_count(&self) -> usize {
+        self.classes.iter().map(|class| class.queues.channels * class.connector_pitch).sum()
+    }
+
+    /// A rank's table, with the connectors to some peers. Those to itself are never used.
+    pub fn table(&self, routes: impl Iterator<Item = (usize, Route)>) -> Vec<Connector> {
+        let mut table = vec![Connector::default(); self.connector_count()];
+        for (index, pair) in routes.flat_map(|(peer, route)| self.connectors(peer, route)) {
+            table[index..][..2].copy_from_slice(&pair);
+        }
+        table
+    }
+
+    /// The connectors from and to a peer for each link, with their place in the table.
     ///
-    /// A route that carries no flags has no links for LL and LL128. There those of Simple serve in their place, channel for channel.
-    pub fn connectors(&self, routes: &[Route]) -> Vec<Connector> {
-        let mut connectors = Vec::<Connector>::new();
-        for link in self.links() {
-            let simple = self.class(link.class.traffic, Protocol::Simple);
-            for route in routes {
-                if route.proxied.is_none() || link.class.protocol == Protocol::Simple {
-                    connectors.extend(link.ends(route));
-                    continue;
-                }
+    /// A proxied route has no links for LL and LL128. There those of Simple serve in their place, channel for channel.
+    pub(crate) fn connectors(&self, peer: usize, route: Route) -> Vec<(usize, [Connector; 2])> {
+        let mut pairs = Vec::new();
+        for link @ Link { class, channel, .. } in self.links() {
+            let Some(place) = self.place(class.traffic, peer) else { continue };
+            let index =
+                |class: &BufferClass| class.first_connector + channel * class.connector_pitch + 2 * place;
+            pairs.push((index(&class), link.ends(&route)));
+            let flagged = [Protocol::Ll, Protocol::Ll128].map(|it| self.class(class.traffic, it));
+            for other in
+                flagged.into_iter().filter(|it| route.proxied.is_some() && channel < it.queues.channels)
+            {
                 assert!(
-                    link.channel < simple.queues.channels
-                        && link.class.slot_payload() <= simple.slot_payload()
+                    other.queues.channels <= class.queues.channels
+                        && other.slot_payload() <= class.slot_payload()
                 );
-                let distance = link.class.first_connector - simple.first_connector;
-                for _ in [Direction::Receive, Direction::Send] {
-                    let counts_at = -i32::try_from(distance).expect("the table fits a GPU");
-                    connectors.push(Connector { counts_at, ..connectors[connectors.len() - distance] });
-                }
+                let counts_at =
+                    i32::try_from(index(&class) as i64 - index(other) as i64).expect("the table fits a GPU");
+                pairs.push((index(other), link.ends(&route).map(|it| Connector { counts_at, ..it })));
             }
         }
-        connectors
+        pairs
     }
+}
+
+/// Lays them out one after another in an inbox. Its first line is for the probe.
+fn packed(mut classes: Vec<BufferClass>) -> Vec<BufferClass> {
+    let mut offset = LINE;
+    for class in &mut classes {
+        class.offset = offset;
+        offset += class.queues.channels * class.in_inbox().channel_bytes();
+    }
+    classes
 }
 
 impl Link {

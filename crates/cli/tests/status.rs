@@ -162,7 +162,7 @@ fn a_record_is_read_as_an_editor_saves_it_or_refused_with_the_cause() {
         (record[..200].into(), "it is no flight record: EOF"),
         (record.replace(r#""format": 1"#, r#""format": 2"#), "it has format 2, which needs a later allfold"),
         (record.replacen(r#""rank": 1"#, r#""rank": 9"#, 1), "its processes are not those of ranks"),
-        (" ".repeat(5 << 20), "4 MiB or more"),
+        (" ".repeat(128 << 20), "128 MiB or more"),
     ] {
         let (code, message) = read(&text);
         assert!(code == 1 && message.contains("copy.json: ") && message.contains(words), "{message}");

@@ -14,7 +14,7 @@ fn snapshot(states: &[State], reports: u64) -> Vec<RankState> {
             format: Record::FORMAT,
             job: String::new(),
             rank,
-            processes: Vec::new(),
+            processes: [].into(),
             time_us: 0,
             busy: queue.is_some(),
             quiet_ms: 0,

@@ -1,10 +1,13 @@
 //! The failure detectors, on a simulated network that delivers in a seeded random order.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::sync::Arc;
 use std::time::Duration;
 
 use allfold_control::health::failure_detector::{Action, Event, FailureDetector, Neighbour};
-use allfold_control::health::{FlightRecorder, Kind, Observation, OpCount, Process, Queue, Wait};
+use allfold_control::health::{
+    Count, FlightRecorder, Kind, Observation, OpCount, Process, Queue, Record, Wait,
+};
 
 const TICK: Duration = Duration::from_millis(100);
 const PROMISE: Duration = Duration::from_secs(2);
@@ -16,19 +19,25 @@ struct Job {
     /// By monitor and monitored.
     connections: BTreeSet<(usize, usize)>,
     /// By sender and receiver. Each keeps its order.
-    pipes: BTreeMap<(usize, usize), VecDeque<Event>>,
+    pipes: HashMap<(usize, usize), VecDeque<Event>>,
     /// One entry for each event under way.
     busy: Vec<(usize, usize)>,
     kernels: Vec<Observation>,
     /// The ranks that have suspected a deadlock.
     suspecters: BTreeSet<usize>,
+    /// Their detectors get no turn.
+    frozen: BTreeSet<usize>,
+    /// The messages that each rank has sent.
+    sent: Vec<usize>,
+    /// The collectives that each has made.
+    calls: Vec<u64>,
     now: Duration,
     random: fastrand::Rng,
 }
 
 impl Job {
     fn new(ranks: usize, seed: u64) -> Self {
-        let processes: Vec<_> =
+        let processes: Arc<[_]> =
             (0..ranks).map(|rank| Process { rank, host: String::new(), pid: 0 }).collect();
         let detector = |rank| {
             Some(FailureDetector::new(
@@ -49,6 +58,9 @@ impl Job {
             busy,
             kernels: vec![Observation::default(); ranks],
             suspecters: BTreeSet::new(),
+            frozen: BTreeSet::new(),
+            sent: vec![0; ranks],
+            calls: vec![0; ranks],
             now,
             random: fastrand::Rng::with_seed(seed),
         };
@@ -75,7 +87,13 @@ impl Job {
                     self.post((rank, other), Event::Connected(Neighbour { rank, monitored: false }));
                 }
                 Action::Send(neighbour, message) => {
+                    self.sent[rank] += 1;
                     self.post((rank, neighbour.rank), Event::Received(message))
+                }
+                Action::JudgeSelf => {
+                    let record = self.record(rank);
+                    self.detectors[rank].iter_mut().for_each(|it| it.judge(&record));
+                    self.act(rank);
                 }
                 Action::CheckDeadlock => _ = self.suspecters.insert(rank),
                 Action::Fail(_) => {}
@@ -88,7 +106,8 @@ impl Job {
             self.now += TICK;
             for rank in 0..self.detectors.len() {
                 self.kernels[rank].wait.iter_mut().for_each(|(_, [_, last])| *last = self.now);
-                if let Some(detector) = &mut self.detectors[rank] {
+                if let Some(detector) = self.detectors[rank].as_mut().filter(|_| !self.frozen.contains(&rank))
+                {
                     detector.observe(self.now, self.kernels[rank].clone(), &self.recorders[rank]);
                     detector.tick(self.now, &self.recorders[rank]);
                 }
@@ -97,12 +116,40 @@ impl Job {
             while !self.busy.is_empty() {
                 let ends @ (_, rank) = self.busy.swap_remove(self.random.usize(..self.busy.len()));
                 let event = self.pipes.get_mut(&ends).unwrap().pop_front().unwrap();
-                if let Some(detector) = &mut self.detectors[rank] {
+                if let Some(detector) = self.detectors[rank].as_mut().filter(|_| !self.frozen.contains(&rank))
+                {
                     detector.handle(self.now, event, &self.recorders[rank]);
                 }
                 self.act(rank);
             }
         }
+    }
+
+    fn record(&self, rank: usize) -> Record {
+        let calls = self.calls[rank];
+        Record {
+            rank,
+            queues: vec![Count { queue: Queue::Collectives, calls, in_graph: false, started: None }],
+            ..Record::default()
+        }
+    }
+
+    /// All the waiters begin at once. Gives what every rank that runs has then heard.
+    fn census(&mut self, waiters: impl Iterator<Item = usize>) -> Vec<(Kind, usize)> {
+        for rank in waiters {
+            let record = self.record(rank);
+            self.detectors[rank].as_mut().unwrap().begin_census(self.now, record);
+        }
+        self.run(PROMISE + 6 * TICK);
+        let running =
+            self.detectors.iter().enumerate().filter(|it| !self.frozen.contains(&it.0)).flat_map(|it| it.1);
+        let named = |it: &FailureDetector| {
+            Vec::from_iter(it.culprits(self.now).unwrap().iter().map(|it| (it.kind, it.ranks[0])))
+        };
+        let mut all = Vec::from_iter(running.map(named));
+        all.dedup();
+        assert_eq!(all.len(), 1, "{all:?}");
+        all.remove(0)
     }
 
     fn reset(&mut self, rank: usize) {
@@ -134,9 +181,10 @@ impl Job {
     }
 
     fn call(&mut self, rank: usize, queue: Queue, signatures: impl IntoIterator<Item = u64>) {
-        signatures
-            .into_iter()
-            .for_each(|signature| _ = self.recorders[rank].add(queue, signature.into(), false));
+        for signature in signatures {
+            self.recorders[rank].add(queue, signature.into(), false);
+            self.calls[rank] += u64::from(queue == Queue::Collectives);
+        }
     }
 
     fn wait(&mut self, rank: usize, collectives: u64, digest: u32) {
@@ -186,11 +234,46 @@ fn jobs() -> impl Iterator<Item = (usize, Job)> {
 }
 
 #[test]
-fn a_death_among_2048_ranks_is_found_with_log_n_connections() {
-    let mut job = Job::new(2048, 0);
-    assert_eq!(job.connections.len(), 2048 * 11);
-    job.kill(0);
-    job.assert_all_fail(Kind::Dead, "rank 0 (");
+fn a_late_rank_and_a_dead_one_are_named_among_16384_at_under_twice_the_cost_of_1024() {
+    let [small, large] = [1024, 16_384].map(|ranks| {
+        let (mut job, late) = (Job::new(ranks, 0), ranks / 3);
+        (0..ranks).for_each(|rank| job.call(rank, Queue::Collectives, 0..if rank == late { 1 } else { 2 }));
+        assert_eq!(job.census((0..ranks).filter(|&it| it != late)), [(Kind::Late, late)]);
+        let connections = 2 * job.connections.len() / ranks;
+        job.kill(7);
+        job.assert_all_fail(Kind::Dead, "rank 7 (");
+        [connections, job.sent.into_iter().max().unwrap()]
+    });
+    println!("a rank's connections and messages: {small:?} among 1,024, and {large:?} among 16,384");
+    assert!(large[0] <= 2 * small[0] && large[1] <= 2 * small[1], "{small:?} {large:?}");
+}
+
+#[test]
+fn a_census_names_frozen_ranks_and_the_first_late_ones_and_the_next_forgets_them() {
+    let mut job = Job::new(100, 1);
+    // Rank 1 waits too, but for fewer.
+    (0..60).for_each(|rank| job.call(rank, Queue::Collectives, 0..if rank == 1 { 1 } else { 2 }));
+    job.frozen.extend([40, 41]);
+    let late = [1, 60, 61, 62, 63, 64].map(|rank| (Kind::Late, rank));
+    assert_eq!(
+        job.census([1, 2].into_iter()),
+        [&[(Kind::Frozen, 40), (Kind::Frozen, 41)], &late[..]].concat()
+    );
+    job.frozen.clear();
+    job.call(1, Queue::Collectives, 1..2);
+    (60..99).for_each(|rank| job.call(rank, Queue::Collectives, 0..2));
+    assert_eq!(job.census([5].into_iter()), [(Kind::Late, 99)]);
+}
+
+#[test]
+fn the_end_of_a_large_job_costs_a_rank_few_messages_and_a_rank_that_leaves_early_is_still_named() {
+    let mut job = Job::new(1024, 2);
+    (0..1024).for_each(|rank| job.call(rank, Queue::Collectives, 0..if rank == 700 { 2 } else { 3 }));
+    (0..300).for_each(|rank| job.exit(rank));
+    job.assert_none_fails();
+    assert!(job.sent.iter().all(|&it| it < 1024), "{:?}", job.sent.iter().max());
+    job.exit(700);
+    job.assert_all_fail(Kind::Left, "rank 700 (");
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Stream capture and graphs.
 
 use std::ffi::c_void;
+use std::sync::Arc;
 
 use crate::driver::{Result, call, fetch};
 use crate::sys::{self, Handle};
@@ -73,6 +74,22 @@ impl Capture {
     pub fn record_at_launch(&self, event: &Event, after: Node) -> Result<Node> {
         // SAFETY: a graph under capture may be added to, and the node belongs to it.
         unsafe { fetch!(cuGraphAddEventRecordNode(self.graph, &after.0, 1, event.handle)) }.map(Node)
+    }
+
+    /// Adds a node that runs `work` on the host at each launch, beside the stream's next work. Nothing follows it. The work must
+    /// neither block nor call CUDA.
+    pub fn run_at_launch<Work: Fn() + Send + Sync + 'static>(&self, work: Work) -> Result<()> {
+        unsafe extern "C" fn run<Work: Fn()>(work: *mut c_void) {
+            // SAFETY: the graph keeps the work for as long as any launch of it.
+            unsafe { (*work.cast::<Work>())() }
+        }
+
+        let (work, tips) = (Arc::new(work), Vec::from_iter(self.tips.iter().map(|it| it.0)));
+        let parameters =
+            sys::HostNodeParameters { function: run::<Work>, data: Arc::as_ptr(&work).cast_mut().cast() };
+        self.keep(work)?;
+        // SAFETY: a graph under capture may be added to, and the tips belong to it.
+        unsafe { fetch!(cuGraphAddHostNode(self.graph, tips.as_ptr(), tips.len(), &parameters)) }.map(drop)
     }
 
     /// Makes `node` follow `to` in place of `from`.

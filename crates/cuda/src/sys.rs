@@ -29,6 +29,13 @@ pub struct LaunchAttribute {
     pub value: [u64; 8],
 }
 
+/// A `CUDA_HOST_NODE_PARAMS`.
+#[repr(C)]
+pub struct HostNodeParameters {
+    pub function: unsafe extern "C" fn(*mut c_void),
+    pub data: *mut c_void,
+}
+
 /// A `CUmemLocation`.
 #[repr(C)]
 pub struct Location {
@@ -195,6 +202,7 @@ calls! {
     cuStreamGetCaptureInfo_v2(Handle, *mut u32, *mut u64, *mut Handle, *mut *const Handle, *mut usize);
     cuStreamUpdateCaptureDependencies(Handle, *const Handle, usize, u32);
     cuGraphAddEventRecordNode(*mut Handle, Handle, *const Handle, usize, Handle);
+    cuGraphAddHostNode(*mut Handle, Handle, *const Handle, usize, *const HostNodeParameters);
     cuGraphAddDependencies(Handle, *const Handle, *const Handle, usize);
     cuGraphRemoveDependencies(Handle, *const Handle, *const Handle, usize);
     cuGraphInstantiateWithFlags(*mut Handle, Handle, u64);

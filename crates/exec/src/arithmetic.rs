@@ -108,6 +108,12 @@ impl Arithmetic {
         self.is_plain_sum() && matches!(self.data_type, DataType::F32 | DataType::F16 | DataType::Bf16)
     }
 
+    /// Whether it divides every contribution by their number before it adds them.
+    pub fn averages_floats(&self) -> bool {
+        use DataType::*;
+        self.scaling == Scaling::Average && matches!(self.data_type, F16 | F32 | F64 | Bf16 | F8E4M3 | F8E5M2)
+    }
+
     /// Whether a rank's input is multiplied as it is read, even by a step that only copies.
     pub fn scales_input(&self) -> bool {
         matches!(self.scaling, Scaling::Immediate | Scaling::Indirect)

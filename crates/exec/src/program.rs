@@ -1,5 +1,6 @@
 //! A plan, compiled once for the executors.
 
+use std::collections::BTreeSet;
 use std::sync::OnceLock;
 
 use allfold_plan::{Plan, Stage, Step};
@@ -11,7 +12,11 @@ use crate::{AllPairs, barriers};
 
 #[derive(Debug)]
 pub struct Program {
+    /// Its first pass.
     pub(crate) plan: Plan,
+    later_passes: Vec<Program>,
+    /// The ranks to which it has links.
+    peers: Vec<usize>,
     all_pairs: Option<AllPairs>,
     pub(crate) ring: Option<Ring>,
     /// For each loop and each of its stages, the connectors that it uses.
@@ -20,7 +25,7 @@ pub struct Program {
     /// Whether it trades offers, which have the op tag.
     is_zero_copy: bool,
     /// The steps that the copy engines take between the runs of the program.
-    pub(crate) passes: Vec<Vec<Step>>,
+    pub(crate) copies: Vec<Vec<Step>>,
     code: OnceLock<Code>,
     hops: OnceLock<Vec<Program>>,
 }
@@ -43,16 +48,31 @@ impl Program {
 
     /// For any other plan. All ranks must take the same kernel, so one rank's plan must not be recognised by chance.
     pub fn interpreted(plan: Plan) -> Self {
+        Self::among(plan, |peer| peer)
+    }
+
+    /// Likewise if a peer's connectors lie at another `place` than its rank.
+    pub fn among(mut plan: Plan, place: impl Fn(usize) -> usize) -> Self {
+        let peers = Vec::from_iter(BTreeSet::from_iter(plan.peers()));
+        plan.renumber_peers(place);
+        let mut passes = plan.into_passes().into_iter().map(Self::of_pass);
+        let first = passes.next().expect("a plan has a pass");
+        Self { peers, later_passes: passes.collect(), ..first }
+    }
+
+    fn of_pass(plan: Plan) -> Self {
         let stage_connectors: Vec<Vec<_>> =
             plan.loops.iter().map(|it| it.stages.iter().map(connectors_of).collect()).collect();
         Self {
             plan,
+            later_passes: Vec::new(),
+            peers: Vec::new(),
             all_pairs: None,
             ring: None,
             stage_connectors,
             multicasts: false,
             is_zero_copy: false,
-            passes: Vec::new(),
+            copies: Vec::new(),
             code: OnceLock::new(),
             hops: OnceLock::new(),
         }
@@ -74,7 +94,7 @@ impl Program {
             let first = pass.partition_point(|step| step.chunk <= rank);
             pass.rotate_left(first);
         }
-        Self { passes, ..Self::zero_copy(&barrier, ranks, rank) }
+        Self { copies: passes, ..Self::zero_copy(&barrier, ranks, rank) }
     }
 
     /// For a plan of NVLS, through the scratch or with no copy. `local` is the ranks of the host.
@@ -86,6 +106,21 @@ impl Program {
     /// Whether it needs the multicast kernels. A rank's own plan may have no such operand.
     pub fn multicasts(&self) -> bool {
         self.multicasts
+    }
+
+    pub fn peers(&self) -> &[usize] {
+        &self.peers
+    }
+
+    /// All ranks' programs have as many.
+    pub fn passes(&self) -> usize {
+        1 + self.later_passes.len()
+    }
+
+    /// `None` if the rank has nothing to do in it. A program of one pass is always run.
+    pub(crate) fn pass(&self, number: usize) -> Option<&Self> {
+        let pass = if number == 0 { self } else { self.later_passes.get(number - 1)? };
+        (self.later_passes.is_empty() || !pass.plan.loops.is_empty()).then_some(pass)
     }
 
     pub(crate) fn code(&self) -> &Code {

@@ -4,9 +4,11 @@
 //! credits; a few simulated slices give that. Its *blocks* must load and store all slices. Its *links* must carry all
 //! messages; the busiest wire gives that. Times are in µs.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
-use crate::{Action, Loop, MIN_SLOTS, Medium, Operand, Plan, Stage, Step, Wiring};
+use crate::scaling::extend;
+use crate::wiring::Loads;
+use crate::{Action, Loop, MIN_SLOTS, Medium, Operand, Plan, Sample, Stage, Step, Wiring};
 
 /// Enough to fill every link, and then to see the rate that the credits allow.
 const SIMULATED_SLICES: usize = 2 * MIN_SLOTS;
@@ -61,14 +63,14 @@ fn after(time: Times, fixed: f64, when_full: f64) -> Times {
 pub struct Cost {
     /// Until all ranks are done with a channel's first slice.
     first: Times,
-    /// The part of that, with empty slices, in which the links stand idle.
-    lead_time: f64,
+    /// Of the plan in which they are the largest share: the stages in the first rounds of its loops, and all that it runs. While a channel
+    /// waits in a later round, as in a later slice, others use the links.
+    stages: [f64; 2],
     /// For each further slice.
     further: Times,
     slot_bytes: usize,
-    /// What a slice's messages take of the busiest wire, for each byte of the slice.
-    per_byte: f64,
-    busiest: Medium,
+    /// What a slice's messages take of the wires, for each byte of the slice.
+    per_byte: Loads,
     /// Likewise of the busiest rank's blocks.
     blocks_per_byte: f64,
     /// What they take of the busiest proxy.
@@ -76,47 +78,67 @@ pub struct Cost {
 }
 
 impl Cost {
-    /// The plans must be those of all ranks, and free of deadlock.
-    pub fn new(plans: &[Plan], wiring: &Wiring, model: ChannelModel) -> Self {
-        let (mut traffic, mut proxy_time) = (Vec::new(), 0f64);
-        for (rank, (plan, paths)) in plans.iter().zip(wiring.paths.chunks(wiring.ranks)).enumerate() {
-            let mut messages = vec![0.0; wiring.ranks];
-            for Loop { rounds, stages } in &plan.loops {
-                stages.iter().flat_map(Stage::sends).for_each(|peer| messages[peer] += *rounds as f64);
-            }
-            let peers = || (0..wiring.ranks).filter(|&peer| messages[peer] > 0.0);
-            let is_far = |&peer: &usize| paths[peer].proxy_time > 0.0;
-            let share =
-                if peers().filter(is_far).count() > UNCONGESTED_PEERS { CONGESTED_SHARE } else { 1.0 };
-            traffic
-                .extend(peers().map(|it| (rank, it, messages[it] / if is_far(&it) { share } else { 1.0 })));
-            proxy_time = proxy_time.max(peers().map(|peer| paths[peer].proxy_time * messages[peer]).sum());
+    /// The plans must be free of deadlock, and the wiring must have the sample's pairs.
+    pub fn new(sample: &Sample, wiring: &Wiring, model: ChannelModel) -> Self {
+        let (plans, mut traffic, mut proxy_time) = (&sample.plans, multicast_traffic(sample), 0f64);
+        for (rank, plan) in plans.iter().enumerate() {
+            let mut messages = BTreeMap::<_, f64>::new();
+            plan.messages().for_each(|(peer, count)| *messages.entry(peer).or_default() += count as f64);
+            let of_proxy = |peer: usize| wiring.path(rank, peer).proxy_time;
+            let far_peers = messages.keys().filter(|&&peer| of_proxy(peer) > 0.0).count();
+            let is_congested = sample.is_congested.unwrap_or(far_peers > UNCONGESTED_PEERS);
+            let share = |peer| if is_congested && of_proxy(peer) > 0.0 { CONGESTED_SHARE } else { 1.0 };
+            traffic.extend(messages.iter().map(|(&peer, count)| (rank, peer, count / share(peer))));
+            proxy_time = proxy_time.max(messages.iter().map(|(&peer, count)| of_proxy(peer) * count).sum());
         }
-        traffic.extend(multicast_traffic(plans, wiring));
-        let ends = simulate(plans, wiring, model);
+        let ends = simulate(sample, wiring, model);
         let further =
             |size: usize| (ends[SIMULATED_SLICES - 1][size] - ends[MIN_SLOTS - 1][size]) / MIN_SLOTS as f64;
-        let (per_byte, busiest) = wiring.busiest(traffic.into_iter());
         let moved = |plan: &Plan| {
             plan.loops.iter().map(|it| it.rounds * it.stages.iter().map(slices_moved).sum::<usize>()).sum()
         };
-        // While a channel waits in a later round of a loop, as in a later slice, others use the links.
-        let first_rounds = |plan: &Plan| {
-            let stages = |rounds: fn(&Loop) -> usize| {
-                plan.loops.iter().map(|it| rounds(it) * it.stages.len()).sum::<usize>()
+        let stages = |plan: &Plan| {
+            let count = |rounds: fn(&Loop) -> usize| {
+                plan.loops.iter().map(|it| rounds(it) * it.stages.len()).sum::<usize>().max(1) as f64
             };
-            stages(|_| 1) as f64 / stages(|it| it.rounds).max(1) as f64
+            [count(|_| 1), count(|it| it.rounds)]
         };
+        let least_rolled = plans.iter().map(stages).max_by(|a, b| (a[0] * b[1]).total_cmp(&(b[0] * a[1])));
         Self {
-            lead_time: ends[0][0] * plans.iter().map(first_rounds).fold(0.0, f64::max),
+            stages: least_rolled.expect("there are ranks"),
             blocks_per_byte: plans.iter().map(moved).fold(0, usize::max) as f64 * 1e-3 / model.rank_speed,
             first: ends[0],
             further: [0, 1].map(further),
             slot_bytes: model.slot_bytes,
-            per_byte,
-            busiest,
+            per_byte: wiring.loads(traffic.into_iter()),
             proxy_time,
         }
+    }
+
+    /// That of a job which lies `beyond` this one by so many times as far as this lies beyond a smaller one.
+    pub(crate) fn extended(self, smaller: &Self, beyond: f64) -> Self {
+        fn each<const TERMS: usize>(
+            larger: [f64; TERMS],
+            smaller: [f64; TERMS],
+            beyond: f64,
+        ) -> [f64; TERMS] {
+            std::array::from_fn(|term| extend(larger[term], smaller[term], beyond))
+        }
+        Self {
+            first: each(self.first, smaller.first, beyond),
+            further: each(self.further, smaller.further, beyond),
+            per_byte: each(self.per_byte, smaller.per_byte, beyond),
+            stages: [self.stages[0], extend(self.stages[1], smaller.stages[1], beyond)],
+            blocks_per_byte: extend(self.blocks_per_byte, smaller.blocks_per_byte, beyond),
+            proxy_time: extend(self.proxy_time, smaller.proxy_time, beyond),
+            slot_bytes: self.slot_bytes,
+        }
+    }
+
+    /// What a byte of a slice takes of the busiest wire, and its kind.
+    fn busiest(&self) -> (f64, Medium) {
+        let loads = self.per_byte.into_iter().zip(Medium::ALL);
+        loads.fold((0.0, Medium::Memory), |most, it| if it.0 > most.0 { it } else { most })
     }
 
     pub fn time(&self, slicing: Slicing) -> f64 {
@@ -139,8 +161,8 @@ impl Cost {
             time if time < 2.0 * self.first[0] => "latency",
             time if time > link_time && slicing.slices <= slicing.channels => "latency",
             time if time > link_time => "channels",
-            _ if self.proxy_time > slicing.bytes as f64 * self.per_byte => "proxy",
-            _ => self.busiest.name(),
+            _ if self.proxy_time > slicing.bytes as f64 * self.busiest().0 => "proxy",
+            _ => self.busiest().1.name(),
         }
     }
 
@@ -155,7 +177,8 @@ impl Cost {
 
     /// The time if the ranks had channels enough to keep the links busy.
     pub fn link_time(&self, slicing: Slicing) -> f64 {
-        self.lead_time + slicing.slices as f64 * self.proxy_time.max(slicing.bytes as f64 * self.per_byte)
+        let idle = self.first[0] * self.stages[0] / self.stages[1];
+        idle + slicing.slices as f64 * self.proxy_time.max(slicing.bytes as f64 * self.busiest().0)
     }
 }
 
@@ -166,7 +189,7 @@ fn slices_moved(stage: &Stage) -> usize {
 
 /// A sum takes a slice from every rank and gives one to its reader, and a store does the reverse. So each rank's link to the switch
 /// is as busy as if it sent so many slices to the next rank of its host.
-fn multicast_traffic(plans: &[Plan], wiring: &Wiring) -> Vec<(usize, usize, f64)> {
+fn multicast_traffic(sample @ Sample { plans, placement, .. }: &Sample) -> Vec<(usize, usize, f64)> {
     let accesses = |plan: &Plan| {
         let steps =
             Vec::from_iter(plan.loops.iter().flat_map(|it| {
@@ -182,52 +205,72 @@ fn multicast_traffic(plans: &[Plan], wiring: &Wiring) -> Vec<(usize, usize, f64)
     };
     let (sums, stores): (Vec<_>, Vec<_>) = plans.iter().map(accesses).unzip();
     let traffic = |rank: usize| {
-        let of_host = |counts: &[usize]| counts[rank] + wiring.near(rank).map(|it| counts[it]).sum::<usize>();
+        let of_host =
+            |counts: &[usize]| placement.local_ranks(rank).iter().map(|&it| counts[it]).sum::<usize>();
         let slices = (of_host(&sums) + stores[rank]).max(of_host(&stores) + sums[rank]);
-        Some((rank, wiring.near(rank).next().filter(|_| slices > 0)?, slices as f64 / MULTICAST_SHARE))
+        Some((rank, sample.next_on_host(rank).filter(|_| slices > 0)?, slices as f64 / MULTICAST_SHARE))
     };
     (0..plans.len()).filter_map(traffic).collect()
 }
 
+/// What the simulation needs of a stage.
+struct Timed {
+    /// The places of their paths in the wiring.
+    inward: Vec<usize>,
+    outward: Vec<usize>,
+    fixed: f64,
+    when_full: f64,
+}
+
 /// Simulates one channel of every rank, with the wires to itself. Returns when the last rank ends each slice.
-fn simulate(plans: &[Plan], wiring: &Wiring, model: ChannelModel) -> [Times; SIMULATED_SLICES] {
-    let (ranks, slot_bytes) = (wiring.ranks, model.slot_bytes as f64);
+fn simulate(sample: &Sample, wiring: &Wiring, model: ChannelModel) -> [Times; SIMULATED_SLICES] {
+    let (ranks, slot_bytes) = (sample.plans.len(), model.slot_bytes as f64);
+    let timed = |rank: usize, stage: &Stage| Timed {
+        inward: stage.receives().map(|peer| wiring.place(peer, rank)).collect(),
+        outward: stage.sends().map(|peer| wiring.place(rank, peer)).collect(),
+        // A barrier is a message to all, and is no stage of its own.
+        fixed: match stage.steps[0].action {
+            Action::Barrier => {
+                model.fence + sample.next_on_host(rank).map_or(0.0, |it| wiring.path(rank, it).latency)
+            }
+            _ => model.stage,
+        },
+        when_full: slices_moved(stage) as f64 * slot_bytes * 1e-3 / model.speed,
+    };
+    let loops = |(rank, plan): (usize, &Plan)| {
+        Vec::from_iter(
+            plan.loops
+                .iter()
+                .map(|it| (it.rounds, Vec::from_iter(it.stages.iter().map(|it| timed(rank, it))))),
+        )
+    };
+    let loops = Vec::from_iter(sample.plans.iter().enumerate().map(loops));
     // Rounds differ only in their chunks, which have no bearing on time.
-    let unrolled = plans.iter().map(|plan| {
-        plan.loops.iter().flat_map(|it| std::iter::repeat_n(&it.stages, it.rounds).flatten()).collect()
+    let unrolled = loops.iter().map(|it| {
+        it.iter().flat_map(|(rounds, stages)| std::iter::repeat_n(stages, *rounds).flatten()).collect()
     });
     let plans: Vec<Vec<_>> = unrolled.collect();
     // For each link, when its messages arrive, and when its free slots are known to the sender.
-    let mut messages = vec![VecDeque::new(); ranks * ranks];
-    let mut credits = vec![VecDeque::from([[0.0; 2]; MIN_SLOTS]); ranks * ranks];
+    let mut messages = vec![VecDeque::new(); wiring.paths.len()];
+    let mut credits = vec![VecDeque::from([[0.0; 2]; MIN_SLOTS]); wiring.paths.len()];
     let (mut clocks, mut done) = (vec![[0.0; 2]; ranks], vec![0; ranks]);
     let (mut ends, mut moved) = ([[0.0; 2]; SIMULATED_SLICES], true);
     while std::mem::take(&mut moved) {
         for (rank, stages) in plans.iter().enumerate() {
             while done[rank] < SIMULATED_SLICES * stages.len() {
-                let (slice, stage) = (done[rank] / stages.len(), &stages[done[rank] % stages.len()]);
-                let inward = || stage.receives().map(|peer| peer * ranks + rank);
-                let outward = || stage.sends().map(|peer| rank * ranks + peer);
-                let mut needed = (inward().map(|link| messages[link].front()))
-                    .chain(outward().map(|link| credits[link].front()));
+                let (slice, stage) = (done[rank] / stages.len(), stages[done[rank] % stages.len()]);
+                let mut needed = (stage.inward.iter().map(|&link| messages[link].front()))
+                    .chain(stage.outward.iter().map(|&link| credits[link].front()));
                 let Some(start) = needed.try_fold(clocks[rank], |time, next| Some(later(time, *next?)))
                 else {
                     break;
                 };
-                // A barrier is a message to all, and is no stage of its own.
-                let is_barrier = stage.steps[0].action == Action::Barrier;
-                let fixed = if is_barrier {
-                    model.fence
-                        + wiring.near(rank).next().map_or(0.0, |it| wiring.paths[rank * ranks + it].latency)
-                } else {
-                    model.stage
-                };
-                let end = after(start, fixed, slices_moved(stage) as f64 * slot_bytes * 1e-3 / model.speed);
-                for link in inward() {
+                let end = after(start, stage.fixed, stage.when_full);
+                for &link in &stage.inward {
                     messages[link].pop_front();
                     credits[link].push_back(after(end, wiring.paths[link].latency, 0.0));
                 }
-                for link in outward() {
+                for &link in &stage.outward {
                     let path = &wiring.paths[link];
                     let fence = if model.has_flags && path.proxy_time == 0.0 { 0.0 } else { model.fence };
                     credits[link].pop_front();

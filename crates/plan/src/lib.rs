@@ -12,6 +12,7 @@ mod cost;
 mod patterns;
 mod placement;
 mod plan;
+mod scaling;
 mod transfer;
 mod wiring;
 mod zero_copy;
@@ -22,11 +23,14 @@ pub use collective::Collective;
 pub use cost::{ChannelModel, Cost, Slicing};
 pub use placement::{Host, Placement};
 pub use plan::{Action, Loop, Operand, Plan, Stage, Step};
+pub use scaling::{Sample, Samples};
 pub use transfer::{local_copy, receive, send};
 pub use wiring::{Medium, Wire, Wiring};
 pub use zero_copy::{Access, multicast_zero_copy, zero_copy};
 
 /// Slots that every link has at least. The checker proves that plans do not deadlock with this many.
 pub const MIN_SLOTS: usize = 2;
-/// The most ranks of a communicator. Plans themselves have no limit.
-pub const MAX_RANKS: usize = 128;
+/// The most ranks of a communicator.
+pub const MAX_RANKS: usize = 1 << 17;
+/// The most ranks that all have links to each other. A larger job is *sparse*, and a host or an NVLink domain is cut into parts of this size.
+pub const DENSE_RANKS: usize = 128;

@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::DENSE_RANKS;
+
 /// The most ranks for which one rank carries data between hosts. More would make its plans too long.
 const MAX_RELAYED: usize = 16;
 /// Likewise for the rings through a host.
@@ -52,6 +54,10 @@ pub struct Placement {
     pub(crate) rings: Vec<Vec<usize>>,
     /// Whether the ranks of each host share multicast memory.
     pub multicasts: bool,
+    /// Whether a rank has links only to some others.
+    pub is_sparse: bool,
+    /// For each rank.
+    host_numbers: Vec<usize>,
 }
 
 impl Placement {
@@ -61,11 +67,32 @@ impl Placement {
             host.rails = host.rails.clamp(host.ranks.len().div_ceil(MAX_RELAYED), host.ranks.len());
         }
         let rings = hosts.iter().map(|host| host.rings.len()).max().unwrap_or(0);
+        let mut host_numbers = vec![0; hosts.iter().map(|host| host.ranks.len()).sum()];
+        for (number, host) in hosts.iter().enumerate() {
+            host.ranks.iter().for_each(|&rank| host_numbers[rank] = number);
+        }
         Self {
             rings: (0..rings).map(|number| join_rings(&hosts, number)).collect(),
             hosts,
             multicasts: false,
+            is_sparse: host_numbers.len() > DENSE_RANKS,
+            host_numbers,
         }
+    }
+
+    /// A job of the first so many hosts that is otherwise like this one, and the rank that each of its ranks has here.
+    pub(crate) fn first_hosts(&self, count: usize) -> (Self, Vec<usize>) {
+        let mut ranks = Vec::from_iter(self.hosts[..count].iter().flat_map(|host| &host.ranks).copied());
+        ranks.sort_unstable();
+        let renumbered =
+            |some: &Vec<usize>| Vec::from_iter(some.iter().map(|rank| ranks.partition_point(|it| it < rank)));
+        let host = |it: &Host| Host {
+            ranks: renumbered(&it.ranks),
+            rails: it.rails,
+            rings: it.rings.iter().map(renumbered).collect(),
+        };
+        let part = Self::new(self.hosts[..count].iter().map(host).collect());
+        (Self { multicasts: self.multicasts, is_sparse: self.is_sparse, ..part }, ranks)
     }
 
     /// One host, with its ring in rank order.
@@ -93,7 +120,7 @@ impl Placement {
     }
 
     pub(crate) fn host_of(&self, rank: usize) -> usize {
-        self.hosts.iter().position(|host| host.ranks.contains(&rank)).expect("a rank has a host")
+        self.host_numbers[rank]
     }
 
     /// The rails that every host has.

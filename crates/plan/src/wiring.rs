@@ -2,6 +2,7 @@
 //!
 //! Times are in µs and speeds in GB/s, for one direction. docs/algorithms.md says where each number is from.
 
+use std::collections::hash_map::Entry;
 use std::hash::Hash;
 
 use rustc_hash::FxHashMap;
@@ -22,6 +23,11 @@ pub enum Medium {
 }
 
 impl Medium {
+    pub(crate) const ALL: [Self; 8] = {
+        use Medium::*;
+        [Memory, NvLink, NvSwitch, HopperNvSwitch, Pcie, BetweenCpus, Rdma, Tcp]
+    };
+
     pub fn name(self) -> &'static str {
         ["memory", "NVLink", "NVSwitch", "NVSwitch", "PCIe", "between CPUs", "RDMA", "TCP"][self as usize]
     }
@@ -59,12 +65,21 @@ impl Medium {
     }
 }
 
+/// For each kind of wire, the time that the busiest needs.
+pub type Loads = [f64; Medium::ALL.len()];
+
 /// One direction of something that messages share.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Wire {
     pub medium: Medium,
     /// Nominal.
     pub speed: f64,
+}
+
+impl Wire {
+    fn per_byte(self) -> f64 {
+        1e-3 / (self.speed * self.medium.efficiency())
+    }
 }
 
 /// The way from one rank to another.
@@ -78,41 +93,44 @@ pub(crate) struct Path {
 }
 
 pub struct Wiring {
-    pub(crate) ranks: usize,
-    /// The time that a byte takes on each wire.
-    per_byte: Vec<f64>,
     wires: Vec<Wire>,
-    /// By sender, then receiver.
     pub(crate) paths: Vec<Path>,
+    /// The place of each path, by its sender and receiver.
+    places: FxHashMap<(usize, usize), usize>,
 }
 
 impl Wiring {
-    /// `path` gives the wires from one rank to another. Those with equal keys are one wire.
-    pub fn new<Key: Hash + Eq>(ranks: usize, path: impl Fn(usize, usize) -> Vec<(Key, Wire)>) -> Self {
-        let (mut numbers, mut per_byte, mut wires, mut paths) =
-            (FxHashMap::default(), Vec::new(), Vec::new(), Vec::new());
-        for (from, to) in (0..ranks).flat_map(|from| (0..ranks).map(move |to| (from, to))) {
+    /// Between some pairs of a sender and a receiver. `path` gives the wires of one. Those with equal keys are one wire.
+    pub fn new<Key: Hash + Eq>(
+        pairs: impl Iterator<Item = (usize, usize)>,
+        path: impl Fn(usize, usize) -> Vec<(Key, Wire)>,
+    ) -> Self {
+        let (mut numbers, mut wires, mut paths, mut places) =
+            (FxHashMap::default(), Vec::new(), Vec::new(), FxHashMap::default());
+        for (from, to) in pairs {
+            let Entry::Vacant(place) = places.entry((from, to)) else { continue };
             let mut sum = Path::default();
-            for (key, Wire { medium, speed }) in if from == to { Vec::new() } else { path(from, to) } {
-                let number = *numbers.entry(key).or_insert_with(|| {
-                    per_byte.push(1e-3 / (speed * medium.efficiency()));
-                    wires.push(Wire { medium, speed });
-                    per_byte.len() - 1
-                });
-                sum.wires.push(number);
-                sum.latency = sum.latency.max(medium.latency());
-                sum.proxy_time = sum.proxy_time.max(medium.proxy_time());
-                sum.per_byte = sum.per_byte.max(per_byte[number]);
+            for (key, wire) in if from == to { Vec::new() } else { path(from, to) } {
+                sum.wires.push(*numbers.entry(key).or_insert_with(|| {
+                    wires.push(wire);
+                    wires.len() - 1
+                }));
+                sum.latency = sum.latency.max(wire.medium.latency());
+                sum.proxy_time = sum.proxy_time.max(wire.medium.proxy_time());
+                sum.per_byte = sum.per_byte.max(wire.per_byte());
             }
+            place.insert(paths.len());
             paths.push(sum);
         }
-        Self { ranks, per_byte, wires, paths }
+        Self { wires, paths, places }
     }
 
-    /// The other ranks of a rank's host, from the next on.
-    pub(crate) fn near(&self, rank: usize) -> impl Iterator<Item = usize> {
-        let others = (1..self.ranks).map(move |by| (rank + by) % self.ranks);
-        others.filter(move |it| self.paths[rank * self.ranks + it].proxy_time == 0.0)
+    pub(crate) fn place(&self, from: usize, to: usize) -> usize {
+        self.places[&(from, to)]
+    }
+
+    pub(crate) fn path(&self, from: usize, to: usize) -> &Path {
+        &self.paths[self.place(from, to)]
     }
 
     /// What it takes to be true of each kind of wire that it has.
@@ -132,16 +150,15 @@ impl Wiring {
         media.into_iter().map(line).collect()
     }
 
-    /// The time that the busiest wire needs for these senders, receivers and bytes, and its kind.
-    pub fn busiest(&self, traffic: impl Iterator<Item = (usize, usize, f64)>) -> (f64, Medium) {
-        let mut loads = vec![0.0; self.per_byte.len()];
-        for (from, to, bytes) in traffic {
-            self.paths[from * self.ranks + to]
-                .wires
-                .iter()
-                .for_each(|&it| loads[it] += bytes * self.per_byte[it]);
+    /// For these senders, receivers and bytes.
+    pub fn loads(&self, traffic: impl Iterator<Item = (usize, usize, f64)>) -> Loads {
+        let (mut bytes, mut loads) = (vec![0.0; self.wires.len()], Loads::default());
+        for (from, to, amount) in traffic {
+            self.path(from, to).wires.iter().for_each(|&wire| bytes[wire] += amount);
         }
-        let wires = loads.into_iter().zip(self.wires.iter().map(|it| it.medium));
-        wires.fold((0.0, Medium::Memory), |most, it| if it.0 > most.0 { it } else { most })
+        for (wire, bytes) in self.wires.iter().zip(bytes) {
+            loads[wire.medium as usize] = loads[wire.medium as usize].max(bytes * wire.per_byte());
+        }
+        loads
     }
 }

@@ -9,6 +9,7 @@ pub const SETTINGS: &[(&str, &str)] = &[
     ("ALLFOLD_PORT_RANGE", ""),
     ("ALLFOLD_RECORD_DIR", ""),
     ("ALLFOLD_REPRODUCIBLE", "0"),
+    ("ALLFOLD_SPARSE", "0"),
     ("ALLFOLD_SECRET", ""),
     ("ALLFOLD_TIMEOUT", ""),
     ("ALLFOLD_TUNING_FILE", ""),

@@ -174,6 +174,7 @@ fn perform(work: &Work, gpu: usize, memory: &mut Memory) -> bool {
                     _ => pointer.cast::<u64>().read_volatile().wrapping_sub(value) as i64 >= 0,
                 };
             }
+            Work::Host(function, data) => function(data as *mut _),
             Work::Nothing | Work::Keep(_) | Work::Kernel(_) => {}
         }
     }

@@ -31,6 +31,8 @@ pub enum Work {
         value: u64,
         bytes: usize,
     },
+    /// A function with its argument.
+    Host(unsafe extern "C" fn(*mut std::ffi::c_void), usize),
     /// Nothing, but it keeps a value until then.
     Keep(#[expect(dead_code)] Arc<dyn Any + Send + Sync>),
 }

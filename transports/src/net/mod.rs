@@ -4,9 +4,11 @@
 //! a proxy carries each finished slot and each credit to the other host's. A proxy is a thread that serves one
 //! stripe: a share of the channels, with one NIC and a connection to each peer that it has had to talk to.
 
+mod buffers;
 pub mod fabric;
 mod failover;
 mod mirror;
+mod nics;
 mod noise;
 pub mod plugin;
 mod proxies;
@@ -19,23 +21,22 @@ mod tcp;
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
 use std::time::Duration;
 
 use allfold_control::net::wire::Cipher;
-use allfold_cuda::{Context, DeviceMemory, Stream};
-use memmap2::MmapOptions;
+use allfold_cuda::{Context, Stream};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-pub use self::failover::Wires;
+pub use self::buffers::Buffers;
+use self::buffers::Slots;
 pub use self::mirror::Mirror;
+pub use self::nics::Nics;
 pub use self::proxies::{Proxies, Stripe, Waker};
 pub use self::signals::Unconnected;
 pub use self::staging::Staging;
 pub use self::tcp::Tcp;
-use crate::shm::HostView;
-use crate::{Direction, Error, Layout, Route};
+use crate::Direction;
 
 /// A connection fails when its peer leaves, which is no fault. Its socket has this long to say that the peer has left.
 const GRACE: Duration = Duration::from_secs(1);
@@ -52,7 +53,7 @@ pub struct WireOptions {
 }
 
 /// An active port of an RDMA device, or a plugin's device.
-pub trait Port {
+pub trait Port: Send {
     fn device(&self) -> &str;
 
     /// Equal for ports that can talk to each other: InfiniBand, RoCE, or a plugin's name.
@@ -82,9 +83,9 @@ pub trait Wire: Send {
         mirror: &Mirror,
     ) -> io::Result<Box<dyn Connection>>;
 
-    /// Whether all connections are made during init, and not on first use. That is for a wire that may wait for running
-    /// kernels as it opens or closes one: a kernel may be waiting for the proxy, on this rank or on the peer.
-    fn connects_at_init(&self) -> bool {
+    /// Whether it may wait for running kernels as it opens or closes a connection. A kernel may be waiting for the proxy, on this
+    /// rank or on the peer. So its connections are made before any kernel needs them, and not with their first message.
+    fn waits_for_kernels(&self) -> bool {
         false
     }
 
@@ -131,99 +132,13 @@ pub trait Connection {
         true
     }
 
-    /// For a wire that connects at init, the queues that are not yet connected.
+    /// For a wire that waits for kernels, the queues that are not yet connected.
     fn unconnected(&self) -> usize {
         0
     }
 
     /// Says whether all that it has taken from the mirror is with the peer. There will be no more.
     fn finish(&mut self) -> bool;
-}
-
-/// The copies of the inboxes that a rank shares with its remote peers: for each, its own and then the peer's.
-pub struct Buffers {
-    /// The remote ranks, ascending, each with the layout of its pair.
-    peers: Vec<(usize, Layout)>,
-    context: Option<Context>,
-    counters: HostView,
-    slots: Slots,
-    /// If the slots are on the GPU.
-    pub staging: Option<Arc<Staging>>,
-}
-
-enum Slots {
-    Host(HostView),
-    /// For a NIC that reaches the GPU.
-    Gpu(DeviceMemory),
-}
-
-impl Buffers {
-    /// Each peer comes with whether it has wide links. `context` is that of the rank. Only with it can the slots be `on_gpu`.
-    pub fn new(
-        layout: &Layout,
-        peers: &[(usize, bool)],
-        context: Option<Context>,
-        on_gpu: bool,
-    ) -> Result<Self, Error> {
-        let host = |bytes| HostView::new(Arc::new(MmapOptions::new().len(bytes).map_anon()?.into()), context);
-        let peers: Vec<_> = peers.iter().map(|&(peer, is_wide)| (peer, layout.proxied(is_wide))).collect();
-        let bytes = both_ways(&peers, Layout::inbox_bytes);
-        let slots = match context.filter(|_| on_gpu) {
-            Some(context) => Slots::Gpu(DeviceMemory::new(context, bytes)?),
-            None => Slots::Host(host(bytes)?),
-        };
-        let counters = host(both_ways(&peers, Layout::counter_bytes))?;
-        let staging = context.filter(|_| on_gpu).map(Staging::new).transpose()?.map(Arc::new);
-        Ok(Self { peers, context, counters, slots, staging })
-    }
-
-    pub fn gpu_bytes(&self) -> usize {
-        if let Slots::Gpu(memory) = &self.slots { memory.bytes() } else { 0 }
-    }
-
-    /// Each peer with its route, which is good while the buffers live.
-    pub fn routes(&self) -> impl Iterator<Item = (usize, Route)> {
-        let slots = match &self.slots {
-            Slots::Host(view) => view.address(),
-            Slots::Gpu(memory) => memory.address(),
-        };
-        self.routes_from(slots, self.counters.address()).map(|(peer, _, route)| (peer, route))
-    }
-
-    /// As the CPU and the NIC see them.
-    fn proxy_routes(&self) -> impl Iterator<Item = (usize, &Layout, Route)> {
-        self.routes_from(self.slot_range().0, self.counters.host_address())
-    }
-
-    fn slot_range(&self) -> (u64, usize) {
-        let address = match &self.slots {
-            Slots::Host(view) => view.host_address(),
-            Slots::Gpu(memory) => memory.address(),
-        };
-        (address, both_ways(&self.peers, Layout::inbox_bytes))
-    }
-
-    fn routes_from(
-        &self,
-        mut slots: u64,
-        mut counters: u64,
-    ) -> impl Iterator<Item = (usize, &Layout, Route)> {
-        self.peers.iter().map(move |(peer, layout)| {
-            let pair = |next: &mut u64, bytes: usize| {
-                [(); 2].map(|()| std::mem::replace(next, *next + bytes as u64))
-            };
-            let [inbox, outbox] = pair(&mut slots, layout.inbox_bytes());
-            (
-                *peer,
-                layout,
-                Route { inbox, outbox, proxied: Some(pair(&mut counters, layout.counter_bytes())) },
-            )
-        })
-    }
-}
-
-fn both_ways(peers: &[(usize, Layout)], bytes: fn(&Layout) -> usize) -> usize {
-    peers.iter().map(|(_, layout)| 2 * bytes(layout)).sum()
 }
 
 /// Lifts the soft limit on descriptors to the hard one. NCCL does, so jobs and plugins count on it.

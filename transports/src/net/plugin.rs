@@ -101,7 +101,7 @@ impl Wire for Nic {
         }))
     }
 
-    fn connects_at_init(&self) -> bool {
+    fn waits_for_kernels(&self) -> bool {
         true
     }
 

@@ -3,26 +3,32 @@
 //! A send is over, for its caller, once its data is in the outbox. So proxies deliver what they hold before they
 //! end, also when the process exits with its communicators alive.
 
-use std::io;
-use std::sync::Arc;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use allfold_control::health::Health;
 use allfold_control::net::{BackgroundThread, BackgroundThreads, Contact, Endpoint};
+use allfold_kernels::Connector;
 
 use super::mirror::Mirror;
-use super::proxy::{Peer, Proxy};
-use super::signals::{IS_EXITING, Signals, Unconnected};
-use super::{Buffers, Wires};
-use crate::AbortWord;
+use super::nics::Wiring;
+use super::proxy::Proxy;
+use super::signals::{IS_EXITING, NewLinks, Signals, Unconnected};
+use super::{Buffers, Nics, near};
+use crate::{AbortWord, Error, Layout, Traffic};
 
 /// What one proxy needs.
 pub struct Stripe {
-    pub wires: Wires,
     pub endpoint: Endpoint,
     /// For each rank, the endpoint of its proxy of the same number.
     pub contacts: Vec<Contact>,
+    /// Those near its NIC.
+    pub cpus: Option<Vec<usize>>,
 }
+
+/// Pairs of connectors, each with its place in the rank's table.
+type Connectors = Vec<(usize, [Connector; 2])>;
 
 /// A rank's watchdog has started before its proxies, so at exit it announces the leave after them.
 static THREADS: BackgroundThreads = BackgroundThreads::new("allfold-proxy", finish_all);
@@ -34,11 +40,19 @@ extern "C" fn finish_all() {
 
 pub struct Proxies {
     rank: usize,
-    abort: AbortWord,
-    health: Arc<Health>,
     running: Vec<Arc<BackgroundThread>>,
     waker: Waker,
-    buffers: Buffers,
+    /// Where the buffers are made, and whether that may be outside the thread's affinity.
+    cpus: (Option<Vec<usize>>, bool),
+    waits_for_kernels: bool,
+    links: Mutex<Links>,
+}
+
+struct Links {
+    buffers: Vec<Buffers>,
+    wiring: Wiring,
+    /// Those that were not made at init.
+    opened: BTreeSet<(usize, Traffic)>,
 }
 
 /// Tells a rank's proxies that work is coming. It costs a system call only if they sleep.
@@ -52,57 +66,106 @@ impl Waker {
 }
 
 impl Proxies {
-    pub fn new(rank: usize, buffers: Buffers, abort: &AbortWord, health: &Arc<Health>) -> Self {
-        Self {
+    /// Starts a proxy for each stripe, with links to some peers. Every rank must have as many stripes. The context must be current.
+    pub fn start(
+        nics: Nics,
+        (stripes, ignores_affinity): (Vec<Stripe>, bool),
+        peers: &[(usize, Arc<Layout>)],
+        abort: &AbortWord,
+        health: &Arc<Health>,
+    ) -> Result<(Self, Connectors), Error> {
+        let (rank, signals) = (health.rank(), stripes.iter().map(|_| Signals::new().map(Arc::new)));
+        let polls = nics.context.is_some() || !nics.ports.is_empty();
+        let wiring = Wiring::new(nics, rank, health.host_timeout());
+        let mut proxies = Self {
             rank,
-            abort: abort.clone(),
-            health: health.clone(),
             running: Vec::new(),
-            waker: Waker::default(),
-            buffers,
-        }
-    }
-
-    /// Starts the next of `stripes` proxies. Every rank must have as many.
-    pub fn start(&mut self, Stripe { wires, endpoint, contacts }: Stripe, stripes: usize) -> io::Result<()> {
-        let (rank, stripe, signals) = (self.rank, self.running.len(), Arc::new(Signals::new()?));
-        let peers = self.buffers.proxy_routes().map(|(peer, layout, route)| {
-            // Small calls use channel 0 only, which lies in another stripe for each pair.
-            let wanted = |channel| (channel + rank + peer) % stripes == stripe;
-            // SAFETY: the buffers are dropped after the thread has ended.
-            let mirror = unsafe { Mirror::new(layout, route, wanted) };
-            Peer::new(peer, contacts[peer].clone(), mirror)
-        });
-        let peers: Vec<_> = peers.collect();
-        if wires.own.connects_at_init() {
-            let both_ways =
-                peers.iter().map(|it| Unconnected { links: 2 * it.mirror.queues(), peer: it.rank });
-            *signals.startup() = Ok(Unconnected::sum(both_ways));
-        }
-        let proxy = Proxy {
-            rank,
-            stripe,
-            peers,
-            is_starting: wires.own.connects_at_init(),
-            wires,
-            endpoint: endpoint.persistent(self.health.host_timeout()),
-            health: self.health.clone(),
-            signals: signals.clone(),
-            abort: self.abort.clone(),
+            waker: Waker(signals.collect::<Result<_, _>>()?),
+            cpus: (stripes[0].cpus.clone(), ignores_affinity),
+            waits_for_kernels: false,
+            links: Links { buffers: Vec::new(), wiring, opened: BTreeSet::new() }.into(),
         };
-        self.waker.0.push(signals.clone());
-        self.running.push(THREADS.start(|| proxy.run(), move || signals.close())?);
-        Ok(())
+        let connectors = proxies.add(&mut proxies.lock(), peers, true)?;
+        for (stripe, Stripe { endpoint, contacts, cpus }) in stripes.into_iter().enumerate() {
+            let (signals, endpoint) =
+                (proxies.waker.0[stripe].clone(), endpoint.persistent(health.host_timeout()));
+            let mut proxy =
+                Proxy::new(stripe, endpoint, contacts, signals.clone(), abort.clone(), health.clone());
+            (proxy.polls, proxies.waits_for_kernels) = (polls, proxy.waits_for_kernels());
+            let start = || THREADS.start(|| proxy.run(), move || signals.close());
+            proxies.running.push(near(cpus.as_deref(), ignores_affinity, start)?);
+        }
+        Ok((proxies, connectors))
     }
 
-    /// What init must still wait for. An error's text follows the rank's name.
+    fn lock(&self) -> MutexGuard<'_, Links> {
+        self.links.lock().expect("nothing panics under this lock")
+    }
+
+    /// See [`Wire::waits_for_kernels`](super::Wire::waits_for_kernels).
+    pub fn waits_for_kernels(&self) -> bool {
+        self.waits_for_kernels
+    }
+
+    /// Those of the links, each to a peer and for a kind of traffic, that have not been opened.
+    pub fn lacking(&self, links: impl Iterator<Item = (usize, Traffic)>) -> BTreeSet<(usize, Traffic)> {
+        let known = self.lock();
+        links.filter(|link| !known.opened.contains(link)).collect()
+    }
+
+    /// Makes such links. Data waits at its sender until the receiver has opened them too. If the job `has_kernels` and the wire waits
+    /// for them, no kernel may run until nothing is [unconnected](Self::unconnected). The context must be current.
+    pub fn open(
+        &self,
+        layout: &Layout,
+        links: BTreeSet<(usize, Traffic)>,
+        has_kernels: bool,
+    ) -> Result<Connectors, Error> {
+        let mut layouts = BTreeMap::new();
+        let mut of = |traffic| {
+            Arc::clone(layouts.entry(traffic).or_insert_with(|| Arc::new(layout.proxied(&[traffic]))))
+        };
+        let (peers, mut known) =
+            (Vec::from_iter(links.iter().map(|&(peer, traffic)| (peer, of(traffic)))), self.lock());
+        let connectors = self.add(&mut known, &peers, has_kernels)?;
+        known.opened.extend(links);
+        Ok(connectors)
+    }
+
+    fn add(
+        &self,
+        links: &mut Links,
+        peers: &[(usize, Arc<Layout>)],
+        may_be_awaited: bool,
+    ) -> Result<Connectors, Error> {
+        let (buffers, wires) = near(self.cpus.0.as_deref(), self.cpus.1, || links.wiring.wire(peers))?;
+        for (stripe, (signals, wires)) in self.waker.0.iter().zip(wires).enumerate() {
+            let mirrors = buffers.proxy_routes().map(|(peer, layout, route)| {
+                // Small calls use channel 0 only, which lies in another stripe for each pair.
+                let wanted = |channel| (channel + self.rank + peer) % self.waker.0.len() == stripe;
+                // SAFETY: the buffers are dropped after the thread has ended.
+                (peer, layout.first_traffic(), unsafe { Mirror::new(layout, route, wanted) })
+            });
+            let is_awaited = may_be_awaited && wires.own.waits_for_kernels();
+            signals.add(NewLinks {
+                wires,
+                mirrors: mirrors.filter(|it| it.2.queues() > 0).collect(),
+                is_awaited,
+            });
+        }
+        let connectors = buffers.connectors();
+        links.buffers.push(buffers);
+        Ok(connectors)
+    }
+
+    /// What must still be waited for. An error's text follows the rank's name.
     pub fn unconnected(&self) -> Result<Option<Unconnected>, String> {
-        let parts = self.waker.0.iter().map(|signals| signals.startup().clone());
+        let parts = self.waker.0.iter().map(|signals| signals.unconnected());
         Ok(Unconnected::sum(parts.collect::<Result<Vec<_>, _>>()?.into_iter().flatten()))
     }
 
     pub fn gpu_bytes(&self) -> usize {
-        self.buffers.gpu_bytes()
+        self.lock().buffers.iter().map(Buffers::gpu_bytes).sum()
     }
 
     pub fn waker(&self) -> Waker {
@@ -112,6 +175,8 @@ impl Proxies {
 
 impl Drop for Proxies {
     fn drop(&mut self) {
+        // A plugin must end in a thread that has the context, so the proxies are the last to hold it.
+        self.lock().wiring.nics.ports.clear();
         THREADS.finish(&self.running);
     }
 }

@@ -8,10 +8,14 @@ use std::sync::{Mutex, MutexGuard};
 use rustix::event::{EventfdFlags, eventfd};
 use serde::{Deserialize, Serialize};
 
+use super::Mirror;
+use super::failover::Wires;
+use crate::Traffic;
+
 /// The process's exit is what closes the proxies.
 pub(super) static IS_EXITING: AtomicBool = AtomicBool::new(false);
 
-/// The links that are to be connected during init, and are not yet.
+/// The links that are to be connected before any kernel needs them, and are not yet.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Unconnected {
     pub links: usize,
@@ -25,22 +29,41 @@ impl Unconnected {
     }
 }
 
-/// An error's text follows the rank's name.
-pub(super) type Startup = Result<Option<Unconnected>, String>;
+/// A proxy's share of some buffers.
+pub(super) struct NewLinks {
+    pub wires: Wires,
+    /// Each with its peer, and the first kind of traffic that it has.
+    pub mirrors: Vec<(usize, Traffic, Mirror)>,
+    /// Whether they are to be connected at once.
+    pub is_awaited: bool,
+}
+
+pub(super) struct Setup {
+    /// Those that the proxy has yet to take.
+    pub new: Vec<NewLinks>,
+    /// Of those that it has. An error's text follows the rank's name.
+    pub unconnected: Result<Option<Unconnected>, String>,
+}
 
 pub(super) struct Signals {
     pub woken: AtomicBool,
     pub asleep: AtomicBool,
     pub closing: AtomicBool,
     pub bell: OwnedFd,
-    startup: Mutex<Startup>,
+    setup: Mutex<Setup>,
 }
 
 impl Signals {
     pub fn new() -> io::Result<Self> {
         let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         let (woken, asleep, closing) = Default::default();
-        Ok(Self { woken, asleep, closing, bell, startup: Mutex::new(Ok(None)) })
+        Ok(Self {
+            woken,
+            asleep,
+            closing,
+            bell,
+            setup: Setup { new: Vec::new(), unconnected: Ok(None) }.into(),
+        })
     }
 
     pub fn wake(&self) {
@@ -55,7 +78,19 @@ impl Signals {
         self.wake();
     }
 
-    pub fn startup(&self) -> MutexGuard<'_, Startup> {
-        self.startup.lock().expect("nothing panics under this lock")
+    pub fn setup(&self) -> MutexGuard<'_, Setup> {
+        self.setup.lock().expect("nothing panics under this lock")
+    }
+
+    pub fn add(&self, links: NewLinks) {
+        self.setup().new.push(links);
+        self.wake();
+    }
+
+    pub fn unconnected(&self) -> Result<Option<Unconnected>, String> {
+        let setup = self.setup();
+        let new = setup.new.iter().filter(|it| it.is_awaited).flat_map(|it| &it.mirrors);
+        let both_ways = new.map(|(peer, _, mirror)| Unconnected { links: 2 * mirror.queues(), peer: *peer });
+        Ok(Unconnected::sum(setup.unconnected.clone()?.into_iter().chain(both_ways)))
     }
 }

@@ -12,7 +12,7 @@ use crate::shm::HostView;
 
 const BOUNCE_BYTES: usize = 512 << 10;
 
-/// A rank's proxies share it. To drop it may wait for kernels, so the buffers keep it for longer than they do.
+/// A rank's proxies share it.
 pub struct Staging {
     context: Context,
     stream: OwnedStream,

@@ -4,6 +4,7 @@ pub mod choices;
 pub mod lineage;
 pub mod mailbox;
 pub mod observers;
+pub mod remote;
 pub mod runner;
 
 use std::sync::Arc;

@@ -5,9 +5,9 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use allfold_exec::cpu;
 use allfold_exec::gpu::{Executor, ImplicitOrder, Launch, Order};
 use allfold_kernels::Role;
-use allfold_transports::net::{Proxies, Waker};
 
 use super::choices::Choices;
+use super::remote::RemoteLinks;
 use crate::error::Result;
 use crate::registry::ipc::IpcRegistration;
 use crate::state::resources::{Resources, SharedResources};
@@ -17,7 +17,7 @@ pub struct Runner {
     gpu_bytes: usize,
     /// The name of what joins its hosts, unless that is NVLink alone.
     pub transport: Option<String>,
-    waker: Waker,
+    pub remote: RemoteLinks,
     state: Mutex<RunnerState>,
 }
 
@@ -45,13 +45,12 @@ pub(crate) struct GpuEngine {
 }
 
 impl Runner {
-    pub fn new(engine: Engine, ctas: usize, resources: &Resources) -> Self {
-        let waker = resources.proxies.as_ref().map(Proxies::waker).unwrap_or_default();
+    pub fn new(engine: Engine, ctas: usize, remote: RemoteLinks, resources: &Resources) -> Self {
         Self {
             ctas,
             gpu_bytes: resources.gpu_bytes(),
             transport: resources.transport.clone(),
-            waker,
+            remote,
             state: RunnerState { engine, choices: Choices::default() }.into(),
         }
     }
@@ -62,17 +61,12 @@ impl Runner {
     }
 
     pub fn gpu_bytes(&self) -> usize {
-        self.gpu_bytes
+        self.gpu_bytes + self.remote.gpu_bytes()
     }
 
     /// Only the threads that call on this rank compete for it.
     pub fn lock(&self) -> MutexGuard<'_, RunnerState> {
         self.state.lock().expect("no call has panicked")
-    }
-
-    /// Tells the rank's proxies that there may be data to carry.
-    pub fn wake(&self) {
-        self.waker.wake();
     }
 
     /// How many calls have made no copy, and the op count of the collectives. They must all have run.

@@ -6,7 +6,7 @@ use std::ptr::{null, null_mut};
 
 use allfold_cuda::{Context, Residence, Stream};
 use allfold_exec::{Arithmetic, DataType, Reduction};
-use allfold_plan::Collective;
+use allfold_plan::{Collective, DENSE_RANKS};
 use allfold_transports::Direction;
 
 use crate::comm::Comm;
@@ -192,6 +192,14 @@ impl Call {
 
         let contributors = collective.filter(|it| it.reduces()).map(|it| it.contributors(ranks, rank));
         let arithmetic = contributors.map(|them| Arithmetic::new(data_type, reduction, them.max(1)));
+        // There each rank builds on the result of the one before, which has been divided by another number.
+        let is_chain = comm.selector.is_sparse()
+            && matches!(collective, Some(Collective::Scan | Collective::ExclusiveScan));
+        ensure!(
+            !(is_chain && arithmetic.is_some_and(|it| it.averages_floats())),
+            Argument,
+            "a scan cannot average floats in a job of over {DENSE_RANKS} ranks, or with ALLFOLD_SPARSE=1: take the sum and divide it"
+        );
         // SAFETY: the caller vouches for the stream.
         let stream = unsafe { Stream::from_raw(self.stream) };
         let config = collective

@@ -54,7 +54,7 @@ pub(super) unsafe fn run(members: &mut [Member]) -> Result<()> {
             };
             // SAFETY: the caller vouches for the buffers, and the rank bound the task to its own links.
             if unsafe { executor.advance(&mut queue.run) } {
-                comm.runner.wake();
+                comm.runner.remote.wake();
                 comm.monitor.health().beat();
                 advanced = true;
             }

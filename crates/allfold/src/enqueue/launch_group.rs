@@ -87,7 +87,11 @@ impl<'a, 'b> LaunchGroup<'a, 'b> {
             // SAFETY: the order keeps its event until it is next asked.
             unsafe { self.launch.record_starts(implicit.before(executor, stream, self.captured)?) };
         }
-        Ok(self.members.iter_mut().try_for_each(|member| member.gpu().order.before(stream, self.captured))?)
+        for member in self.members.iter_mut() {
+            member.gpu().order.before(stream, self.captured)?;
+            member.comm.runner.remote.wake_for(stream, member.works[0].capture)?;
+        }
+        Ok(())
     }
 
     fn end(&mut self) -> Result<()> {
@@ -95,7 +99,7 @@ impl<'a, 'b> LaunchGroup<'a, 'b> {
         let stream = self.stream;
         self.members[0].gpu().implicit_order.iter().try_for_each(|it| it.after(stream, self.captured))?;
         for member in self.members.iter_mut() {
-            member.comm.runner.wake();
+            member.comm.runner.remote.wake();
             let gpu = member.gpu();
             gpu.order.after(stream, self.captured, &gpu.shared_resources)?;
             gpu.registrations.clear();
@@ -127,8 +131,8 @@ impl<'a, 'b> LaunchGroup<'a, 'b> {
                 self.stream.record_raw(work.event)?;
             }
         }
-        let (mut teams, mut ctas) = (0, 1);
-        for member in self.members.iter_mut() {
+        let (mut jobs, mut ctas) = (SmallVec::<[_; 1]>::new(), 1);
+        for (index, member) in self.members.iter_mut().enumerate() {
             let (comm, Some(work)) = (member.comm, member.collectives().get(round)) else { continue };
             let (gpu, choices) = member.gpu_and_choices();
             let job = bind::job(comm, choices, work, &mut gpu.registrations)?;
@@ -139,11 +143,18 @@ impl<'a, 'b> LaunchGroup<'a, 'b> {
                     self.launch.submit_time_sliced(&gpu.executor, &job, ctas, self.stream)
                 }?);
             }
-            self.launch.add(&gpu.executor, &job, teams);
-            teams += job.teams();
+            jobs.push((index, job));
         }
-        // SAFETY: the caller vouches for the buffers, and `launch_transfers` submits what is deferred.
-        unsafe { if rounds > 1 && teams > 0 { self.defer(ctas) } else { self.submit(ctas) } }
+        for pass in 0..jobs.iter().map(|it| it.1.task.program.passes()).fold(1, usize::max) {
+            let mut teams = 0;
+            for (index, job) in jobs.iter().flat_map(|(index, job)| Some((*index, job.pass(pass)?))) {
+                self.launch.add(&self.members[index].gpu().executor, &job, teams);
+                teams += job.teams();
+            }
+            // SAFETY: the caller vouches for the buffers, and `launch_transfers` submits what is deferred.
+            unsafe { if rounds > 1 && teams > 0 { self.defer(ctas) } else { self.submit(ctas) } }?;
+        }
+        Ok(())
     }
 
     unsafe fn launch_transfers(&mut self) -> Result<()> {

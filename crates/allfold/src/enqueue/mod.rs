@@ -2,6 +2,7 @@
 
 mod bind;
 pub mod call;
+mod first_use;
 mod host;
 mod launch_group;
 mod member;
@@ -111,6 +112,10 @@ pub(crate) unsafe fn run_alone(comm: &Comm, work: Work) -> Result<()> {
 /// # Safety
 /// The members must have valid streams and buffers, and those on GPUs must be sorted by communicator and launch group.
 unsafe fn start(on_gpus: &mut [Member], on_host: &mut [Member]) -> Result<()> {
+    if let Err(error) = first_use::prepare(on_gpus, on_host) {
+        on_gpus.iter().chain(&*on_host).for_each(|member| member.comm.monitor.abort().interrupt(&error));
+        return Err(error);
+    }
     // SAFETY: the caller vouches for the members.
     let launched = on_gpus
         .chunk_by_mut(|a, b| a.comm.identity.id == b.comm.identity.id)

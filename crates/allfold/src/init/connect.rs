@@ -13,8 +13,7 @@ use allfold_exec::cpu::{self, Fragments};
 use allfold_exec::gpu::{self, Events, Launch, Order};
 use allfold_kernels::{Connector, OpTag, Protocol};
 use allfold_plugins::Job;
-use allfold_transports::net::Proxies;
-use allfold_transports::{Gate, Traffic};
+use allfold_transports::{Direction, Gate, Layout, Traffic, connector_index};
 
 use super::joiner::Joiner;
 use super::network::Networking;
@@ -25,6 +24,7 @@ use crate::comm::Comm;
 use crate::comm::lineage::Lineage;
 use crate::comm::mailbox::Mailbox;
 use crate::comm::observers::Observers;
+use crate::comm::remote::RemoteLinks;
 use crate::comm::runner::{Engine, GpuEngine, Runner};
 use crate::error::Result;
 use crate::op::signature;
@@ -72,12 +72,13 @@ pub fn connect(joiner: &Joiner, bootstrap: &mut Bootstrap, mut timer: PhaseTimer
     let scratch = init.make_scratch(&routed, member.as_ref())?;
     routed.fabric.multicasts = scratch.is_some();
     let (agreement, job) = (routed.agreement, init.job(routed.agreement));
-    let can_map = |a: usize, b: usize| routed.fabric.p2p[a][b] || infos[a].gpu.or(infos[b].gpu).is_none();
+    let can_map =
+        |a: usize, b: usize| routed.fabric.p2p[a].contains(&b) || infos[a].gpu.or(infos[b].gpu).is_none();
     let team = Team::of(rank, &routed.fabric.domains, can_map).map(|it| it.by_fabric(by_fabric));
     timer.end("links");
     let (selector, connectors) = init.link_domains_and_select(routed, &infos)?;
     timer.end("topology and network");
-    let team = team.map(|team| init.guard_windows(team, &connectors));
+    let team = team.map(|team| init.guard_windows(team, selector.layout(), &connectors));
     // SAFETY: the mailbox keeps the shared resources, which hold the memory of the routes.
     let tagged = (agreement.host_ranks == ranks).then(|| unsafe {
         Fragments::new(*selector.layout().class(Traffic::Tagged, Protocol::Simple), &connectors)
@@ -101,10 +102,18 @@ pub fn connect(joiner: &Joiner, bootstrap: &mut Bootstrap, mut timer: PhaseTimer
     log::info!("rank {rank} is ready after {timer}");
 
     let monitor = Monitor::new(abort.clone(), init.health, init.resources.events.clone());
-    let (lineage, runner) =
-        (Lineage::new(joiner.old_ranks(), options, ids), Runner::new(engine, agreement.ctas, init.resources));
-    let waker = || init.resources.proxies.as_ref().map(Proxies::waker).unwrap_or_default();
-    let mailbox = tagged.map(|links| Mailbox::new(identity, links, monitor.clone(), waker(), shared.clone()));
+    let lineage = Lineage::new(joiner.old_ranks(), options, ids);
+    let remote = RemoteLinks::new(
+        init.resources,
+        selector.layout(),
+        agreement,
+        FailureSettings::init_timeout(options.timeout),
+    );
+    let mailbox = tagged.map(|links| {
+        let unopened = Vec::from_iter((0..ranks).filter(|&it| agreement.is_sparse && selector.is_remote(it)));
+        Mailbox::new(identity, links, (remote.clone(), unopened), monitor.clone(), shared.clone())
+    });
+    let runner = Runner::new(engine, agreement.ctas, remote, init.resources);
     Ok(Comm { identity, lineage, selector, observers, registry, monitor, mailbox, runner })
 }
 
@@ -120,10 +129,10 @@ fn exchange_infos(
     info.time_sliced = context.filter(|it| it.device().is_time_sliced()).map(|_| std::process::id());
     info.architecture = context.map_or(Ok(0), |it| it.device().architecture())?;
     let own = (bootstrap.new_id()?, info, Process::this(rank), endpoint.contact().clone());
-    let (ids, infos, processes, contacts): (Vec<_>, _, _, _) =
+    let (ids, infos, processes, contacts): (Vec<_>, _, Vec<_>, _) =
         bootstrap.all_gather(own)?.into_iter().collect();
     let job = format!("{:?}", ids[0]);
-    Ok((ids, infos, Membership { job, processes, contacts }))
+    Ok((ids, infos, Membership { job, processes: processes.into(), contacts }))
 }
 
 /// Ranks on one GPU need not wait for the machine to be detected.
@@ -205,29 +214,48 @@ impl Init<'_, '_> {
         routed: Routed,
         infos: &[RankInfo],
     ) -> Result<(Selector, Vec<Connector>)> {
-        let Routed { agreement, layout, mut routes, mut fabric } = routed;
-        let (job, topology, gpu) = (self.job(agreement), &self.topology, self.gpu);
+        let Routed { agreement, layout, routes, mut fabric } = routed;
+        let (job, topology, context) = (self.job(agreement), &self.topology, self.identity.context);
         let (hosts, domains) = (&fabric.hosts.clone(), &fabric.domains.clone());
         let networking =
-            |settings| Networking { job, hosts, domains, settings, topology, layout: &layout, gpu };
+            |settings| Networking { job, hosts, domains, settings, topology, layout: &layout, context };
         let agree = || networking(NetworkSettings::from_environment()?).agree(self.bootstrap);
         let uplink = (agreement.domains > 1).then(agree).transpose()?;
         fabric.network = uplink.as_ref().map(|uplink| uplink.network);
-        let findings = Findings { job, topology, infos, agreement, layout: layout.clone(), fabric };
+        let findings = Findings {
+            id: self.identity.id,
+            job,
+            topology,
+            infos,
+            agreement,
+            layout: layout.clone(),
+            fabric,
+        };
         let selector = Selector::agree(findings, self.bootstrap)?;
+        let mut connectors = selector.layout().table(routes.into_iter());
         if let Some(uplink) = uplink {
-            let (wide, abort) = (selector.wide_peers(), &self.abort.word);
             self.resources.transport = Some(uplink.means.clone());
-            self.resources.proxies =
-                Some(uplink.start(&wide, abort, &self.health, &mut routes, self.bootstrap)?);
+            let peers = selector.remote_links_at_init();
+            let proxies =
+                uplink.start(&peers, &self.abort.word, &self.health, &mut connectors, self.bootstrap)?;
+            self.resources.proxies = Some(proxies.into());
         }
-        Ok((selector, layout.connectors(&routes)))
+        Ok((selector, connectors))
     }
 
-    fn guard_windows(&self, team: Team, connectors: &[Connector]) -> (Arc<Team>, Arc<Guards>) {
+    fn guard_windows(
+        &self,
+        team: Team,
+        layout: &Layout,
+        connectors: &[Connector],
+    ) -> (Arc<Team>, Arc<Guards>) {
+        let first_channel = |peer| {
+            let place = layout.place(Traffic::Collective, peer).expect("the ranks of a domain have links");
+            [Direction::Receive, Direction::Send].map(|it| connectors[connector_index(place, it)])
+        };
         let (Identity { rank, context, .. }, health) = (self.identity, self.health.clone());
         let guards =
-            Arc::new(Guards::new(rank, team.ranks(), context, connectors, health, self.shared.clone()));
+            Arc::new(Guards::new(rank, team.ranks(), context, first_channel, health, self.shared.clone()));
         self.abort.close_at_release(&guards);
         (team.into(), guards)
     }

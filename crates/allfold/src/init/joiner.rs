@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use allfold_control::{Bootstrap, UniqueId};
 use allfold_cuda::Context;
+use allfold_plan::MAX_RANKS;
 
 use super::parent::Parent;
 use crate::comm::Comm;
@@ -12,9 +13,6 @@ use crate::error::{Error, Result, ensure};
 use crate::settings::{FailureSettings, Options};
 use crate::state::abort::{AbortState, Shrinking};
 use crate::state::identity::Identity;
-
-/// A kernel has a thread for each port, and an inbox grows with the number of peers.
-const MAX_RANKS: usize = 128;
 
 pub struct Joiner {
     pub ids: Vec<UniqueId>,

@@ -8,19 +8,19 @@ use std::time::{Duration, Instant};
 use allfold_control::Bootstrap;
 use allfold_control::health::Health;
 use allfold_control::net::{Endpoint, Interface, best_interfaces};
-use allfold_cuda::{Context, Stream};
+use allfold_cuda::Context;
+use allfold_kernels::Connector;
 use allfold_plugins::Job;
 use allfold_plugins::net::Net;
 use allfold_transports::net::fabric::{self, Capacities};
-use allfold_transports::net::{
-    self, Buffers, Port, Proxies, Stripe, Tcp, Wire, WireOptions, Wires, plugin, rdma,
-};
-use allfold_transports::{AbortWord, Layout, Route, Traffic};
+use allfold_transports::net::{self, Nics, Port, Proxies, Stripe, plugin, rdma};
+use allfold_transports::{AbortWord, Layout, Traffic};
 use serde::{Deserialize, Serialize};
 
 use super::encryption;
 use crate::error::{ErrorKind, Result, ensure};
 use crate::settings::{NetworkKind, NetworkSettings};
+use crate::state::agreement::members;
 use crate::state::fabric::Network;
 use crate::state::topology::LocalTopology;
 
@@ -33,8 +33,8 @@ struct Offer {
     queue_pairs: usize,
 }
 
-/// Their names and speeds.
-type Nics = Vec<(String, Option<f64>)>;
+/// The names and speeds of a rank's NICs.
+type Speeds = Vec<(String, Option<f64>)>;
 type Ports = Vec<Box<dyn Port>>;
 
 pub struct Networking<'a> {
@@ -45,8 +45,8 @@ pub struct Networking<'a> {
     pub settings: NetworkSettings,
     pub topology: &'a LocalTopology,
     pub layout: &'a Layout,
-    /// The rank's context, which is current, and a stream in it.
-    pub gpu: Option<(Context, Stream)>,
+    /// The rank's, which is current.
+    pub context: Option<Context>,
 }
 
 /// The way to other hosts that the ranks have agreed on.
@@ -55,18 +55,8 @@ pub struct Uplink<'a> {
     networking: Networking<'a>,
     /// The transport's name.
     pub means: String,
-    /// None means TCP.
-    ports: Vec<Box<dyn Port>>,
-    is_near: bool,
-    /// A plugin's ports do not fail over.
-    uses_verbs: bool,
-    /// Another port of the host, for a rank that has only one, and whether it is as near as GPUDirect needs.
-    spare: Option<(Box<dyn Port>, bool)>,
-    /// Whether TCP may stand in for RDMA.
-    has_tcp_in_reserve: bool,
-    stripes: usize,
-    queue_pairs: usize,
-    nics: Vec<String>,
+    nics: Nics,
+    names: Vec<String>,
 }
 
 impl<'a> Networking<'a> {
@@ -85,11 +75,11 @@ impl<'a> Networking<'a> {
         })?;
         let (fabric, mut ports) = (self.agree_on_fabric(&offers)?, found.unwrap_or_default());
         ports.retain(|port| Some(port.fabric()) == fabric);
-        let ((mut ports, is_near, others), uses_rdma) = (self.nearest(ports), fabric.is_some());
+        let ((mut ports, reach_gpu, others), uses_rdma) = (self.nearest(ports), fabric.is_some());
         let uses_verbs = uses_rdma && plugin.is_none();
         let spare = (uses_verbs && ports.len() == 1).then(|| self.spare(&*ports[0], others)).flatten();
         let has_tcp_in_reserve = uses_verbs && offers.iter().all(|it| it.forced.is_none());
-        let own: (Nics, usize) = if uses_rdma {
+        let own: (Speeds, usize) = if uses_rdma {
             net::allow_all_descriptors();
             (ports.iter().map(|port| (port.device().into(), port.speed())).collect(), ports.len())
         } else {
@@ -104,23 +94,27 @@ impl<'a> Networking<'a> {
         ports.truncate(stripes);
 
         let network = Network { rdma: uses_rdma, speed: self.slowest_domain(&nics) };
-        let nics = nics[self.job.rank].iter().take(stripes).map(|nic| nic.0.clone()).collect();
+        let names = nics[self.job.rank].iter().take(stripes).map(|nic| nic.0.clone()).collect();
         let tcp = if self.settings.encrypts { "encrypted TCP" } else { "TCP" };
         let means = plugin
             .map_or(if uses_rdma { "RDMA" } else { tcp }.into(), |it| format!("the plugin {}", it.name));
-        Ok(Uplink {
-            means,
-            network,
-            networking: self,
+        let key = self
+            .settings
+            .encrypts
+            .then(|| self.settings.key.as_ref().map_or_else(Arc::default, |key| key.0.clone()));
+        let context = self.context;
+        let nics = Nics {
             ports,
-            is_near,
+            reach_gpu,
             uses_verbs,
             spare,
             has_tcp_in_reserve,
             stripes,
             queue_pairs,
-            nics,
-        })
+            key,
+            context,
+        };
+        Ok(Uplink { means, network, networking: self, nics, names })
     }
 
     /// One thread cannot fill a fast NIC, so the proxies of a host get up to half of its cores. A large job has fewer,
@@ -198,147 +192,87 @@ impl<'a> Networking<'a> {
         Ok(None)
     }
 
-    fn slowest_domain(&self, nics: &[Nics]) -> Option<f64> {
-        let of_domain = |domain: usize| {
-            let ranks = (0..nics.len()).filter(|&rank| self.domains[rank] == domain);
+    fn slowest_domain(&self, nics: &[Speeds]) -> Option<f64> {
+        let of_domain = |ranks: Vec<usize>| {
             let of_rank =
                 |rank: usize| nics[rank].iter().map(move |(name, speed)| ((self.hosts[rank], name), *speed));
-            let nics: std::collections::BTreeMap<_, _> = ranks.flat_map(of_rank).collect();
+            let nics: std::collections::BTreeMap<_, _> = ranks.into_iter().flat_map(of_rank).collect();
             nics.into_values().sum::<Option<f64>>().filter(|&speed| speed > 0.0)
         };
-        (0..=*self.domains.iter().max()?).try_fold(f64::INFINITY, |least, it| Some(least.min(of_domain(it)?)))
+        members(self.domains).into_iter().try_fold(f64::INFINITY, |least, it| Some(least.min(of_domain(it)?)))
     }
 }
 
 impl Uplink<'_> {
-    /// Fills in the routes to the ranks of other hosts. They are good while the proxies live. `wide` tells for each
-    /// rank whether it needs wide links.
+    /// Starts the proxies with links to some peers, and fills in their connectors. Those are good while the proxies live.
     pub fn start(
         self,
-        wide: &[bool],
+        peers: &[(usize, Arc<Layout>)],
         abort: &AbortWord,
         health: &Arc<Health>,
-        routes: &mut [Route],
+        table: &mut [Connector],
         bootstrap: &mut Bootstrap,
     ) -> Result<Proxies> {
         let Self {
-            networking: Networking { job: Job { rank, .. }, topology, ref settings, .. },
-            stripes,
-            ref nics,
+            networking: Networking { job: Job { rank, .. }, topology, settings, .. },
+            means,
+            nics,
+            names,
             ..
         } = self;
-        let cpus =
-            |stripe: usize| topology.cpus_near(stripe.checked_rem(nics.len()).map(|at| nics[at].as_str()));
-        let ignores = settings.ignores_affinity;
-        let (buffers, wires) =
-            net::near(cpus(0).as_deref(), ignores, || self.wire(wide, health.host_timeout()))?;
-        let place = if buffers.gpu_bytes() > 0 { "GPU" } else { "host" };
-        buffers.routes().for_each(|(peer, route)| routes[peer] = route);
-
-        let endpoints = (0..stripes).map(|_| Endpoint::open(true)).collect::<io::Result<Vec<_>>>()?;
+        let endpoints = (0..nics.stripes).map(|_| Endpoint::open(true)).collect::<io::Result<Vec<_>>>()?;
         let contacts =
             bootstrap.all_gather(endpoints.iter().map(Endpoint::contact).cloned().collect::<Vec<_>>())?;
-        let mut proxies = Proxies::new(rank, buffers, abort, health);
-        for (number, (wires, endpoint)) in wires.into_iter().zip(endpoints).enumerate() {
-            let stripe =
-                Stripe { wires, endpoint, contacts: contacts.iter().map(|it| it[number].clone()).collect() };
-            net::near(cpus(number).as_deref(), ignores, || proxies.start(stripe, stripes))?;
-        }
-        self.await_connections(&proxies, health.host_timeout(), bootstrap)?;
+        let stripe = |(number, endpoint): (usize, _)| Stripe {
+            endpoint,
+            contacts: contacts.iter().map(|it| it[number].clone()).collect(),
+            cpus: topology.cpus_near(number.checked_rem(names.len()).map(|at| names[at].as_str())),
+        };
+        let (count, stripes) = (nics.stripes, endpoints.into_iter().enumerate().map(stripe).collect());
+        let (proxies, connectors) =
+            Proxies::start(nics, (stripes, settings.ignores_affinity), peers, abort, health)?;
+        connectors.iter().for_each(|(index, pair)| table[*index..][..2].copy_from_slice(pair));
+        await_connections(&proxies, &means, health.host_timeout(), bootstrap)?;
+        let place = if proxies.gpu_bytes() > 0 { "GPU" } else { "host" };
         log::info!(
-            "rank {rank} reaches other hosts by {} on {}, in {stripes} stripes through {place} memory",
-            self.means,
-            nics.join(", ")
+            "rank {rank} reaches other hosts by {means} on {}, in {count} stripes through {place} memory",
+            names.join(", ")
         );
         Ok(proxies)
     }
+}
 
-    /// Ends on all ranks together. They wait in rounds of the bootstrap, so that each hears of another's failure or death.
-    fn await_connections(
-        &self,
-        proxies: &Proxies,
-        timeout: Duration,
-        bootstrap: &mut Bootstrap,
-    ) -> Result<()> {
-        const ROUND: Duration = Duration::from_millis(100);
-        // Counted in rounds, since one takes any time while a rank is stopped.
-        let (mut before, mut stalled) = (0, Duration::ZERO);
-        loop {
-            let start = Instant::now();
-            while matches!(proxies.unconnected(), Ok(Some(_))) && start.elapsed() < ROUND {
-                std::thread::sleep(ROUND / 100);
-            }
-            let mut waiting = Vec::new();
-            for (rank, unconnected) in bootstrap.all_gather(proxies.unconnected())?.into_iter().enumerate() {
-                let unconnected =
-                    unconnected.map_err(|why| ErrorKind::System.error(format!("rank {rank} {why}")))?;
-                waiting.extend(unconnected.map(|it| (rank, it)));
-            }
-            let Some((rank, first)) = waiting.first() else { return Ok(()) };
-            let links = waiting.iter().map(|(_, it)| it.links).sum();
-            stalled =
-                if std::mem::replace(&mut before, links) == links { stalled + ROUND } else { Duration::ZERO };
-            ensure!(
-                stalled < timeout,
-                System,
-                "{} has not connected rank {rank} to rank {} within {} s (see ALLFOLD_HOST_TIMEOUT)",
-                self.means,
-                first.peer,
-                timeout.as_secs_f64()
-            );
+/// Ends on all ranks together. They wait in rounds of the bootstrap, so that each hears of another's failure or death.
+fn await_connections(
+    proxies: &Proxies,
+    means: &str,
+    timeout: Duration,
+    bootstrap: &mut Bootstrap,
+) -> Result<()> {
+    const ROUND: Duration = Duration::from_millis(100);
+    // Counted in rounds, since one takes any time while a rank is stopped.
+    let (mut before, mut stalled) = (0, Duration::ZERO);
+    loop {
+        let start = Instant::now();
+        while matches!(proxies.unconnected(), Ok(Some(_))) && start.elapsed() < ROUND {
+            std::thread::sleep(ROUND / 100);
         }
-    }
-
-    /// Makes the buffers, on the GPU if that works, and the wires of each stripe. With no ports that is TCP.
-    fn wire(&self, wide: &[bool], host_timeout: Duration) -> Result<(Buffers, Vec<Wires>)> {
-        let Self {
-            networking: Networking { job: Job { rank, .. }, domains, layout, gpu, ref settings, .. },
-            ref ports,
-            is_near,
-            stripes,
-            queue_pairs,
-            ..
-        } = *self;
-        let remote = (0..domains.len()).filter(|&peer| domains[peer] != domains[rank]);
-        let peers: Vec<_> = remote.map(|peer| (peer, wide[peer])).collect();
-        let (context, stream) = gpu.unzip();
-        let options =
-            WireOptions { count: stripes.div_ceil(ports.len().max(1)), queue_pairs, host_timeout, stream };
-        let key =
-            settings.encrypts.then(|| settings.key.as_ref().map_or_else(Arc::default, |key| key.0.clone()));
-        let attempt = |on_gpu| {
-            let buffers = Buffers::new(layout, &peers, context, on_gpu)?;
-            let tcp = Tcp { host_timeout, key: key.clone(), staging: buffers.staging.clone() };
-            let tcp = || Box::new(tcp.clone()) as Box<dyn Wire>;
-            // Among several ports, each is the spare of the one before.
-            let is_mutual = self.uses_verbs && ports.len() > 1;
-            let options = WireOptions { count: options.count * (1 + usize::from(is_mutual)), ..options };
-            let mut by_port =
-                ports.iter().map(|port| port.wires(&buffers, options)).collect::<io::Result<Vec<_>>>()?;
-            let mut wire = |stripe: usize| by_port.get_mut(stripe % ports.len().max(1))?.pop();
-            let spare = self.spare.iter().filter(|(_, is_near)| *is_near || !on_gpu);
-            let made = spare.flat_map(|(port, _)| {
-                port.wires(&buffers, options)
-                    .inspect_err(|error| log::info!("rank {rank} has no spare port: {error}"))
-            });
-            let mut spares = made.flatten();
-            let wires = |stripe| Wires {
-                own: wire(stripe).unwrap_or_else(tcp),
-                spare: if is_mutual { wire(stripe + 1) } else { spares.next() },
-                tcp: self.has_tcp_in_reserve.then(tcp),
-            };
-            let wires = (0..stripes).map(wires).collect();
-            Result::Ok((buffers, wires))
-        };
-        if !(is_near && context.is_some() && !ports.is_empty()) {
-            return attempt(false);
+        let mut waiting = Vec::new();
+        for (rank, unconnected) in bootstrap.all_gather(proxies.unconnected())?.into_iter().enumerate() {
+            let unconnected =
+                unconnected.map_err(|why| ErrorKind::System.error(format!("rank {rank} {why}")))?;
+            waiting.extend(unconnected.map(|it| (rank, it)));
         }
-        attempt(true).or_else(|error| {
-            static WARNED: std::sync::Once = std::sync::Once::new();
-            WARNED.call_once(|| {
-                log::warn!("rank {rank} cannot use GPUDirect RDMA, and goes through host memory: {error}")
-            });
-            attempt(false)
-        })
+        let Some((rank, first)) = waiting.first() else { return Ok(()) };
+        let links = waiting.iter().map(|(_, it)| it.links).sum();
+        stalled =
+            if std::mem::replace(&mut before, links) == links { stalled + ROUND } else { Duration::ZERO };
+        ensure!(
+            stalled < timeout,
+            System,
+            "{means} has not connected rank {rank} to rank {} within {} s (see ALLFOLD_HOST_TIMEOUT)",
+            first.peer,
+            timeout.as_secs_f64()
+        );
     }
 }

@@ -27,8 +27,7 @@ impl Selector {
         };
         let table = named.filter(|named| named.0 == job.rank).map(read).transpose()?;
 
-        let domains = agreement::domains(infos);
-        let sizes = (0..job.hosts).map(|domain| domains.iter().filter(|&&other| other == domain).count());
+        let sizes = agreement::members(&agreement::domains(infos)).into_iter().map(|ranks| ranks.len());
         let tuner = Tuner::load(
             job,
             sizes.fold([usize::MAX, 0], |[least, most], size| [least.min(size), most.max(size)]),

@@ -57,11 +57,13 @@ impl Selector {
         match (windows || ipc).then(|| self.zero_copy(collective, request, Mapped { windows, ipc })).flatten()
         {
             Some(path) => path,
-            // Flags cannot go into an output, and gates count only messages that have data.
+            // Flags cannot go into an output, and gates count only messages that have data. A kernel finds a peer's window
+            // by the place of its connectors, which in a sparse job is not its rank.
             None if windows
                 && copies.class.protocol == Protocol::Simple
                 && host_ranks == 0
-                && !time_sliced =>
+                && !time_sliced
+                && !self.agreement.is_sparse =>
             {
                 Path::DirectResults
             }

@@ -4,7 +4,6 @@
 //! describes it, and all others take its word.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::OnceLock;
 
 use allfold_control::Bootstrap;
 use allfold_plan::{Host, Medium, Placement, Wire, Wiring};
@@ -78,6 +77,13 @@ impl Description {
             paths: paths(machine, &members, &p2p),
             uplinks: members.iter().map(uplink).collect(),
         }
+    }
+
+    /// That of an equal host whose ranks are higher by so much.
+    pub fn shifted(&self, by: usize) -> Self {
+        let mut other = self.clone();
+        other.host.rings.iter_mut().flatten().chain(&mut other.host.ranks).for_each(|rank| *rank += by);
+        other
     }
 }
 
@@ -157,7 +163,6 @@ pub struct Cluster {
     multicasts: bool,
     /// For each rank, its host and its place there.
     places: Vec<(usize, usize)>,
-    wiring: OnceLock<Wiring>,
 }
 
 /// Tells wires apart.
@@ -195,7 +200,7 @@ impl Cluster {
             Description::new(
                 machine,
                 members,
-                |a, b| fabric.p2p[a][b],
+                |a, b| fabric.p2p[a].contains(&b),
                 fabric.network.is_some_and(|it| it.rdma),
                 infos[0].settings.relays,
             )
@@ -212,7 +217,7 @@ impl Cluster {
         for (at, Description { host, .. }) in hosts.iter().enumerate() {
             host.ranks.iter().enumerate().for_each(|(place, &rank)| places[rank] = (at, place));
         }
-        Self { hosts, network, multicasts: false, places, wiring: OnceLock::new() }
+        Self { hosts, network, multicasts: false, places }
     }
 
     pub fn with_multicast(self, multicasts: bool) -> Self {
@@ -231,8 +236,16 @@ impl Cluster {
         self.places[a].0 == self.places[b].0
     }
 
-    pub fn wiring(&self) -> &Wiring {
-        self.wiring.get_or_init(|| Wiring::new(self.places.len(), |from, to| self.path(from, to)))
+    /// Between those pairs.
+    pub fn wiring(&self, pairs: impl Iterator<Item = (usize, usize)>) -> Wiring {
+        Wiring::new(pairs, |from, to| self.path(from, to))
+    }
+
+    /// The pairs of the first host, and one that leaves it.
+    pub fn typical_pairs(&self) -> impl Iterator<Item = (usize, usize)> {
+        let ranks = || self.hosts[0].host.ranks.iter().copied();
+        let far = self.hosts.get(1).map(|it| it.host.ranks[0]);
+        ranks().flat_map(move |from| ranks().chain(far).map(move |to| (from, to)))
     }
 
     pub fn path(&self, from: usize, to: usize) -> Vec<(WireKey, Wire)> {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use allfold_plan::{Collective, MAX_RANKS};
+use allfold_plan::{Collective, DENSE_RANKS, MAX_RANKS};
 use allfold_topology::{Distance, Kind, Machine};
 
 use super::cluster::{Cluster, Description, assumed_speed};
@@ -24,6 +24,8 @@ pub struct Forecast {
     pub link_time: f64,
     /// What takes most of the time.
     pub bound: &'static str,
+    /// The bytes that leave by the NIC of each GPU: on the host that sends the least, and on the one that sends the most.
+    pub nic_bytes: [Vec<f64>; 2],
 }
 
 /// A rank on each GPU of some machines, with this process's settings.
@@ -85,7 +87,8 @@ impl Imagined {
         let request = Request { operation, bytes, arithmetic: None, config: Some(config), mapped };
         let [time, link_time] = self.0.times(collective, bytes, None, config);
         let choice = self.0.select(&request).schedule.choice(BufferPath::Copies);
-        Forecast { choice, time, link_time, bound: self.0.bound(collective, bytes, config) }
+        let nic_bytes = self.0.remote_bytes(collective, bytes, config.algorithm());
+        Forecast { choice, time, link_time, bound: self.0.bound(collective, bytes, config), nic_bytes }
     }
 }
 
@@ -99,11 +102,16 @@ impl Selector {
             "the machine has no GPU: a skeleton file has only their slots, so name a --gpu and a --nic for them"
         );
         ensure!(
+            each <= DENSE_RANKS,
+            Argument,
+            "the machine has {each} GPUs, but a domain has at most {DENSE_RANKS} ranks"
+        );
+        ensure!(
             (1..=MAX_RANKS).contains(&ranks),
             Argument,
             "{hosts} hosts with {each} GPUs make {ranks} ranks, but a communicator has 1 to {MAX_RANKS}"
         );
-        let gpu = |rank| Gpu { uuid: [rank as u8; 16], multiprocessors: 132 };
+        let gpu = |rank| Gpu { uuid: (rank as u128).to_le_bytes(), multiprocessors: 132 };
         let architecture =
             |gpu: usize| if let Kind::Gpu { sm: Some(sm) } = machine.nodes[gpu].kind { sm } else { 0 };
         let info = |rank: usize| {
@@ -116,24 +124,24 @@ impl Selector {
         let infos = Vec::from_iter((0..ranks).map(info));
         let agreement = Agreement::reach(&infos)?;
 
-        let describe = |host| {
-            let members = gpus.iter().enumerate().map(|(at, &gpu)| (host * each + at, Some(gpu))).collect();
-            Description::new(machine, members, |_, _| settings.p2p, rdma, settings.relays)
-        };
-        let cluster =
-            Cluster::new((0..hosts).map(describe).collect(), (hosts > 1).then(|| network(machine, rdma)));
+        let members = gpus.iter().copied().map(Some).enumerate().collect();
+        let first = Description::new(machine, members, |_, _| settings.p2p, rdma, settings.relays);
+        let descriptions = (0..hosts).map(|host| first.shifted(host * each)).collect();
+        let cluster = Cluster::new(descriptions, (hosts > 1).then(|| network(machine, rdma)));
 
         let on_nvlink = |a, b| a == b || machine.path(a, b).distance <= Distance::NvSwitch;
         let whole_lines = settings.p2p && gpus.iter().all(|&a| gpus.iter().all(|&b| on_nvlink(a, b)));
         let is_new = |&gpu: &usize| architecture(gpu) >= 90;
         let multicasts = agreement.asks_for_multicast && machine.has_nvswitch() && gpus.iter().all(is_new);
-        Ok(Self::new(
+        let mut selector = Self::new(
             0,
             agreement,
             links::layout(&agreement),
             whole_lines,
             settings,
             cluster.with_multicast(multicasts),
-        ))
+        );
+        selector.drop_long_programs(selector.long_programs());
+        Ok(selector)
     }
 }

@@ -30,6 +30,8 @@ pub fn layout(agreement: &Agreement) -> Layout {
     let has_flags = host_ranks == 0 && (domains == 1 || largest_domain > 1);
     Layout::new(ranks, |traffic, protocol| match (traffic, protocol) {
         (_, Protocol::Ll | Protocol::Ll128) if !has_flags => Queues::default(),
+        // There are connectors for sends to every rank, so they must be few.
+        (Traffic::PointToPoint, Protocol::Ll | Protocol::Ll128) if agreement.is_sparse => Queues::default(),
         (Traffic::AllPairs, _) => all_pairs_queues(agreement, protocol),
         (Traffic::Short, Protocol::Ll) => short_queues(agreement),
         (Traffic::Ring, _) => ring_queues(agreement, protocol),
@@ -132,6 +134,9 @@ fn nvlink_queues(agreement: &Agreement, peers: usize) -> Queues {
 
 /// Those of Simple in a job of several hosts. A network needs large messages, so channels give way before slots do.
 fn network_queues(agreement: &Agreement, traffic: Traffic) -> Queues {
+    if agreement.is_sparse {
+        return sparse_queues(agreement, traffic);
+    }
     let Agreement { ranks, domains, host_ranks, ctas, .. } = *agreement;
     let (channels, rank_bytes, pairs) = match traffic {
         // The ranks of its host and of its rail.
@@ -144,6 +149,23 @@ fn network_queues(agreement: &Agreement, traffic: Traffic) -> Queues {
     let (channels, bytes) = (if host_ranks == ranks { 4 } else { channels }, rank_bytes / pairs.min(64));
     let (slots, least_bytes) = if traffic == Traffic::Wide { (2, 64 * KIB) } else { (4, 128 * KIB) };
     queues(agreement, Protocol::Simple, channels.min(bytes / least_bytes), slots, bytes)
+}
+
+/// Likewise where they are made on first use. A port of 400 Gb/s needs 800 KB under way if a round trip takes 16 µs.
+fn sparse_queues(agreement: &Agreement, traffic: Traffic) -> Queues {
+    let Agreement { ranks, domains, largest_domain, host_ranks, ctas, .. } = *agreement;
+    let (channels, bytes, least_bytes) = match traffic {
+        // The ranks of its domain, and about as many of its rail as the all-reduces of all sizes use.
+        Traffic::Wide => {
+            let pairs = largest_domain + 2 * domains.ilog2() as usize + 2;
+            (ctas, if host_ranks == ranks { 16 } else { 64 } * MIB / pairs.min(64), 64 * KIB)
+        }
+        Traffic::PointToPoint => (4, (16 * MIB / largest_domain).clamp(MIB / 2, MIB), 128 * KIB),
+        // An all-to-all has a link to each domain, and uses several at once.
+        _ => (8, (128 * MIB / domains).clamp(MIB / 4, MIB / 2), 64 * KIB),
+    };
+    let channels = channels.min(if host_ranks == ranks { 4 } else { ctas });
+    queues(agreement, Protocol::Simple, channels.min(bytes / least_bytes), 2, bytes)
 }
 
 /// Only pairs on one host have these. Between hosts the same call takes Simple's links, channel for channel and slot for slot.
@@ -224,6 +246,7 @@ mod tests {
                 sharers: 1,
                 time_sliced: false,
                 has_one_host: true,
+                is_sparse: false,
                 asks_for_ring: false,
                 asks_for_multicast: false,
                 uses_copy_engines: false,
@@ -251,6 +274,7 @@ mod tests {
                 sharers,
                 time_sliced: false,
                 has_one_host: true,
+                is_sparse: false,
                 asks_for_ring: false,
                 asks_for_multicast: false,
                 uses_copy_engines: false,

@@ -113,8 +113,8 @@ impl Selector {
 
     /// For a send to a peer, or a receive from it.
     pub(super) fn transfer_class(&self, peer: usize, bytes: usize) -> &BufferClass {
-        let is_near = self.cluster.share_a_domain(self.programs.rank, peer);
-        let protocol = if is_near { self.protocol(None, bytes, None) } else { Protocol::Simple };
+        let has_flags = !self.is_remote(peer) && !self.agreement.is_sparse;
+        let protocol = if has_flags { self.protocol(None, bytes, None) } else { Protocol::Simple };
         self.layout.class(Traffic::PointToPoint, protocol)
     }
 

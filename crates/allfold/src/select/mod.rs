@@ -10,13 +10,17 @@ mod measured;
 mod model;
 mod overrides;
 mod programs;
+mod remote;
 mod selection;
 mod table;
 mod table_text;
 #[cfg(test)]
 mod tests;
 
-use allfold_control::Bootstrap;
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use allfold_control::{Bootstrap, UniqueId};
 use allfold_exec::gpu::TEAMS_PER_BLOCK;
 use allfold_exec::{Arithmetic, Partition, Program};
 use allfold_kernels::Protocol;
@@ -48,13 +52,14 @@ pub struct Selector {
     cluster: Cluster,
     programs: Programs,
     has_rings_in_rank_order: bool,
-    tables: Box<Tables>,
+    tables: Arc<Tables>,
     table: Table,
     tuner: Option<Tuner>,
 }
 
 /// What init has found out. All but the job's rank and `topology` is the same on every rank.
 pub struct Findings<'a> {
+    pub id: UniqueId,
     pub job: Job,
     pub topology: &'a LocalTopology,
     pub infos: &'a [RankInfo],
@@ -92,9 +97,13 @@ impl Selector {
             findings.topology.dump();
         }
         let cluster = Cluster::agree(&findings, bootstrap)?;
-        let Findings { job, infos, agreement, layout, fabric, .. } = findings;
+        let Findings { id, job, infos, agreement, layout, fabric, .. } = findings;
         let mut selector =
             Self::new(job.rank, agreement, layout, fabric.whole_lines, infos[0].settings.clone(), cluster);
+        selector.tables = Tables::of(id);
+        if agreement.is_sparse {
+            selector.drop_long_programs(bootstrap.all_gather(selector.long_programs())?.concat());
+        }
         selector.take_advice(job, infos, bootstrap).map(|()| selector)
     }
 
@@ -106,7 +115,11 @@ impl Selector {
         settings: Settings,
         cluster: Cluster,
     ) -> Self {
-        let programs = Programs::new(cluster.placement(), rank);
+        let mut placement = cluster.placement();
+        placement.is_sparse = agreement.is_sparse;
+        let layout =
+            if placement.is_sparse { remote::sparse_layout(&layout, &placement, rank) } else { layout };
+        let programs = Programs::new(placement, rank, layout.clone());
         Self {
             agreement,
             layout,
@@ -115,10 +128,14 @@ impl Selector {
             cluster,
             has_rings_in_rank_order: programs.placement.has_rings_in_rank_order(),
             programs,
-            tables: Box::default(),
+            tables: Arc::default(),
             table: Table::default(),
             tuner: None,
         }
+    }
+
+    pub fn is_sparse(&self) -> bool {
+        self.agreement.is_sparse
     }
 
     pub fn domains(&self) -> usize {
@@ -129,9 +146,19 @@ impl Selector {
         &self.layout
     }
 
-    /// For each rank, whether this one needs wide links with it.
-    pub fn wide_peers(&self) -> Vec<bool> {
-        Algorithm::neighbours(&self.programs.placement, self.programs.rank)
+    /// The numbers of the collective and the algorithm of each program that this rank has no room for.
+    fn long_programs(&self) -> Vec<(usize, usize)> {
+        let of = |it: Collective| {
+            self.programs.without_room(it).map(move |algorithm| (it.index(), algorithm as usize))
+        };
+        Collective::all(0).into_iter().flat_map(of).collect()
+    }
+
+    fn drop_long_programs(&mut self, of_all_ranks: Vec<(usize, usize)>) {
+        let named = |(collective, algorithm): (usize, usize)| {
+            (Collective::all(0)[collective], Algorithm::ALL[algorithm])
+        };
+        self.programs.too_long = BTreeSet::from_iter(of_all_ranks).into_iter().map(named).collect();
     }
 
     pub fn select(&self, request: &Request) -> Selection<'_> {
@@ -319,7 +346,7 @@ impl Selector {
         let straight_line = self.program(collective, algorithm).straight_line().filter(|_| is_plain);
         let is_adjacent = algorithm == Algorithm::Ring && self.has_rings_in_rank_order;
         let preferred = straight_line.into_iter().chain(is_adjacent.then_some(Traffic::Adjacent));
-        let is_wide = self.agreement.domains > 1 && !algorithm.is_all_pairs();
+        let is_wide = self.agreement.domains > 1 && algorithm.has_few_peers();
         (preferred.map(|it| self.layout.class(it, protocol)).find(|it| it.queues.channels > 0))
             .unwrap_or_else(|| {
                 self.layout.class(if is_wide { Traffic::Wide } else { Traffic::Collective }, protocol)

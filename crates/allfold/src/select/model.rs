@@ -3,11 +3,12 @@
 //! The first call of a collective prices each algorithm and protocol, and fills a table by size. Rank 0 stands
 //! for every root. The model only adds, multiplies, divides and compares, so all ranks get the same bits.
 
-use std::sync::OnceLock;
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
+use allfold_control::UniqueId;
 use allfold_exec::{Arithmetic, Partition};
 use allfold_kernels::{Protocol, UNIT_BYTES};
-use allfold_plan::{Algorithm, ChannelModel, Collective, Cost, Slicing, Wiring};
+use allfold_plan::{Algorithm, ChannelModel, Collective, Cost, Sample, Samples, Slicing, Wiring};
 use allfold_transports::{BufferClass, Direction};
 
 use super::{Doer, Selector, is_plain};
@@ -24,7 +25,7 @@ const OF_BLOCK: (f64, f64) = (1.0, 3.0);
 /// Rank order is given up only for a gain that is beyond the model's error.
 const RANK_ORDER_BONUS: f64 = 1.1;
 /// Of two ways that the links bound alike, the one that moves less through the GPU's memory wins. So this share of its blocks' time is added.
-const BLOCK_TIME_SHARE: f64 = 0.02;
+const BLOCK_TIME_SHARE: f64 = 0.05;
 /// The table has four rows for each power of two, up to a TiB.
 const ROWS: usize = 4 * 40;
 
@@ -47,6 +48,21 @@ pub struct Tables {
     prices: [[OnceLock<Vec<Priced>>; Algorithm::ALL.len()]; Collective::COUNT],
     /// Then by what can do the arithmetic.
     choices: [[OnceLock<Table>; 3]; Collective::COUNT],
+}
+
+impl Tables {
+    /// All ranks would fill theirs alike, so those of one job in a process share them.
+    pub(super) fn of(job: UniqueId) -> Arc<Self> {
+        static ALL: Mutex<Vec<(UniqueId, Weak<Tables>)>> = Mutex::new(Vec::new());
+        let mut all = ALL.lock().expect("the list is never left half changed");
+        all.retain(|(_, tables)| tables.strong_count() > 0);
+        let known = all.iter().filter(|it| it.0 == job).find_map(|it| it.1.upgrade());
+        known.unwrap_or_else(|| {
+            let tables = Arc::default();
+            all.push((job, Arc::downgrade(&tables)));
+            tables
+        })
+    }
 }
 
 fn row(bytes: usize) -> usize {
@@ -106,7 +122,7 @@ impl Selector {
                 if it.algorithm.keeps_rank_order(collective) { time } else { time * RANK_ORDER_BONUS }
             };
             let best =
-                options.iter().min_by(|a, b| time(a).total_cmp(&time(b))).expect("one-shot always applies");
+                options.iter().min_by(|a, b| time(a).total_cmp(&time(b))).expect("some algorithm applies");
             (best.algorithm, best.class.protocol)
         };
         (0..ROWS).map(best).collect()
@@ -114,21 +130,47 @@ impl Selector {
 
     fn price(&self, collective: Collective, algorithm: Algorithm, class: &BufferClass) -> &Priced {
         let prices = self.tables.prices[collective.index()][algorithm as usize].get_or_init(|| {
-            let plans = algorithm.plans(Collective::all(0)[collective.index()], &self.programs.placement);
-            let plans = plans.expect("the algorithm applies");
+            let samples = self.samples(collective, algorithm);
+            let wiring = |it: &Sample| {
+                Wiring::new(it.pairs(), |from, to| self.cluster.path(it.ranks[from], it.ranks[to]))
+            };
+            let (wirings, chunks) =
+                (Vec::from_iter(samples.iter().map(wiring)), self.program(collective, algorithm).chunks());
             let classes = self.protocols_of(collective, algorithm).flat_map(|protocol| {
                 let [interpreted, plain] =
                     [false, true].map(|it| self.class(collective, algorithm, protocol, it));
                 [interpreted].into_iter().chain(plain.traffic.is_straight_line().then_some(plain))
             });
             let price = |&class: &BufferClass| {
-                let cost = Cost::new(&plans, self.cluster.wiring(), self.pace(&class));
-                Priced { algorithm, chunks: plans[0].chunks, class, cost }
+                let costs = samples
+                    .iter()
+                    .zip(&wirings)
+                    .map(|(sample, wiring)| Cost::new(sample, wiring, self.pace(&class)));
+                Priced { algorithm, chunks, class, cost: samples.cost(costs) }
             };
             classes.map(price).collect()
         });
         let name = |class: &BufferClass| (class.traffic, class.protocol);
         prices.iter().find(|it| name(&it.class) == name(class)).expect("every buffer class was priced")
+    }
+
+    fn samples(&self, collective: Collective, algorithm: Algorithm) -> Samples {
+        Samples::new(algorithm, Collective::all(0)[collective.index()], &self.programs.placement)
+            .expect("the algorithm applies")
+    }
+
+    /// What each rank of a host sends to other hosts: on the host that sends the least, and on the one that sends the most.
+    pub(super) fn remote_bytes(
+        &self,
+        collective: Collective,
+        bytes: usize,
+        algorithm: Algorithm,
+    ) -> [Vec<f64>; 2] {
+        let chunk = (bytes * collective.parts(self.agreement.ranks)) as f64
+            / self.program(collective, algorithm).chunks() as f64;
+        self.samples(collective, algorithm)
+            .remote_messages()
+            .map(|host| host.iter().map(|it| it * chunk).collect())
     }
 
     fn pace(&self, class: &BufferClass) -> ChannelModel {
@@ -196,7 +238,13 @@ impl Selector {
             self.agreement.ctas, self.agreement.block_speed, OF_BLOCK.0, OF_BLOCK.1, OF_WARP.2, OF_WARP.0
         );
         let others = Cost::assumptions(self.agreement.domains > 1, self.programs.placement.multicasts);
-        self.cluster.wiring().assumptions().into_iter().chain(others).chain([channels]).collect()
+        self.cluster
+            .wiring(self.cluster.typical_pairs())
+            .assumptions()
+            .into_iter()
+            .chain(others)
+            .chain([channels])
+            .collect()
     }
 
     /// The time of a rank's share of a group, which is in the order of its queues. Collectives run in turn, and
@@ -224,7 +272,8 @@ impl Selector {
                 traffic.push((from, to, bytes as f64));
             }
         }
-        collectives + longest.max(self.cluster.wiring().busiest(traffic.into_iter()).0)
+        let wiring = self.cluster.wiring(traffic.iter().map(|it| (it.0, it.1)));
+        collectives + wiring.loads(traffic.into_iter()).into_iter().fold(longest, f64::max)
     }
 
     fn transfer_time(&self, ends: [usize; 2], bytes: usize) -> f64 {
@@ -232,8 +281,9 @@ impl Selector {
             true => vec![allfold_plan::local_copy()],
             false => vec![allfold_plan::send(1), allfold_plan::receive(0)],
         };
-        let wiring = Wiring::new(plans.len(), |from, to| self.cluster.path(ends[from], ends[to]));
+        let sample = Sample::of_one_host(plans);
+        let wiring = Wiring::new(sample.pairs(), |from, to| self.cluster.path(ends[from], ends[to]));
         let class = self.transfer_class(ends[usize::from(ends[0] == self.programs.rank)], bytes);
-        Cost::new(&plans, &wiring, self.pace(class)).time(self.cut(bytes, 1, 1, class))
+        Cost::new(&sample, &wiring, self.pace(class)).time(self.cut(bytes, 1, 1, class))
     }
 }

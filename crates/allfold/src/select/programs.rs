@@ -3,9 +3,10 @@
 use std::sync::OnceLock;
 
 use allfold_exec::Program;
+use allfold_exec::gpu::fits_a_block;
 use allfold_kernels::ALL_PAIRS_RANKS;
 use allfold_plan::{Access, Algorithm, Collective, Placement};
-use allfold_transports::{Direction, connector_index};
+use allfold_transports::{Direction, Layout, Traffic, connector_index};
 
 /// A program for each algorithm that applies.
 type ByAlgorithm = [OnceLock<Option<Box<Program>>>; Algorithm::ALL.len()];
@@ -13,8 +14,12 @@ type ByAlgorithm = [OnceLock<Option<Box<Program>>>; Algorithm::ALL.len()];
 pub struct Programs {
     pub placement: Placement,
     pub rank: usize,
+    /// It says where the peers' connectors lie.
+    layout: Layout,
+    /// Those that some rank has no room for.
+    pub too_long: Vec<(Collective, Algorithm)>,
     /// By root, then by collective.
-    collectives: Vec<[ByAlgorithm; Collective::COUNT]>,
+    collectives: Vec<OnceLock<Box<[ByAlgorithm; Collective::COUNT]>>>,
     /// By collective, then by access.
     zero_copies: [[OnceLock<Option<Box<Program>>>; 2]; Collective::COUNT],
     /// By root, then by collective.
@@ -22,22 +27,23 @@ pub struct Programs {
     /// Likewise.
     for_copy_engines: Vec<[OnceLock<Option<Box<Program>>>; Collective::COUNT]>,
     /// By connector.
-    transfers: Vec<OnceLock<Program>>,
+    transfers: Vec<OnceLock<Box<Program>>>,
 }
 
 impl Programs {
-    pub fn new(placement: Placement, rank: usize) -> Self {
+    pub fn new(placement: Placement, rank: usize, layout: Layout) -> Self {
         let ranks = placement.ranks();
         let collectives = (0..ranks).map(|_| Default::default()).collect();
         let transfers = (0..2 * ranks).map(|_| OnceLock::new()).collect();
-        let roots = if placement.multicasts { ranks } else { 0 };
-        let multicast_zero_copies = (0..roots).map(|_| Default::default()).collect();
+        let roots = 0..if placement.is_sparse { 0 } else { ranks };
         Self {
             placement,
             rank,
             collectives,
-            multicast_zero_copies,
-            for_copy_engines: (0..ranks).map(|_| Default::default()).collect(),
+            layout,
+            too_long: Vec::new(),
+            multicast_zero_copies: roots.clone().map(|_| Default::default()).collect(),
+            for_copy_engines: roots.map(|_| Default::default()).collect(),
             zero_copies: Default::default(),
             transfers,
         }
@@ -53,14 +59,32 @@ impl Programs {
                     Program::multicast(&plan, self.placement.local_ranks(self.rank), self.rank, false)
                 }
                 it if it.is_all_pairs() => Program::new(plan, ranks, self.rank),
-                Algorithm::Ring if collective == Collective::AllReduce && ranks <= ALL_PAIRS_RANKS => {
+                Algorithm::Ring
+                    if collective == Collective::AllReduce
+                        && ranks <= ALL_PAIRS_RANKS
+                        && !self.placement.is_sparse =>
+                {
                     Program::ring(plan, ranks)
                 }
-                _ => Program::interpreted(plan),
+                _ => Program::among(plan, |peer| {
+                    self.layout.place(Traffic::Collective, peer).expect("it is a peer")
+                }),
             }))
         };
-        let by_algorithm = &self.collectives[collective.root().unwrap_or(0)][collective.index()];
-        by_algorithm[algorithm as usize].get_or_init(compile).as_deref()
+        if self.too_long.contains(&(collective, algorithm)) {
+            return None;
+        }
+        let of_root = self.collectives[collective.root().unwrap_or(0)].get_or_init(Box::default);
+        of_root[collective.index()][algorithm as usize].get_or_init(compile).as_deref()
+    }
+
+    /// Of the algorithms that apply, those whose program has no room in a block. That is PAT on many hosts, and a ring where the ranks lie
+    /// too irregularly for loops. It does not depend on a root, and some other algorithm always has room.
+    pub fn without_room(&self, collective: Collective) -> impl Iterator<Item = Algorithm> {
+        let may_grow = self.placement.is_sparse && collective.root().is_none();
+        Algorithm::ALL.into_iter().filter(move |&it| {
+            may_grow && self.collective(collective, it).is_some_and(|it| !fits_a_block(it))
+        })
     }
 
     /// `None` if the collective has no zero-copy plan.
@@ -99,11 +123,11 @@ impl Programs {
     /// A transfer between the rank and itself is the send and the receive in one.
     pub fn transfer(&self, peer: usize, direction: Direction) -> &Program {
         self.transfers[connector_index(peer, direction)].get_or_init(|| {
-            Program::interpreted(match direction {
+            Box::new(Program::interpreted(match direction {
                 _ if peer == self.rank => allfold_plan::local_copy(),
                 Direction::Send => allfold_plan::send(peer),
                 Direction::Receive => allfold_plan::receive(peer),
-            })
+            }))
         })
     }
 }

@@ -267,7 +267,7 @@ fn a_ring_loads_all_nics_alike() {
 fn every_rank_chooses_alike_whatever_the_root() {
     let choices = |rank, root| {
         let mut selector = imagine(HGX, 2, &[]);
-        selector.programs = Programs::new(selector.cluster.placement(), rank);
+        selector.programs = Programs::new(selector.cluster.placement(), rank, selector.layout.clone());
         Collective::all(root).map(|collective| algorithms(&selector, collective))
     };
     assert_eq!(choices(0, 0), choices(11, 5));
@@ -277,4 +277,44 @@ fn every_rank_chooses_alike_whatever_the_root() {
 fn nccl_s_usual_buffer_sizes_do_not_lower_the_sizes_for_windows_and_ipc_registrations() {
     let selector = imagine(HGX, 1, &[("NCCL_BUFFSIZE", "4194304")]);
     assert_eq!([selector.least_window_bytes(), selector.least_ipc_bytes()], [16 << 20, 64 << 20]);
+}
+
+/// The remote peers of a rank that makes all-reduces of every size, and the GPU memory of its links and connectors.
+fn cost_of_all_reduces(selector: &Selector) -> (usize, usize) {
+    let (operation, layout) = (Operation::Collective(Collective::AllReduce), &selector.layout);
+    let request = |power: u32| Request {
+        operation,
+        bytes: 1usize << power,
+        arithmetic: None,
+        config: None,
+        mapped: Mapped::default(),
+    };
+    let links = BTreeSet::from_iter((2..35).flat_map(|power| selector.remote_links(&request(power))));
+    let remote: usize = links.iter().map(|link| 2 * layout.proxied(&[link.1]).inbox_bytes()).sum();
+    let table = layout.connector_count() * size_of::<allfold_kernels::Connector>();
+    (links.len(), remote + layout.rank_bytes(8) + table)
+}
+
+#[test]
+fn from_1024_to_16384_ranks_links_at_most_double_and_take_under_128_mib() {
+    let [small, large] = [128, 2048].map(|hosts| {
+        let first = imagine(HGX, hosts, &[]);
+        // Rank 0's host is a leaf of the tree.
+        let Selector { agreement, settings, cluster, programs, .. } = first;
+        let mut inner =
+            Selector::new(2 * hosts + 3, agreement, links::layout(&agreement), true, settings, cluster);
+        inner.programs.too_long = programs.too_long;
+        assert!(Collective::all(9).iter().all(|&it| !algorithms(&inner, it).is_empty()));
+        cost_of_all_reduces(&inner)
+    });
+    println!("links and bytes: {small:?} at 1,024 ranks, and {large:?} at 16,384");
+    assert!(large.0 <= 2 * small.0 && large.1.max(small.1) < 128 << 20, "{small:?} {large:?}");
+}
+
+#[test]
+fn a_program_with_no_room_in_a_block_is_not_chosen() {
+    let [few, many] = [17, 512].map(|hosts| imagine(HGX, hosts, &[("NCCL_ALGO", "PAT")]));
+    assert_eq!(algorithms(&few, Collective::AllGather), [Pat]);
+    assert!(!algorithms(&many, Collective::AllGather).contains(&Pat));
+    assert_eq!(algorithms(&many, Collective::Broadcast(700)), [Pat]);
 }

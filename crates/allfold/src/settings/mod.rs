@@ -41,6 +41,8 @@ pub struct Settings {
     pub zero_ctas: Option<bool>,
     /// Whether every reduction must be in rank order.
     pub reproducible: bool,
+    /// Whether a small job is to make its links between hosts as a large one does.
+    pub sparse: bool,
     /// Whether a GPU with no near NIC may send through an NVLink neighbour.
     pub relays: bool,
     /// Whether data may pass between different NICs of two hosts where it need not.
@@ -114,6 +116,7 @@ impl Settings {
             p2p_links: P2pSettings::read(&variables),
             tuning_file: text("ALLFOLD_TUNING_FILE"),
             host: text("NCCL_HOSTID"),
+            sparse: flag("ALLFOLD_SPARSE")? == Some(true),
             reproducible: flag("ALLFOLD_REPRODUCIBLE")? == Some(true),
         })
     }

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use std::hash::Hash;
 
 use allfold_cuda::Context;
-use allfold_plan::{Algorithm, Collective};
+use allfold_plan::{Algorithm, Collective, DENSE_RANKS};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Result, ensure};
@@ -75,14 +75,39 @@ impl RankInfo {
     }
 }
 
-/// For each rank, the number of its host. Hosts are numbered in the order of their first ranks.
+/// For each rank, the number of its host. Hosts are numbered in the order of their first ranks, and one with too many counts as several.
 pub fn hosts(infos: &[RankInfo]) -> Vec<usize> {
-    numbered(infos.iter().map(|info| (info.scope, &info.settings.host, info.host_part)))
+    let mut counts = HashMap::new();
+    numbered(infos.iter().map(|info| {
+        let host = (info.scope, &info.settings.host, info.host_part);
+        let before = counts.entry(host).and_modify(|it| *it += 1).or_insert(0);
+        (host, *before / DENSE_RANKS)
+    }))
 }
 
 /// Likewise for its *domain*: the ranks that need no network between them. That is a host, or the hosts that NVLink joins.
 pub fn domains(infos: &[RankInfo]) -> Vec<usize> {
-    numbered(infos.iter().zip(hosts(infos)).map(|(info, host)| info.clique.as_ref().ok_or(host)))
+    // For each clique, the first host of the domain that is being filled, and its ranks.
+    let (hosts, mut open) = (hosts(infos), HashMap::new());
+    let first_host = |(host, ranks): (usize, &Vec<usize>)| {
+        let Some(clique) = &infos[ranks[0]].clique else { return host };
+        let domain = open.entry(clique).or_insert((host, 0));
+        *domain = if domain.1 + ranks.len() > DENSE_RANKS {
+            (host, ranks.len())
+        } else {
+            (domain.0, domain.1 + ranks.len())
+        };
+        domain.0
+    };
+    let first_hosts = Vec::from_iter(members(&hosts).iter().enumerate().map(first_host));
+    numbered(hosts.iter().map(|&host| first_hosts[host]))
+}
+
+/// The ranks of each host or domain, given that of each rank.
+pub fn members(numbers: &[usize]) -> Vec<Vec<usize>> {
+    let mut members = vec![Vec::new(); numbers.iter().max().map_or(0, |last| last + 1)];
+    numbers.iter().enumerate().for_each(|(rank, &number)| members[number].push(rank));
+    members
 }
 
 fn numbered<Key: Hash + Eq>(keys: impl Iterator<Item = Key>) -> Vec<usize> {
@@ -111,6 +136,8 @@ pub struct Agreement {
     /// The most ranks in one domain.
     pub largest_domain: usize,
     pub has_one_host: bool,
+    /// Whether links between domains are made on first use, and collectives use only some.
+    pub is_sparse: bool,
     /// The ranks with no GPU.
     pub host_ranks: usize,
     /// The most ranks on one GPU.
@@ -137,13 +164,17 @@ impl Agreement {
     pub fn reach(infos: &[RankInfo]) -> Result<Self> {
         let (first, algorithms) = (&infos[0], &infos[0].settings.algorithms);
         let link_bytes = infos.iter().flat_map(|it| it.settings.link_bytes).fold(usize::MAX, usize::min);
-        let mut sorted = domains(infos);
-        sorted.sort_unstable();
-        let sizes = || sorted.chunk_by(|a, b| a == b).map(<[_]>::len);
+        let (domains, gpus) =
+            (members(&domains(infos)), numbered(infos.iter().map(|it| it.gpu.map(|gpu| gpu.uuid))));
+        let (sizes, by_gpu) = (|| domains.iter().map(Vec::len), members(&gpus));
         let (ranks, has_one_host) = (infos.len(), hosts(infos).iter().all(|&host| host == 0));
         let mut agreement = Self {
             ranks,
             has_one_host,
+            is_sparse: ranks > DENSE_RANKS
+                || (domains.len() > 1
+                    && !first.settings.reproducible
+                    && infos.iter().any(|it| it.settings.sparse)),
             domains: sizes().count(),
             largest_domain: sizes().fold(0, usize::max),
             host_ranks: 0,
@@ -178,7 +209,7 @@ impl Agreement {
                 continue;
             };
 
-            let sharers: Vec<_> = (0..infos.len()).filter(|&other| infos[other].gpu == *gpu).collect();
+            let sharers = &by_gpu[gpus[rank]];
             ensure!(
                 sharers.len() == 1 || settings.sharing != Some(false),
                 Usage,
@@ -197,12 +228,19 @@ impl Agreement {
             agreement.ctas = agreement.ctas.min(room).min(settings.max_ctas.unwrap_or(default));
             agreement.sharers = agreement.sharers.max(sharers.len());
         }
+        ensure!(
+            !(agreement.is_sparse && first.settings.reproducible),
+            Usage,
+            "ALLFOLD_REPRODUCIBLE=1 needs a link between every two ranks, which {ranks} ranks are too many for: the limit is {DENSE_RANKS}. \
+             With NCCL_ALGO=allreduce:tree a sum does not depend on the size of its call"
+        );
         if agreement.host_ranks == agreement.ranks {
             agreement.ctas = 1;
         }
         agreement.asks_for_multicast = infos.iter().all(|it| it.settings.multicast)
             && (agreement.host_ranks, agreement.sharers) == (0, 1)
-            && sizes().all(|size| size > 1);
+            && sizes().all(|size| size > 1)
+            && !agreement.is_sparse;
         let processes: HashSet<_> = infos.iter().flat_map(|info| info.time_sliced).collect();
         agreement.time_sliced = has_one_host && agreement.sharers > 1 && processes.len() == ranks;
         agreement.uses_copy_engines = infos.iter().all(|it| it.settings.zero_ctas == Some(true))
@@ -248,6 +286,24 @@ mod tests {
             assert_eq!(Agreement::reach(&[info(0), info(1)]).unwrap().ctas, ctas, "sm_{architecture}");
             assert_eq!(Agreement::reach(&[info(0), info(0)]).unwrap().ctas, 32, "sm_{architecture}");
         }
+    }
+
+    #[test]
+    fn a_host_or_a_clique_with_too_many_ranks_is_cut_into_parts() {
+        let sizes = |infos: &[RankInfo]| Vec::from_iter(members(&domains(infos)).iter().map(Vec::len));
+        assert_eq!(sizes(&vec![RankInfo::new(0, None, with(&[]).unwrap()); 300]), [128, 128, 44]);
+        let in_rack = |rank: u64| RankInfo {
+            clique: Some("rack".into()),
+            ..RankInfo::new(rank / 6, None, with(&[]).unwrap())
+        };
+        assert_eq!(sizes(&Vec::from_iter((0..300).map(in_rack))), [126, 126, 48]);
+    }
+
+    #[test]
+    fn a_sparse_job_refuses_to_promise_rank_order() {
+        let infos = vec![RankInfo::new(0, None, with(&[("ALLFOLD_REPRODUCIBLE", "1")]).unwrap()); 129];
+        assert!(Agreement::reach(&infos[1..]).is_ok());
+        assert!(Agreement::reach(&infos).unwrap_err().to_string().contains("129 ranks are too many"));
     }
 
     #[test]

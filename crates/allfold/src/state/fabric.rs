@@ -6,8 +6,8 @@ pub struct Fabric {
     pub hosts: Vec<usize>,
     /// Likewise for its [domain](super::agreement::domains).
     pub domains: Vec<usize>,
-    /// For each pair of ranks, whether they write to and read from each other's GPU memory.
-    pub p2p: Vec<Vec<bool>>,
+    /// For each rank, those with which it writes and reads each other's GPU memory.
+    pub p2p: Vec<Vec<usize>>,
     /// Whether a warp's store of 128 bytes arrives whole between any two ranks of a domain.
     pub whole_lines: bool,
     /// Whether all ranks share multicast memory that has passed its test.

@@ -16,7 +16,6 @@ use allfold_control::health::Health;
 use allfold_cuda::{Context, OwnedStream, relax_capture_mode};
 use allfold_exec::cpu::Backoff;
 use allfold_kernels::{CLOSED_BY, Connector, WRITERS};
-use allfold_transports::{Direction, connector_index};
 
 use crate::error::Result;
 use crate::state::resources::SharedResources;
@@ -38,20 +37,18 @@ pub(crate) struct Guards {
 }
 
 impl Guards {
-    /// The guards lie beside the credits of the first channel in `connectors`.
+    /// The guards lie beside the credits of the first channel, whose `connectors` from and to a peer are given.
     pub fn new(
         rank: usize,
         team: &[usize],
         context: Option<Context>,
-        connectors: &[Connector],
+        connectors: impl Fn(usize) -> [Connector; 2],
         health: Arc<Health>,
         shared_resources: Arc<SharedResources>,
     ) -> Self {
         let credits = |peer| {
-            [
-                connectors[connector_index(peer, Direction::Send)].poll,
-                connectors[connector_index(peer, Direction::Receive)].post,
-            ]
+            let [from, to] = connectors(peer);
+            [to.poll, from.post]
         };
         let addresses =
             team.iter().filter(|&&peer| peer != rank).map(|&peer| (peer, credits(peer))).collect();

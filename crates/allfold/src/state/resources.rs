@@ -29,7 +29,8 @@ pub struct Resources {
     pub events: Option<Arc<Events>>,
     /// The name of what its proxies use.
     pub transport: Option<String>,
-    pub proxies: Option<Proxies>,
+    /// Others have it only weakly.
+    pub proxies: Option<Arc<Proxies>>,
     /// Declared after the proxies, so that its leave message follows the rank's last data.
     pub watchdog: Option<Watchdog>,
     pub importer: Option<Importer>,
@@ -44,11 +45,10 @@ pub struct Resources {
 }
 
 impl Resources {
+    /// Without those of the proxies, which may grow.
     pub fn gpu_bytes(&self) -> usize {
-        let others =
-            [self.executor.as_ref().map(|it| it.bytes()), self.proxies.as_ref().map(Proxies::gpu_bytes)];
-        self.arena.iter().map(|arena| arena.bytes()).chain(others.into_iter().flatten()).sum::<usize>()
-            + self.scratch_bytes
+        let parts = [self.arena.as_ref().map(|it| it.bytes()), self.executor.as_ref().map(|it| it.bytes())];
+        parts.into_iter().flatten().sum::<usize>() + self.scratch_bytes
     }
 }
 

@@ -7,6 +7,7 @@ use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::time::Duration;
 
 use allfold_control::health::{Fault, Membership, Process, RankState, Record, diagnose};
@@ -86,7 +87,7 @@ fn running() -> Result<(Vec<Job>, usize)> {
 }
 
 fn saved(paths: &[PathBuf]) -> Result<Vec<Job>> {
-    let mut jobs = BTreeMap::<_, (Vec<Process>, Vec<RankState>)>::new();
+    let mut jobs = BTreeMap::<_, (Arc<[Process]>, Vec<RankState>)>::new();
     for path in paths.iter().map(|path| files(path)).collect::<Result<Vec<_>>>()?.concat() {
         let record =
             File::open(&path).and_then(Record::read).with_context(|| format!("{}", path.display()))?;

@@ -3,7 +3,7 @@
 //! A round is timed on the CPU, from the first call until the stream is idle, and counts as long as
 //! the slowest rank took. The contenders take turns round by round, so that they see the same machine.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use allfold_cuda::Graph;
 use allfold_harness::ranks::Worker;
@@ -128,9 +128,10 @@ impl<'a> Bench<'a> {
         let mut rounds = vec![Vec::new(); batches.len()];
         for _ in 0..options.rounds {
             for ((one, all), rounds) in batches.iter().zip(&mut rounds) {
+                options.rest.inspect(|&it| std::thread::sleep(Duration::from_millis(it.into())));
                 worker.barrier()?;
                 // Ranks leave a call closer together than they leave the barrier.
-                one.run(1)?;
+                options.rest.is_none().then(|| one.run(1)).transpose()?;
                 let start = Instant::now();
                 all.run(launches)?;
                 let slowest =

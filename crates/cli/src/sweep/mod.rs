@@ -8,7 +8,7 @@ use allfold::UniqueId;
 use allfold_cuda::Device;
 use allfold_harness::Site;
 use allfold_harness::ranks::{self, Launcher, Worker};
-use allfold_plan::MAX_RANKS;
+use allfold_plan::DENSE_RANKS;
 use anyhow::{Result, ensure};
 use clap::{ArgAction, Args, value_parser};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -63,6 +63,9 @@ pub struct Sweep {
     /// Capture a round's calls in a CUDA graph, and launch it this often
     #[arg(short = 'G', long = "cudagraph", default_value = "0", value_name = "N")]
     pub graph_launches: u32,
+    /// Be idle for this long before each round, in place of its untimed call
+    #[arg(long, value_parser = value_parser!(u16).range(1..), value_name = "MILLISECONDS")]
+    pub rest: Option<u16>,
     /// Check the results
     #[arg(short = 'c', long, action = ArgAction::Set, value_parser = clap::builder::BoolishValueParser::new(), default_value = "1", value_name = "0|1")]
     pub check: bool,
@@ -143,7 +146,10 @@ impl Sweep {
             None if self.host => 2,
             None => Device::all()?.len().max(2),
         };
-        ensure!(ranks <= MAX_RANKS, "that makes {ranks} ranks, but a communicator has at most {MAX_RANKS}");
+        ensure!(
+            ranks <= DENSE_RANKS,
+            "that makes {ranks} ranks, but without a launcher there are at most {DENSE_RANKS}"
+        );
         check(ranks)?;
         let (processes, threads) = if self.has_threads() { (1, ranks) } else { (ranks, 1) };
         let command = |_| {

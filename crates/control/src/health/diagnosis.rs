@@ -67,17 +67,22 @@ pub fn diagnose(processes: &[Process], states: &[RankState], patience: Duration)
     }
     for (process, _) in processes.iter().zip(states).filter(|(_, it)| matches!(it, RankState::Unresponsive)) {
         let known = records.iter().flat_map(|record| &record.heard).filter(|it| it.rank == process.rank);
-        let last =
-            known.max_by_key(|it| it.number).map_or("it is not known to have made a call".into(), |it| {
-                format!("its last known call is collective call {}, {}", it.number, it.call)
-            });
-        culprits.insert(process.rank, process.blame(Kind::Frozen, format!("is frozen, and {last}")));
+        let last = known.max_by_key(|it| it.number).map(|it| (it.number, it.call.clone()));
+        culprits.insert(process.rank, frozen(process, last));
     }
 
     // A rank that has exited may have done its part.
     let mut faults: Vec<_> = if culprits.is_empty() { absent } else { culprits }.into_values().collect();
     faults.sort_by_key(|fault| fault.kind);
     if faults.is_empty() { Vec::from_iter(stall(&records, &waiters)) } else { faults }
+}
+
+/// `last` is the number and the words of its last known collective.
+pub(super) fn frozen(process: &Process, last: Option<(u64, String)>) -> Fault {
+    let last = last.map_or("it is not known to have made a call".into(), |(number, call)| {
+        format!("its last known call is collective call {number}, {call}")
+    });
+    process.blame(Kind::Frozen, format!("is frozen, and {last}"))
 }
 
 /// For ranks that wait with no rank to blame.
@@ -104,7 +109,7 @@ fn stall(records: &[&Record], waiters: &[&Record]) -> Option<Fault> {
 }
 
 /// Whether `other` has yet to do its part in one of the waiter's queues.
-fn lateness(waiter: &Record, count: &Count, other: &Record, process: &Process) -> Option<Fault> {
+pub(super) fn lateness(waiter: &Record, count: &Count, other: &Record, process: &Process) -> Option<Fault> {
     let theirs = other.count(count.queue.facing(waiter.rank));
     let lack = if count.in_graph || theirs.in_graph {
         (!other.busy && other.quiet_ms >= waiter.quiet_ms / 2).then(|| "has launched nothing".into())

@@ -2,12 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::diagnosis::RankState;
 use super::fault::Process;
+use super::record::Record;
 use crate::net::contact::{Key, ListenAddress, Name};
 use crate::net::{Contact, ask, is_refusal};
 
@@ -15,13 +17,13 @@ use crate::net::{Contact, ask, is_refusal};
 /// only this user.
 pub(super) const STATUS: Name = *b"?status?";
 /// A rank that has not answered after this long is taken to be frozen.
-const PATIENCE: Duration = Duration::from_secs(2);
+pub(super) const PATIENCE: Duration = Duration::from_secs(2);
 
 /// Why somebody calls a watchdog.
 #[derive(Serialize, Deserialize)]
 pub(super) enum Request {
     Monitor(usize),
-    /// The answer is a [`Record`](super::Record).
+    /// The answer is a [`Record`], less the processes.
     Record,
 }
 
@@ -29,7 +31,7 @@ pub(super) enum Request {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Membership {
     pub job: String,
-    pub processes: Vec<Process>,
+    pub processes: Arc<[Process]>,
     /// Of each rank's watchdog.
     pub contacts: Vec<Contact>,
 }
@@ -49,12 +51,23 @@ impl Membership {
     }
 
     pub fn query_ranks(&self) -> io::Result<Vec<RankState>> {
-        let state = |answer| match answer {
-            Some(Ok(record)) => RankState::Record(record),
-            Some(Err(error)) if is_refusal(&error) => RankState::Absent,
-            Some(Err(_)) => RankState::Unknown,
-            None => RankState::Unresponsive,
-        };
-        Ok(ask(&self.contacts, &Request::Record, PATIENCE)?.into_iter().map(state).collect())
+        self.query(&Vec::from_iter(0..self.contacts.len()))
+    }
+
+    /// The other ranks' states are unknown.
+    pub(super) fn query(&self, ranks: &[usize]) -> io::Result<Vec<RankState>> {
+        let contacts = Vec::from_iter(ranks.iter().map(|&rank| self.contacts[rank].clone()));
+        let mut states = vec![RankState::Unknown; self.contacts.len()];
+        for (&rank, answer) in ranks.iter().zip(ask(&contacts, &Request::Record, PATIENCE)?) {
+            states[rank] = match answer {
+                Some(Ok(record)) => {
+                    RankState::Record(Box::new(Record { processes: self.processes.clone(), ..record }))
+                }
+                Some(Err(error)) if is_refusal(&error) => RankState::Absent,
+                Some(Err(_)) => RankState::Unknown,
+                None => RankState::Unresponsive,
+            };
+        }
+        Ok(states)
     }
 }

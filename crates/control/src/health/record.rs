@@ -7,7 +7,7 @@ use std::fs::OpenOptions;
 use std::io::{self, Read, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -16,14 +16,14 @@ use super::fault::{Fault, Process};
 use super::queue::Queue;
 use super::waits::Wait;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Record {
     pub format: u32,
     /// Names the communicator.
     pub job: String,
     pub rank: usize,
     /// Of all ranks.
-    pub processes: Vec<Process>,
+    pub processes: Arc<[Process]>,
     /// Since 1970, like a call's start.
     pub time_us: u64,
     /// Whether the rank has a call that has not ended.
@@ -76,7 +76,8 @@ pub struct PeerCall {
 
 impl Record {
     pub const FORMAT: u32 = 1;
-    const LARGEST_FILE: u64 = 4 << 20;
+    /// A rank that has talked to all others of the largest job needs about half of it.
+    const LARGEST_FILE: u64 = 128 << 20;
 
     fn path(&self, folder: &Path) -> PathBuf {
         folder.join(format!("allfold-{}-{}.json", self.job, self.rank))
@@ -104,7 +105,7 @@ impl Record {
         }
         let mut text = String::new();
         if file.take(Self::LARGEST_FILE).read_to_string(&mut text)? as u64 == Self::LARGEST_FILE {
-            return Err(io::Error::other("it has 4 MiB or more, so it is no flight record"));
+            return Err(io::Error::other("it has 128 MiB or more, so it is no flight record"));
         }
         let text = text.trim_start_matches('\u{feff}');
         let foreign = |error| io::Error::other(format!("it is no flight record: {error}"));

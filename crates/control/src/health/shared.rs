@@ -43,6 +43,7 @@ pub struct Health {
     pub(super) engine: Arc<dyn Engine>,
     pub(super) recorder: Mutex<FlightRecorder>,
     beats: AtomicU64,
+    pub(super) is_busy: AtomicBool,
     /// For each rank, the slots that have come from it and gone to it over a network.
     pub(super) traffic: Vec<[AtomicU64; 2]>,
     pub(super) trouble: OnceLock<(Instant, String)>,
@@ -71,6 +72,7 @@ impl Health {
             engine,
             recorder: Mutex::default(),
             beats: 0.into(),
+            is_busy: false.into(),
             trouble: OnceLock::new(),
             lost: Mutex::default(),
             waiting: Mutex::default(),
@@ -101,6 +103,15 @@ impl Health {
     /// Fails every rank, unless the cause turns out to be a fault elsewhere. The text follows this rank's name.
     pub fn report(&self, trouble: String) {
         _ = self.trouble.set((Instant::now(), trouble));
+    }
+
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// Whether the rank has a call that has not ended. That may be out of date by up to half a second.
+    pub fn is_busy(&self) -> bool {
+        self.is_busy.load(Ordering::Relaxed)
     }
 
     pub fn host_timeout(&self) -> Duration {

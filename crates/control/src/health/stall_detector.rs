@@ -1,18 +1,23 @@
 //! Notices that a rank has waited long, and finds out for whom.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::deadlock::{self, find_deadlock};
 use super::diagnosis::{RankState, diagnose};
 use super::engine::WaitReport;
-use super::fault::Fault;
+use super::fault::{Fault, Kind};
 use super::shared::Health;
 use crate::net::BlockingTask;
 
 const NOTICE_AFTER: Duration = Duration::from_secs(30);
 /// The ranks are asked this long before a timeout, because a frozen one makes that take seconds.
 const HEAD_START: Duration = Duration::from_secs(1);
+/// A rank asks at most so many others for their records. A larger job takes a census too.
+const MAX_ASKED: usize = 32;
+/// There a rank begins later by this for each binary digit of its number, so that few begin a census at once.
+const STAGGER: Duration = Duration::from_millis(100);
 /// How often a GPU is asked whether a quiet rank's calls have ended.
 const PROBE_PERIOD: Duration = Duration::from_millis(250);
 /// A kernel counts as waiting once it has told so for this long, and until it has been silent for the second time.
@@ -35,6 +40,8 @@ pub(super) struct StallDetector {
     /// What to blame once the timeout has passed.
     diagnosis: Option<Fault>,
     has_told: bool,
+    /// Whether this rank has begun the census of its latest query.
+    pub leads_census: bool,
     deadlock: Option<BlockingTask<Option<Fault>>>,
     /// The wait from which a deadlock is looked for again.
     next_look: Duration,
@@ -56,6 +63,7 @@ impl StallDetector {
             queried: Duration::ZERO,
             diagnosis: None,
             has_told: false,
+            leads_census: false,
             deadlock: None,
             next_look: Duration::ZERO,
         }
@@ -66,38 +74,91 @@ impl StallDetector {
         *self = Self { is_busy, report, reports, deadlock, ..Self::new(self.health.clone()) };
     }
 
-    /// Logs the notice, and returns the fault once the user's timeout has passed.
-    pub fn tick(&mut self) -> Option<Fault> {
-        self.observe();
+    fn needs_census(&self) -> bool {
+        self.health.membership.processes.len() > MAX_ASKED
+    }
+
+    /// The user's timeout, the time between queries, and the wait at which the last before that timeout is due.
+    fn schedule(&self) -> [Duration; 3] {
         let timeout = crate::lock(&self.health.timeout).unwrap_or(Duration::MAX);
-        let (period, waited) = (NOTICE_AFTER.min(timeout / 2), self.since.elapsed());
-        let last = timeout.saturating_sub(HEAD_START).max(period);
+        let period = NOTICE_AFTER.min(timeout / 2);
+        [timeout, period, timeout.saturating_sub(HEAD_START).max(period)]
+    }
+
+    fn waits(&self) -> bool {
+        self.is_busy && (self.steady_report().is_some() || !self.health.is_in_graph())
+    }
+
+    /// Asks other ranks if this one has waited long. Says whether a census must go with that.
+    pub fn ask_if_due(&mut self) -> bool {
+        self.observe();
+        let ([_, period, last], rank) = (self.schedule(), self.health.rank);
         let due = match (self.queried < last, self.has_told) {
             (true, true) => last,
             (true, false) => last.min(self.queried + period),
             (false, _) => self.queried + period,
         };
-        let waits = self.is_busy && (self.steady_report().is_some() || !self.health.is_in_graph());
-        let is_due = self.query.is_none() && self.diagnosis.is_none() && waited >= due;
-        if waits && is_due && self.health.membership.processes.len() > 1 {
-            let health = self.health.clone();
-            let query =
-                self.health.node.spawn_blocking(move || health.membership.query_ranks().unwrap_or_default());
-            (self.query, self.queried) = (Some(query), due);
+        let delay = if self.needs_census() { STAGGER * (rank + 1).ilog2() } else { Duration::ZERO };
+        let is_due = self.query.is_none()
+            && self.diagnosis.is_none()
+            && self.since.elapsed() >= due.saturating_add(delay);
+        if !self.waits() || !is_due || self.health.membership.processes.len() == 1 {
+            return false;
         }
+        let (health, ranks) = (self.health.clone(), self.ranks_to_ask());
+        let query =
+            self.health.node.spawn_blocking(move || health.membership.query(&ranks).unwrap_or_default());
+        (self.query, self.queried) = (Some(query), due);
+        self.needs_census()
+    }
 
-        if let Some(states) = self.query.as_ref().and_then(|it| it.outcome(Duration::ZERO)) {
+    /// A census judges only the collectives, which leaves the peers of the latest transfers.
+    fn ranks_to_ask(&self) -> Vec<usize> {
+        if !self.needs_census() {
+            return (0..self.health.membership.processes.len()).collect();
+        }
+        let (recorder, mut ranks) = (crate::lock(&self.health.recorder), BTreeSet::from([self.health.rank]));
+        let awaited = self.steady_report().and_then(|it| it.0.queue);
+        let queues = awaited.into_iter().chain(recorder.recent.iter().rev().map(|it| it.queue));
+        for peer in queues.flat_map(|queue| queue.peer()) {
+            ranks.extend((ranks.len() < MAX_ASKED).then_some(peer));
+        }
+        ranks.into_iter().collect()
+    }
+
+    /// Logs the notice, and returns the fault once the user's timeout has passed. `culprits` is those of a census that has ended.
+    pub fn conclude(&mut self, culprits: Option<Vec<Fault>>) -> Option<Fault> {
+        let ([timeout, period, last], waited) = (self.schedule(), self.since.elapsed());
+        let query = self.query.as_ref().filter(|_| culprits.is_some() || !self.needs_census());
+        if let Some(states) = query.and_then(|it| it.outcome(Duration::ZERO)) {
             self.query = None;
-            let fault = Fault::join(&diagnose(&self.health.membership.processes, &states, period / 2))?;
-            // The lowest rank that waits speaks for all.
+            let (mut faults, culprits) = (
+                diagnose(&self.health.membership.processes, &states, period / 2),
+                culprits.unwrap_or_default(),
+            );
+            faults.retain(|it| {
+                culprits.is_empty()
+                    || (it.kind != Kind::Stalled && culprits.iter().all(|other| other.ranks != it.ranks))
+            });
+            let knows_more = faults.iter().any(|it| it.kind != Kind::Stalled);
+            let fault = Fault::join(&[culprits, faults].concat())?;
+            // The lowest rank that waits speaks for all, and after a census the one that has begun it.
             let rank = self.health.rank;
             let mut lower = states.iter().take(rank).filter_map(RankState::record);
-            if !self.has_told && waited < timeout && !lower.any(|it| it.has_waited(period / 2)) {
+            let speaks = if self.needs_census() {
+                self.leads_census || knows_more
+            } else {
+                !lower.any(|it| it.has_waited(period / 2))
+            };
+            if !self.has_told && waited < timeout && speaks {
                 log::warn!("rank {rank} has waited {:.0} s: {}", waited.as_secs_f64(), fault.text);
             }
-            (self.has_told, self.diagnosis) = (true, Some(fault).filter(|_| waited >= last));
+            // What a census has found is as old as its query.
+            let is_final = if self.needs_census() { self.queried } else { waited } >= last;
+            (self.has_told, self.diagnosis) = (true, Some(fault).filter(|_| is_final));
         }
-        let fault = self.diagnosis.take_if(|_| waits && waited >= timeout)?;
+        let is_over = self.waits() && waited >= timeout;
+        let fault = self.diagnosis.take_if(|_| is_over)?;
         let text = format!("ALLFOLD_TIMEOUT of {} s has passed: {}", timeout.as_secs_f64(), fault.text);
         Some(Fault { text, ..fault })
     }

@@ -27,6 +27,16 @@ impl Fragments {
         Self { class, connectors: connectors[class.first_connector..][..class.connector_pitch].to_vec() }
     }
 
+    /// Fills in pairs of the class's connectors that have not been used yet.
+    ///
+    /// # Safety
+    /// As for [`Self::new`].
+    pub unsafe fn connect(&mut self, pairs: &[(usize, [Connector; 2])]) {
+        for (index, pair) in pairs {
+            self.connectors[index - self.class.first_connector..][..2].copy_from_slice(pair);
+        }
+    }
+
     /// Sends as much of the `rest` of a message as one slot holds, if one is free. Gives how much that was.
     pub fn send(&mut self, peer: usize, envelope: Envelope, rest: &[u8]) -> Option<usize> {
         let (class, connector) = (&self.class, &mut self.connectors[connector_index(peer, Direction::Send)]);

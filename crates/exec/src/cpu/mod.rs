@@ -12,6 +12,7 @@ mod fragments;
 mod reduce;
 mod stage;
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use allfold_kernels::{Connector, OpTag};
@@ -22,12 +23,15 @@ use smallvec::SmallVec;
 pub use self::backoff::Backoff;
 use self::copier::Copier;
 pub use self::fragments::{Envelope, Fragments};
-use crate::Task;
+use crate::{Program, Task};
 
 /// A task under way.
 pub struct Run<'a> {
+    /// With the program of the current pass.
     task: Task<'a>,
-    /// Those that are not done.
+    whole: &'a Program,
+    later_passes: Range<usize>,
+    /// Those that are not done with the pass.
     channels: SmallVec<[Channel; 4]>,
     /// As from [`OpTag::clash`], once data of another call has come.
     pub clash: Option<u64>,
@@ -65,15 +69,20 @@ impl Position {
 impl<'a> Run<'a> {
     #[inline]
     pub fn new(task: Task<'a>) -> Self {
-        let mut channels = SmallVec::new();
-        for channel in 0..task.partition.channels {
-            channels.push(Channel {
-                first_connector: task.first_connector(channel),
-                slice: channel,
-                at: Position::default(),
-            });
+        let (whole, channels) = (task.program, SmallVec::new());
+        let mut run = Self { task, whole, later_passes: 0..whole.passes(), channels, clash: None };
+        run.begin_pass();
+        run
+    }
+
+    #[inline]
+    fn begin_pass(&mut self) {
+        let Some(program) = self.later_passes.find_map(|number| self.whole.pass(number)) else { return };
+        self.task.program = program;
+        for channel in 0..self.task.partition.channels {
+            let first_connector = self.task.first_connector(channel);
+            self.channels.push(Channel { first_connector, slice: channel, at: Position::default() });
         }
-        Self { task, channels, clash: None }
     }
 
     pub fn is_done(&self) -> bool {
@@ -93,6 +102,14 @@ impl Executor {
     /// The connectors must address host memory that outlives the executor.
     pub unsafe fn new(connectors: Vec<Connector>) -> Self {
         Self { copiers: vec![Copier::default(); connectors.len()], connectors }
+    }
+
+    /// Fills in pairs of connectors that have not been used yet.
+    ///
+    /// # Safety
+    /// As for [`Self::new`].
+    pub unsafe fn connect(&mut self, pairs: &[(usize, [Connector; 2])]) {
+        pairs.iter().for_each(|(index, pair)| self.connectors[*index..][..2].copy_from_slice(pair));
     }
 
     /// Runs the next stage of each channel whose slots are there, and says whether there was any.
@@ -143,6 +160,9 @@ impl Executor {
             // An empty call has one slice too, so that an empty send is a message.
             *slice * partition.slice < partition.stride
         });
+        if run.channels.is_empty() {
+            run.begin_pass();
+        }
         advanced
     }
 }

@@ -41,7 +41,7 @@ impl Passes {
         let opening = &mut self.0[0].barrier;
         add_barrier(opening, Role::Opening, ANNOUNCES | HEARS | SAME_OFFSETS, opening.teams());
         let Some(buffers) = call.offers else { return };
-        for (number, steps) in task.program.passes.iter().enumerate() {
+        for (number, steps) in task.program.copies.iter().enumerate() {
             let Pass { barrier, copies } = &mut self.0[number];
             if number > 0 {
                 add_barrier(barrier, Role::Other, 0, barrier.teams());

@@ -28,6 +28,8 @@ pub enum Path<'a> {
     ZeroCopy(ZeroCopy<'a>),
     /// Likewise for a program of the copy engines. The job's task must be the interpreter's.
     CopyEngines(ZeroCopy<'a>),
+    /// Through the slots, as a later pass of a call that has begun.
+    Continued,
 }
 
 /// A task with a zero-copy plan. It does the call if all ranks offer the same windows, or all offer IPC registrations.
@@ -45,6 +47,14 @@ impl<'a> From<Task<'a>> for Job<'a> {
 }
 
 impl Job<'_> {
+    /// One pass of its program, if the rank has anything to do in that.
+    pub fn pass(&self, number: usize) -> Option<Self> {
+        let whole = self.task.program;
+        let has_begun = (0..number).any(|earlier| whole.pass(earlier).is_some());
+        let task = Task { program: whole.pass(number)?, ..self.task };
+        Some(Self { task, path: if has_begun { Path::Continued } else { self.path } })
+    }
+
     /// Whether the rank leaves its data to the copy engines. It then has one warp, also if its task must run.
     pub(super) fn has_one_warp(&self) -> bool {
         matches!(self.path, Path::CopyEngines(ZeroCopy { offers: Some(_), .. }))
@@ -59,6 +69,7 @@ impl Job<'_> {
     pub(super) fn role(&self) -> Role {
         match self.task.class.traffic {
             _ if matches!(self.path, Path::ZeroCopy(_) | Path::CopyEngines(_)) => Role::Fallback,
+            _ if matches!(self.path, Path::Continued) => Role::Other,
             // A copy within the rank has no link.
             Traffic::PointToPoint | Traffic::Signal if self.task.program.code().connectors.is_empty() => {
                 Role::Other

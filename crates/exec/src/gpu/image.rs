@@ -10,7 +10,7 @@ use allfold_kernels::{
 use bytemuck::Zeroable;
 
 use super::{Error, Executor};
-use crate::{DataType, Task};
+use crate::{DataType, Program, Task};
 
 /// The most teams in a block: one warp each.
 pub const TEAMS_PER_BLOCK: usize = BLOCK_THREADS / WARP_THREADS;
@@ -19,6 +19,14 @@ pub const TEAMS_PER_BLOCK: usize = BLOCK_THREADS / WARP_THREADS;
 pub(super) const SHARED_BYTES: usize = 48 << 10;
 
 const TASK_WORDS: usize = size_of::<device::Task>() / 4;
+
+/// Whether a block has room for the program and for one team that runs it.
+pub fn fits_a_block(program: &Program) -> bool {
+    (0..program.passes()).flat_map(|number| program.pass(number)).map(Program::code).all(|code| {
+        let image = size_of::<device::Task>() + 2 * size_of::<Offers>() + size_of_val(&code.words[..]);
+        image + device::team_bytes(code.connectors.len(), code.operands) <= SHARED_BYTES
+    })
+}
 
 /// The tasks, their programs and their offers. It keeps its room when it is used again.
 #[derive(Default)]

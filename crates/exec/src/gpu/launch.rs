@@ -45,7 +45,7 @@ impl Launch {
             Path::CopyEngines(call) => {
                 self.copy_engines.add(executor, call, &mut self.interpreted, first_team)
             }
-            Path::Copies | Path::DirectResults(_) => {}
+            Path::Copies | Path::DirectResults(_) | Path::Continued => {}
         }
         if job.has_one_warp() {
             return self.interpreted.add_for_one_warp(

@@ -20,7 +20,7 @@ use allfold_transports::{AbortWord, BufferClass, Gate};
 use bytemuck::Zeroable;
 
 pub use self::encode::{Job, Path, ZeroCopy};
-pub use self::image::TEAMS_PER_BLOCK;
+pub use self::image::{TEAMS_PER_BLOCK, fits_a_block};
 pub use self::implicit::ImplicitOrder;
 use self::kernels::Kernels;
 pub use self::launch::Launch;
@@ -132,6 +132,17 @@ impl Executor {
         }
         stream.synchronize()?;
         Ok(executor)
+    }
+
+    /// Fills in pairs of connectors that no kernel has used yet. The context must be current.
+    pub fn connect(&self, pairs: &[(usize, [Connector; 2])]) -> Result<(), Error> {
+        let stream = OwnedStream::new(self.context)?;
+        let copied = pairs.iter().try_for_each(|(index, pair)| {
+            assert!(self.connector_address(index + 2) <= self.memory.address() + self.bytes() as u64);
+            // SAFETY: both ranges hold the pair, and the stream is idle before either can end.
+            unsafe { stream.copy(self.connector_address(*index), pair.as_ptr() as u64, size_of_val(pair)) }
+        });
+        Ok(copied.and(stream.synchronize())?)
     }
 
     /// The memory must outlive it, and have the [`scratch_bytes`] of each channel.

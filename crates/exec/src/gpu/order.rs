@@ -45,6 +45,11 @@ impl Order {
         Self { events, orders_graphs, stream: None, graphs: Vec::new() }
     }
 
+    /// Whether the rank's latest work has ended.
+    pub fn is_idle(&self) -> Result<bool> {
+        self.events.latest.is_done()
+    }
+
     /// Makes `to` wait for what is now on `from`.
     pub fn relay(&self, from: Stream, to: Stream) -> Result<()> {
         from.record(&self.events.relay)?;

@@ -24,10 +24,19 @@ use std::ops::Range;
 
 use super::{Definition, Peers};
 use crate::Operand::{self, Direct, Input, Link, Output, Partial, PartialOutput};
+use crate::scaling::Growth;
 use crate::{Action, Collective, MIN_SLOTS, Placement, Plan, Step};
 
 pub(super) const DEFINITION: Definition =
-    Definition { name: "HalvingDoubling", peers: Peers::Rails, runs_as: None, plan };
+    Definition { name: "HalvingDoubling", peers: Peers::Rails, runs_as: None, growth, plan };
+
+/// By the messages that a gateway sends to other hosts.
+fn growth(_: Collective, hosts: usize) -> Option<Growth> {
+    let (levels, per_rail) = (hosts.ilog2(), hosts.ilog2().next_power_of_two());
+    let to_extra_host = if hosts.is_power_of_two() { 0 } else { per_rail };
+    let messages = 2 * (per_rail - 1) + levels - per_rail.ilog2() + to_extra_host;
+    Some(Growth { work: messages.into(), ..Growth::logarithmic(hosts, levels as usize) })
+}
 
 fn plan(collective: Collective, placement: &Placement, rank: usize) -> Option<Plan> {
     if collective != Collective::AllReduce {

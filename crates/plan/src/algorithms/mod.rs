@@ -2,6 +2,9 @@
 //!
 //! Each is a file with a [`Definition`], and a line in the list below.
 
+use std::collections::BTreeSet;
+
+use crate::scaling::Growth;
 use crate::{Collective, Placement, Plan};
 
 /// Declares each module, and makes a variant for its `DEFINITION`.
@@ -34,6 +37,7 @@ algorithms! {
     Pat in pat,
     HalvingDoubling in halving_doubling,
     Nvls in nvls,
+    Pairwise in pairwise,
 }
 
 struct Definition {
@@ -42,6 +46,8 @@ struct Definition {
     peers: Peers,
     /// Gives another algorithm, whose plans it takes where the two are the same.
     runs_as: Option<fn(Collective, &Placement) -> Option<Algorithm>>,
+    /// How it grows with the hosts of a sparse job, or `None` if it needs too many links for so many.
+    growth: fn(Collective, hosts: usize) -> Option<Growth>,
     /// The plan of a rank, or `None` on every rank if the algorithm does not apply.
     plan: fn(Collective, &Placement, usize) -> Option<Plan>,
 }
@@ -55,6 +61,8 @@ enum Peers {
     Neighbours,
     /// The ranks of a host, and those of a rail.
     Rails,
+    /// Likewise, but in turn with all of the rail, so that its links must be small.
+    WholeRail,
     /// Only those of a rail. Within a host the switch reduces, in an order of its own.
     Switch,
 }
@@ -79,9 +87,18 @@ impl Algorithm {
         self.definition().peers == Peers::All
     }
 
+    /// Whether a rank has few peers on other hosts, so that their links can be large.
+    pub fn has_few_peers(self) -> bool {
+        !matches!(self.definition().peers, Peers::All | Peers::WholeRail)
+    }
+
+    pub(crate) fn growth(self, collective: Collective, hosts: usize) -> Option<Growth> {
+        (self.definition().growth)(collective, hosts)
+    }
+
     /// Whether, on equal hosts, data goes only between ranks of one host or of one rail.
     pub fn keeps_to_rails(self) -> bool {
-        matches!(self.definition().peers, Peers::Rails | Peers::Switch)
+        matches!(self.definition().peers, Peers::Rails | Peers::WholeRail | Peers::Switch)
     }
 
     /// Whether it needs multicast memory. It then has only the Simple protocol, and of the reductions only some sums.
@@ -94,22 +111,25 @@ impl Algorithm {
         self.definition().runs_as.and_then(|other| other(collective, placement)).unwrap_or(self)
     }
 
-    /// For each rank, whether `rank` has a link with it in any algorithm that is not all-pairs.
-    pub fn neighbours(placement: &Placement, rank: usize) -> Vec<bool> {
-        let mut linked = vec![false; placement.ranks()];
-        let rooted = (1..placement.ranks()).flat_map(Collective::all).filter(|it| it.root().is_some());
-        for collective in Collective::all(0).into_iter().chain(rooted) {
-            let algorithms = Self::ALL.into_iter().filter(|it| !it.is_all_pairs());
-            for plan in algorithms.flat_map(|it| it.plan(collective, placement, rank)) {
-                plan.peers().for_each(|peer| linked[peer] = true);
-            }
-        }
-        linked
+    /// The ranks of other hosts with which `rank` has a link in any algorithm that has few peers, or in any other.
+    ///
+    /// Whatever its root, a collective needs no link between hosts that those with no root do not.
+    pub fn remote_peers(placement: &Placement, rank: usize, few: bool) -> BTreeSet<usize> {
+        let collectives = Collective::all(0).into_iter().filter(|it| it.root().is_none());
+        let algorithms = Self::ALL.into_iter().filter(|it| it.has_few_peers() == few);
+        let plans = collectives.flat_map(|collective| {
+            algorithms.clone().flat_map(move |it| it.plan(collective, placement, rank))
+        });
+        let mut peers = BTreeSet::new();
+        plans.for_each(|plan| peers.extend(plan.peers()));
+        peers.retain(|&peer| placement.host_of(peer) != placement.host_of(rank));
+        peers
     }
 
     /// The plan of a rank, or `None` on every rank if the algorithm does not apply. A lone rank has only `OneShot`.
     pub fn plan(self, collective: Collective, placement: &Placement, rank: usize) -> Option<Plan> {
-        let applies = placement.ranks() > 1 || self == Self::OneShot;
+        let applies = (placement.ranks() > 1 || self == Self::OneShot)
+            && (!placement.is_sparse || self.growth(collective, placement.hosts.len()).is_some());
         applies
             .then(|| (self.runs_as(collective, placement).definition().plan)(collective, placement, rank))?
     }

@@ -4,6 +4,7 @@
 //! A switch reaches one host. Between hosts each rail runs another algorithm on its own chunks, with the host's sums as its input.
 //!
 //! The switch reaches only multicast memory, so the data passes through the scratch. [On windows](crate::multicast_zero_copy) it need not.
+//! The scratch has a slice for every rank, so a sparse job has no NVLS.
 
 use super::{Algorithm, Definition, Peers};
 use crate::Operand::{Direct, Input, Link, MulticastScratch, Output, Partial, Scratch};
@@ -11,7 +12,7 @@ use crate::cost::UNCONGESTED_PEERS;
 use crate::{Action, Collective, Host, Placement, Plan, Step};
 
 pub(super) const DEFINITION: Definition =
-    Definition { name: "NVLS", peers: Peers::Switch, runs_as: None, plan };
+    Definition { name: "NVLS", peers: Peers::Switch, runs_as: None, growth: |_, _| None, plan };
 
 fn plan(collective: Collective, placement: &Placement, rank: usize) -> Option<Plan> {
     let ranks = placement.multicasts.then(|| placement.ranks())?;

@@ -5,12 +5,15 @@
 //! `log n` loops, but a reduce-scatter has no room in its output for the partial results that would wait meanwhile.
 
 use super::{Definition, Peers};
+use crate::Collective;
 use crate::patterns::rails::{self, Shape};
+use crate::scaling::Growth;
 
 pub(super) const DEFINITION: Definition = Definition {
     name: "PAT",
     peers: Peers::Rails,
     runs_as: None,
+    growth,
     plan: |collective, placement, rank| rails::plan(BINOMIAL, collective, placement, rank),
 };
 
@@ -22,3 +25,12 @@ const BINOMIAL: Shape = Shape {
         distance % half * 2 + distance / half
     },
 };
+
+fn growth(collective: Collective, hosts: usize) -> Option<Growth> {
+    let levels = hosts.ilog2() as usize;
+    Some(if collective.root().is_some() {
+        Growth::logarithmic(hosts, levels)
+    } else {
+        Growth::linear(hosts, levels)
+    })
+}

@@ -3,11 +3,13 @@
 
 use super::{Definition, Peers};
 use crate::patterns::rails::{self, Shape};
+use crate::scaling::Growth;
 
 pub(super) const DEFINITION: Definition = Definition {
     name: "RailRing",
     peers: Peers::Rails,
     runs_as: None,
+    growth: |_, hosts| Some(Growth::linear(hosts, 2)),
     plan: |collective, placement, rank| rails::plan(CHAIN, collective, placement, rank),
 };
 

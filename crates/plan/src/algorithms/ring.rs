@@ -6,15 +6,24 @@
 //!
 //! The chunks are shared out among the placement's rings. Rings that share no link move in step, as one phase. Two that
 //! shared a link would need a third slot in it, so they go in different phases.
+//!
+//! In a sparse job it also does the scans, along the ranks in their order.
 
-use std::collections::HashSet;
+use rustc_hash::FxHashSet as HashSet;
 
 use super::{Algorithm, Definition, Peers};
+use crate::patterns::chain;
 use crate::patterns::forest::{self, Child, Node, Phase};
+use crate::scaling::Growth;
 use crate::{Collective, Placement, Plan};
 
-pub(super) const DEFINITION: Definition =
-    Definition { name: "Ring", peers: Peers::Neighbours, runs_as: Some(runs_as), plan };
+pub(super) const DEFINITION: Definition = Definition {
+    name: "Ring",
+    peers: Peers::Neighbours,
+    runs_as: Some(runs_as),
+    growth: |_, hosts| Some(Growth::linear(hosts, 2)),
+    plan,
+};
 
 /// Among up to three ranks all are neighbours.
 fn runs_as(collective: Collective, placement: &Placement) -> Option<Algorithm> {
@@ -48,6 +57,9 @@ fn rings(placement: &Placement, goes_both_ways: bool) -> Vec<(&[usize], Links)> 
 
 fn plan(collective: Collective, placement: &Placement, rank: usize) -> Option<Plan> {
     let (ranks, goes_both_ways) = (placement.ranks(), collective == Collective::AllReduce);
+    if matches!(collective, Collective::Scan | Collective::ExclusiveScan) {
+        return placement.is_sparse.then(|| chain::scan(collective, ranks, rank));
+    }
     let rings = rings(placement, goes_both_ways);
     let chunks = match collective {
         Collective::AllReduce => rings.len() * ranks,
@@ -61,7 +73,7 @@ fn plan(collective: Collective, placement: &Placement, rank: usize) -> Option<Pl
     let mut phases: Vec<(Links, Phase)> = Vec::new();
     for (number, (ring, links)) in rings.iter().enumerate() {
         let free = phases.iter().position(|(used, _)| used.is_disjoint(links)).unwrap_or_else(|| {
-            phases.push((HashSet::new(), (0..=reach[0]).map(|_| Vec::new()).collect()));
+            phases.push((Links::default(), (0..=reach[0]).map(|_| Vec::new()).collect()));
             phases.len() - 1
         });
         let (used, phase) = &mut phases[free];

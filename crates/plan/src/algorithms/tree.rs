@@ -11,10 +11,16 @@ use std::ops::Range;
 
 use super::{Algorithm, Definition, Peers};
 use crate::Operand::{Direct, Input, Link, Output, Partial};
+use crate::scaling::Growth;
 use crate::{Action, Collective, MIN_SLOTS, Placement, Plan, Step};
 
-pub(super) const DEFINITION: Definition =
-    Definition { name: "Tree", peers: Peers::Rails, runs_as: Some(runs_as), plan };
+pub(super) const DEFINITION: Definition = Definition {
+    name: "Tree",
+    peers: Peers::Rails,
+    runs_as: Some(runs_as),
+    growth: |_, hosts| Some(Growth::logarithmic(hosts, 3)),
+    plan,
+};
 
 /// A lone host is the tree's only node, and its ranks reduce a chunk each.
 fn runs_as(collective: Collective, placement: &Placement) -> Option<Algorithm> {

@@ -8,7 +8,7 @@ use crate::patterns::all_pairs::Group;
 use crate::{Collective, Placement, Plan, Step};
 
 pub(super) const DEFINITION: Definition =
-    Definition { name: "TwoShot", peers: Peers::All, runs_as: None, plan };
+    Definition { name: "TwoShot", peers: Peers::All, runs_as: None, growth: |_, _| None, plan };
 
 fn plan(collective: Collective, placement: &Placement, rank: usize) -> Option<Plan> {
     let ranks = placement.ranks();

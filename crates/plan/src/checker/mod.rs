@@ -87,10 +87,24 @@ fn check_with(
             form::check(call, rank, stage).map_err(|problem| Fault::Stage { rank, stage: index, problem })?;
         }
     }
+    if plans.iter().any(|plan| !plan.later_passes.is_empty()) {
+        check_passes(placement, plans)?;
+    }
     let order = schedule::order(placement, &stages)?;
     let run = |call| judge(call, &replay::run(call, &stages, &order)?);
     let report = run(call)?;
     if also_in_place { run(Call { in_place: true, ..call }) } else { Ok(report) }
+}
+
+/// If each pass can run alone and leaves nothing in its links, it makes no difference whether passes or slices come first.
+fn check_passes(placement: &Placement, plans: &[Plan]) -> Result<(), Fault> {
+    let mut passes = Vec::from_iter(plans.iter().map(|plan| plan.clone().into_passes().into_iter()));
+    while passes.iter().any(|rest| rest.len() > 0) {
+        let stages =
+            passes.iter_mut().map(|rest| rest.next().map_or(Vec::new(), |pass| pass.stages().collect()));
+        schedule::order(placement, &Vec::from_iter(stages))?;
+    }
+    Ok(())
 }
 
 /// What the plans are checked against.

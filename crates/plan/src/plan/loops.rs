@@ -3,7 +3,10 @@
 //! A ring over hosts of 8 ranks repeats every 16 stages, with all chunks further on by some stride. Its plan
 //! is then as long for 2,048 hosts as for 8.
 
+use std::hash::Hasher;
 use std::iter::zip;
+
+use rustc_hash::FxHasher;
 
 use super::{Loop, Operand, Stage, Step};
 
@@ -14,9 +17,12 @@ const MIN_ROUNDS: usize = 3;
 
 /// The strides of the stages must be 0.
 pub(super) fn roll(stages: Vec<Stage>, chunks: usize) -> Vec<Loop> {
+    let shapes = Vec::from_iter(stages.iter().map(shape));
     let (mut loops, mut rest) = (Vec::<Loop>::new(), stages.into_iter());
     while rest.len() > 0 {
-        if let Some((period, rounds)) = longest_loop(rest.as_slice(), chunks) {
+        if let Some((period, rounds)) =
+            longest_loop(rest.as_slice(), &shapes[shapes.len() - rest.len()..], chunks)
+        {
             let mut stages: Vec<_> = rest.by_ref().take(period).collect();
             for (stage, next) in zip(&mut stages, rest.as_slice()) {
                 zip(&mut stage.steps, &next.steps)
@@ -33,12 +39,19 @@ pub(super) fn roll(stages: Vec<Stage>, chunks: usize) -> Vec<Loop> {
     loops
 }
 
+/// It is the same in all rounds of a loop.
+fn shape(stage: &Stage) -> u64 {
+    let mut hasher = FxHasher::default();
+    stage.sends().chain(stage.receives()).for_each(|peer| hasher.write_usize(peer));
+    hasher.finish()
+}
+
 /// The period and the rounds of the loop that takes in the most stages, from the first on.
-fn longest_loop(stages: &[Stage], chunks: usize) -> Option<(usize, usize)> {
+fn longest_loop(stages: &[Stage], shapes: &[u64], chunks: usize) -> Option<(usize, usize)> {
     let (mut best, mut covered) = (None, 0);
     for period in 1..=MAX_PERIOD.min(stages.len() / MIN_ROUNDS) {
         // A body that lies within the best loop so far would only repeat that.
-        if MIN_ROUNDS * period <= covered {
+        if MIN_ROUNDS * period <= covered || (0..2 * period).any(|at| shapes[at] != shapes[at + period]) {
             continue;
         }
         let repeats = |&at: &usize| are_successive([0, 1, 2].map(|it| &stages[at + it * period]), chunks);
@@ -100,11 +113,11 @@ mod tests {
             };
             let given = [1, 3, 1, 2]
                 .map(|period| Loop { rounds: 1 + seed as usize * period % 7, stages: body(period) });
-            let mut stages: Vec<_> = Plan { chunks, loops: given.into() }.stages().collect();
+            let mut stages: Vec<_> = Plan { loops: given.into(), ..Plan::new(chunks, []) }.stages().collect();
             // A near miss must not be taken for a round.
             let spoiled = random.usize(..stages.len());
             stages[spoiled].steps[0].sources[0] = Input(0);
-            let rolled = Plan { chunks, loops: roll(stages.clone(), chunks) };
+            let rolled = Plan { loops: roll(stages.clone(), chunks), ..Plan::new(chunks, []) };
             assert_eq!(Vec::from_iter(rolled.stages()), stages, "seed {seed}");
             loops += rolled.loops.iter().filter(|it| it.rounds > 1).count();
         }

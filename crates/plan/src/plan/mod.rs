@@ -41,16 +41,20 @@ pub enum Operand {
 
 impl Operand {
     /// The peer at the other end, if this is a link.
-    pub fn peer(self) -> Option<usize> {
-        match self {
-            Self::Link(peer) | Self::Partial(peer) | Self::Direct(peer) => Some(peer),
-            _ => None,
-        }
+    pub fn peer(mut self) -> Option<usize> {
+        self.peer_mut().copied()
     }
 
     /// Whether it names a place on all ranks.
     pub fn is_multicast(self) -> bool {
         matches!(self, Self::MulticastInput(_) | Self::MulticastOutput(_) | Self::MulticastScratch(_))
+    }
+
+    fn peer_mut(&mut self) -> Option<&mut usize> {
+        match self {
+            Self::Link(peer) | Self::Partial(peer) | Self::Direct(peer) => Some(peer),
+            _ => None,
+        }
     }
 
     /// The chunk, if this lies in a buffer.
@@ -174,6 +178,8 @@ pub struct Plan {
     pub chunks: usize,
     /// None is empty.
     pub loops: Vec<Loop>,
+    /// The loops at which a later [pass](Self::in_passes) begins.
+    pub later_passes: Vec<usize>,
 }
 
 impl Plan {
@@ -184,7 +190,35 @@ impl Plan {
             steps.retain(|step| step.action == Action::Barrier || !step.destinations.is_empty());
             (!steps.is_empty()).then_some(Stage { steps })
         });
-        Self { chunks, loops: loops::roll(stages.collect(), chunks) }
+        Self { chunks, loops: loops::roll(stages.collect(), chunks), later_passes: Vec::new() }
+    }
+
+    /// For a plan with more links than an executor can hold at once. It runs a *pass* on all slices before it begins the next. So a
+    /// message must be sent and received in passes of one number. A rank may have nothing to do in some.
+    pub fn in_passes(chunks: usize, passes: impl IntoIterator<Item = Vec<Vec<Step>>>) -> Self {
+        let mut whole = Self::new(chunks, []);
+        for (number, pass) in passes.into_iter().enumerate() {
+            whole.later_passes.extend((number > 0).then_some(whole.loops.len()));
+            whole.loops.extend(Self::new(chunks, pass).loops);
+        }
+        whole
+    }
+
+    /// Each pass as a plan of its own.
+    pub fn into_passes(mut self) -> Vec<Self> {
+        let starts = [0].into_iter().chain(self.later_passes).rev();
+        let pass = |start| Self { loops: self.loops.split_off(start), ..Self::new(self.chunks, []) };
+        let mut passes = Vec::from_iter(starts.map(pass));
+        passes.reverse();
+        passes
+    }
+
+    /// Gives the peers of its links other numbers.
+    pub fn renumber_peers(&mut self, number: impl Fn(usize) -> usize) {
+        for step in self.loops.iter_mut().flat_map(|it| &mut it.stages).flat_map(|stage| &mut stage.steps) {
+            let peers = step.sources.iter_mut().chain(&mut step.destinations).filter_map(Operand::peer_mut);
+            peers.for_each(|peer| *peer = number(*peer));
+        }
     }
 
     /// The stages in the order in which they run, with the loops unrolled and all strides 0.
@@ -195,6 +229,11 @@ impl Plan {
                 steps: stage.steps.iter().map(|step| step.in_round(round, self.chunks)).collect(),
             })
         })
+    }
+
+    /// Each peer to which a stage sends, with the times that the stage runs.
+    pub fn messages(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.loops.iter().flat_map(|it| it.stages.iter().flat_map(Stage::sends).map(|peer| (peer, it.rounds)))
     }
 
     /// The peers with which it uses a link. One may come more than once.

@@ -30,28 +30,46 @@ fn assert_is_small(plan: &Plan) {
     assert!(size <= 4096 && stages().all(|stage| operands(stage) < 512), "{size}");
 }
 
+/// As a dense job, and as the first hosts of a sparse one.
 fn prove(hosts: Vec<Host>, root: usize) {
-    let placement = Placement::new(hosts.clone());
-    // A sample, since each takes a plan for every root.
-    let ranks = (0..placement.ranks()).step_by(1 + placement.ranks() / 6);
-    let neighbours: Vec<_> = ranks.map(|rank| (rank, Algorithm::neighbours(&placement, rank))).collect();
+    let mut placement = Placement::new(hosts.clone());
+    prove_on(&placement, &hosts, root);
+    if hosts.len() > 1 && placement.ranks() < 100 {
+        placement.is_sparse = true;
+        prove_on(&placement, &hosts, root);
+    }
+}
+
+fn prove_on(placement: &Placement, hosts: &[Host], root: usize) {
+    let ranks = (0..placement.ranks()).step_by(1 + placement.ranks() / 12);
+    let peers = |rank| [false, true].map(|few| Algorithm::remote_peers(placement, rank, few));
+    let neighbours: Vec<_> = ranks.map(|rank| (rank, peers(rank))).collect();
     // The plans of the others do not depend on the hosts.
     for algorithm in Algorithm::ALL.into_iter().filter(|it| !it.is_all_pairs()) {
-        let all = Collective::all(root).map(|it| Some((it, algorithm.plans(it, &placement)?)));
+        let all = Collective::all(root).map(|it| Some((it, algorithm.plans(it, placement)?)));
         for (collective, plans) in all.iter().flatten() {
             let report = check(*collective, plans)
                 .unwrap_or_else(|it| panic!("{algorithm:?} {collective:?} on {hosts:?}: {it}"));
             assert!(report.one_order || algorithm != Tree, "the chunks' orders differ on {hosts:?}");
             plans.iter().for_each(assert_is_small);
             for (rank, linked) in &neighbours {
-                let mut peers = plans[*rank].peers();
-                assert!(peers.all(|peer| linked[peer]), "{algorithm:?} {collective:?} on {hosts:?}");
+                let mut peers = plans[*rank].peers().filter(|it| !placement.local_ranks(*rank).contains(it));
+                let linked = &linked[usize::from(algorithm.has_few_peers())];
+                assert!(
+                    peers.all(|peer| linked.contains(&peer)),
+                    "{algorithm:?} {collective:?} on {hosts:?}"
+                );
             }
         }
     }
     let served =
-        |it: Algorithm| Collective::all(root).map(|all| it.plan(all, &placement, 0)).iter().flatten().count();
-    let expected = if hosts.len() == 1 { [5, 1, 0, 0, 0] } else { [5, 1, 5, 5, 5] };
+        |it: Algorithm| Collective::all(root).map(|all| it.plan(all, placement, 0)).iter().flatten().count();
+    let expected = match (hosts.len(), placement.is_sparse) {
+        (1, _) => [5, 1, 0, 0, 0],
+        (_, false) => [5, 1, 5, 5, 5],
+        (count, true) => [7, 1, if count <= 16 { 5 } else { 0 }, 5, 5],
+    };
+    assert!(!placement.is_sparse || served(Algorithm::Pairwise) == 5);
     assert_eq!([Ring, Tree, RailShot, RailRing, Pat].map(served), expected);
 }
 
@@ -64,7 +82,10 @@ fn every_algorithm_is_right_on_small_clusters() {
         let root = random.usize(..sizes.iter().sum::<usize>());
         prove(irregular(shuffled(&sizes, random), random), root);
     }
-    (2..=20).for_each(|hosts| prove(shuffled(&vec![1; hosts], &mut Rng::with_seed(0)), 1));
+    for (size, hosts) in [(2, 2), (2, 5), (3, 7), (4, 3), (8, 9), (36, 2)] {
+        prove(shuffled(&vec![size; hosts], &mut Rng::with_seed(0)), 3);
+    }
+    (2..=20).chain([70]).for_each(|hosts| prove(shuffled(&vec![1; hosts], &mut Rng::with_seed(0)), 1));
 }
 
 #[test]

@@ -33,7 +33,7 @@ impl Unrolled {
     fn plans(&self) -> Vec<Plan> {
         let plan = |stages: &Vec<Vec<Step>>| {
             let stages = stages.iter().map(|steps| Stage { steps: steps.clone() }).collect();
-            Plan { chunks: self.chunks, loops: vec![Loop { rounds: 1, stages }] }
+            Plan { loops: vec![Loop { rounds: 1, stages }], ..Plan::new(self.chunks, []) }
         };
         self.steps.iter().map(plan).collect()
     }

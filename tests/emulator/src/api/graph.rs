@@ -8,6 +8,13 @@ use crate::handles::Handle;
 use crate::objects::{Action, Capture, Executable, Graph, Node, Tips, UserObject};
 use crate::queue::Work;
 
+/// A `CUDA_HOST_NODE_PARAMS`.
+#[repr(C)]
+pub struct HostNodeParameters {
+    function: unsafe extern "C" fn(*mut c_void),
+    data: *mut c_void,
+}
+
 impl Call {
     fn tips(&mut self, stream: Handle) -> &mut Tips {
         let name = self.name;
@@ -79,6 +86,17 @@ calls! {
         let graph = call.graphs.at(graph);
         let gpu = graph.node(*after).gpu;
         *node = graph.add(gpu, Action::Record(event), &[*after]);
+    }
+
+    fn cuGraphAddHostNode(
+        call, node: &mut Handle, graph: Handle, after: *const Handle, count: usize, parameters: &HostNodeParameters
+    ) {
+        // SAFETY: the caller gives so many.
+        let after = unsafe { std::slice::from_raw_parts(after, count) };
+        let origin = call.graphs.at(graph).capture.as_ref().map(|it| it.origin);
+        let gpu = call.stream(origin.unwrap_or_else(|| fault!("only a host node of a capture is emulated"))).gpu;
+        let work = Work::Host(parameters.function, parameters.data as usize);
+        *node = call.graphs.at(graph).add(gpu, Action::Work(work), after);
     }
 
     fn cuGraphAddDependencies(call, graph: Handle, from: &Handle, to: &Handle, count: usize) {

@@ -1,11 +1,13 @@
 //! One proxy's loop. It knows no algorithm.
 //!
-//! A kernel cannot wake a thread, and the library never sees a graph being launched. So an idle proxy still
-//! looks at its outboxes, ever more rarely: it is late by a 64th of the time for which it has been idle.
+//! Neither a kernel nor a NIC wakes a thread. So while its rank has a call under way, a proxy sleeps only briefly. Otherwise it is late by a
+//! 64th of the time for which it has been idle, and a call or a graph's launch wakes it.
 
 mod recovery;
 
+use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
+use std::num::NonZero;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -13,30 +15,42 @@ use std::time::{Duration, Instant};
 
 use allfold_control::explain;
 use allfold_control::health::Health;
+use allfold_control::net::wire::Cipher;
 use allfold_control::net::{Contact, DialMode, Endpoint, EndpointEvent, is_refusal};
 use allfold_cuda::relax_capture_mode;
 use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::Connection;
 use super::failover::{Failover, Way, Wires};
 use super::mirror::Mirror;
-use super::signals::{Signals, Unconnected};
-use crate::{AbortWord, Direction, connector_index};
+use super::signals::{NewLinks, Signals, Unconnected};
+use super::{Connection, Wire};
+use crate::{AbortWord, Direction, Traffic, connector_index};
 
 /// How long a proxy goes on without sleeping after its last work.
 const EAGERNESS: Duration = Duration::from_micros(200);
-const LONGEST_SLEEP: Duration = Duration::from_millis(20);
+const BRIEF_SLEEP: Duration = Duration::from_micros(30);
+/// By then the watchdog knows whether the rank's calls have ended.
+const ALERTNESS: Duration = Duration::from_millis(500);
+const LONGEST_SLEEP: Duration = CHECK_PERIOD;
 /// How long the closing proxy of a rank that was stopped waits for a peer that takes nothing. Others wait as for a
 /// silent host.
 const HASTE: Duration = Duration::from_millis(400);
 const CHECK_PERIOD: Duration = Duration::from_millis(100);
+/// While a proxy has work, a turn looks at so many of the peers that have had none lately.
+const IDLE_PEERS_A_TURN: usize = 16;
 
-pub(super) struct Peer {
-    pub rank: usize,
-    contact: Contact,
-    pub mirror: Mirror,
+/// A rank of another host, and those links to it that share a connection.
+struct Peer {
+    rank: usize,
+    /// The first kind that the links have.
+    traffic: Traffic,
+    mirror: Mirror,
+    /// The number of its wires.
+    wires: usize,
+    /// Whether it is among the busy, and if so whether it has had work since the last check.
+    has_had_work: Option<bool>,
     /// When a connection to it was last given up because it had stalled.
     stalled: Option<Instant>,
     failover: Failover,
@@ -45,24 +59,33 @@ pub(super) struct Peer {
     failures_to_receive: usize,
 }
 
-impl Peer {
-    pub fn new(rank: usize, contact: Contact, mirror: Mirror) -> Self {
-        let (stalled, failover, detour, failures_to_receive) = Default::default();
-        Self { rank, contact, mirror, stalled, failover, detour, failures_to_receive }
-    }
-}
+/// A socket that has passed the handshake, and the way that its sender has chosen.
+type Call = (OwnedFd, Cipher, Way);
 
 pub(super) struct Proxy {
-    pub rank: usize,
-    pub stripe: usize,
-    pub peers: Vec<Peer>,
-    pub wires: Wires,
-    pub endpoint: Endpoint,
-    pub signals: Arc<Signals>,
-    pub abort: AbortWord,
-    pub health: Arc<Health>,
-    /// Init waits for its connections.
-    pub is_starting: bool,
+    stripe: usize,
+    peers: Vec<Peer>,
+    /// Of each peer, by its rank and its traffic.
+    places: BTreeMap<(usize, Traffic), usize>,
+    /// The places of those that have had work lately, and of the next other to look at.
+    busy: Vec<usize>,
+    next_idle: usize,
+    /// For each lot of buffers. They all have the same ports.
+    wires: Vec<Wires>,
+    endpoint: Endpoint,
+    /// By rank.
+    contacts: Vec<Contact>,
+    /// The connections of senders whose links this rank has not opened yet.
+    early: Vec<((usize, Traffic), Call)>,
+    signals: Arc<Signals>,
+    abort: AbortWord,
+    health: Arc<Health>,
+    /// The rank waits for its connections.
+    is_awaited: bool,
+    /// Whether work may come that nothing announces. A CPU rank wakes its proxies, and so does a socket.
+    pub polls: bool,
+    /// How much longer than asked its last brief sleep was.
+    oversleep: Duration,
 }
 
 #[derive(Default)]
@@ -85,8 +108,50 @@ const ENDPOINT: u64 = u64::MAX;
 const BELL: u64 = u64::MAX - 1;
 
 impl Proxy {
+    /// The signals must hold its first links.
+    pub fn new(
+        stripe: usize,
+        endpoint: Endpoint,
+        contacts: Vec<Contact>,
+        signals: Arc<Signals>,
+        abort: AbortWord,
+        health: Arc<Health>,
+    ) -> Self {
+        let (peers, places, busy, next_idle, wires, early, is_awaited, polls, oversleep) = Default::default();
+        let mut proxy = Self {
+            stripe,
+            peers,
+            places,
+            busy,
+            next_idle,
+            wires,
+            endpoint,
+            contacts,
+            early,
+            signals,
+            abort,
+            health,
+            is_awaited,
+            polls,
+            oversleep,
+        };
+        proxy.take_new_links(&[]);
+        proxy
+    }
+
+    /// As to its ports, any wire stands for all of its way.
+    fn wire(&self, way: Way) -> &dyn Wire {
+        self.wires[0].get(way)
+    }
+
+    pub fn waits_for_kernels(&self) -> bool {
+        self.wire(Way::Own).waits_for_kernels()
+    }
+
     pub fn run(self) {
-        let Some(context) = self.wires.own.context() else { return self.run_and_close(Ok(())) };
+        // By default Linux adds 50 µs to every sleep. If this is refused, so be it.
+        _ = rustix::thread::set_current_timer_slack(NonZero::new(1000));
+        let Some(context) = self.wire(Way::Own).context() else { return self.run_and_close(Ok(())) };
         // Otherwise the wire's calls would break another thread's capture.
         relax_capture_mode(|| match context.enter() {
             Ok(_entered) => self.run_and_close(Ok(())),
@@ -96,27 +161,27 @@ impl Proxy {
 
     fn run_and_close(mut self, readiness: io::Result<()>) {
         // By the peer's place, as connectors are.
-        let mut states: Vec<State> = (0..2 * self.peers.len()).map(|_| State::Unused).collect();
+        let mut states = Vec::new();
         if let Err(error) = readiness.and_then(|()| self.serve(&mut states)) {
             let trouble = format!("cannot use the network: {}", explain(&error));
-            match self.is_starting {
-                true => *self.signals.startup() = Err(trouble),
-                false => self.health.report(trouble),
+            self.signals.setup().unconnected = Err(trouble.clone());
+            if !self.is_awaited {
+                self.health.report(trouble);
             }
             // Peers that lost their connections before they had heard of this fault would report one of their own. A
             // plugin's must outlast the rank's kernels.
-            while (self.wires.own.connects_at_init() || !self.abort.is_raised())
+            while (self.waits_for_kernels() || !self.abort.is_raised())
                 && !self.signals.closing.load(Ordering::SeqCst)
             {
-                std::thread::sleep(LONGEST_SLEEP);
+                std::thread::sleep(CHECK_PERIOD / 5);
             }
         }
-        if ![Way::Own, Way::Spare].iter().all(|&way| self.wires.get(way).can_close()) {
+        if ![Way::Own, Way::Spare].iter().all(|&way| self.wire(way).can_close()) {
             std::mem::forget((states, self.wires));
         }
     }
 
-    fn serve(&mut self, states: &mut [State]) -> io::Result<()> {
+    fn serve(&mut self, states: &mut Vec<State>) -> io::Result<()> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         epoll::add(&epoll, &self.endpoint, EventData::new_u64(ENDPOINT), EventFlags::IN)?;
         epoll::add(&epoll, &self.signals.bell, EventData::new_u64(BELL), EventFlags::IN | EventFlags::ET)?;
@@ -127,25 +192,39 @@ impl Proxy {
             // Read first, so that the last messages are seen.
             let closing = self.signals.closing.load(Ordering::SeqCst);
             let mut moved = self.signals.woken.swap(false, Ordering::SeqCst);
+            if moved || closing {
+                self.take_new_links(states);
+            }
+            if states.len() < 2 * self.peers.len() {
+                states.resize_with(2 * self.peers.len(), State::default);
+                self.answer_early_senders(&epoll, states)?;
+            }
             rustix::io::retry_on_intr(|| {
                 epoll::wait(&epoll, spare_capacity(&mut events), Some(&Timespec::default()))
             })?;
             for event in events.drain(..) {
                 match (event.data.u64(), states.get_mut(event.data.u64() as usize)) {
-                    (_, Some(State::Open { stirred, .. })) => *stirred = true,
+                    (connector, Some(State::Open { stirred, .. })) => {
+                        *stirred = true;
+                        self.note_work(connector as usize / 2);
+                    }
                     (ENDPOINT, _) => moved |= self.accept(&epoll, states)?,
                     _ => {}
                 }
             }
-            moved |= self.advance(states)?;
+            let idle = idle_since.elapsed();
+            moved |= self.advance(states, closing || idle >= EAGERNESS)?;
             if checked.elapsed() > CHECK_PERIOD {
                 self.check(states)?;
+                self.forget_idle_peers();
                 checked = Instant::now();
             }
-            if self.is_starting && closing {
+            if self.is_awaited && closing {
                 return Ok(());
-            } else if self.is_starting {
-                self.tell_startup(states);
+            } else if self.is_awaited {
+                let unconnected = self.count_unconnected(states);
+                (self.is_awaited, self.signals.setup().unconnected) =
+                    (unconnected.is_some(), Ok(unconnected));
             }
 
             let unfinished = |state: &mut State| match state {
@@ -158,9 +237,9 @@ impl Proxy {
             } else if closing {
                 let awaited = states.iter_mut().map(unfinished).enumerate().filter(|it| it.1).last();
                 let Some((connector, _)) = awaited else { return Ok(()) };
-                if self.abort.is_raised() && idle_since.elapsed() > HASTE {
+                if self.abort.is_raised() && idle > HASTE {
                     return Ok(());
-                } else if idle_since.elapsed() > self.health.host_timeout() {
+                } else if idle > self.health.host_timeout() {
                     return Err(blame(
                         "could not deliver its last data to",
                         self.peers[connector / 2].rank,
@@ -168,36 +247,89 @@ impl Proxy {
                     ));
                 }
             }
-            self.rest(&epoll, idle_since.elapsed());
+            self.rest(&epoll, idle);
         }
     }
 
-    fn tell_startup(&mut self, states: &[State]) {
-        let by_connector = states.iter().enumerate().map(|(connector, state)| {
+    fn take_new_links(&mut self, states: &[State]) {
+        let mut setup = self.signals.setup();
+        for NewLinks { wires, mirrors, is_awaited } in setup.new.drain(..) {
+            for (rank, traffic, mirror) in mirrors {
+                let (has_had_work, stalled, failover, detour, failures_to_receive) = Default::default();
+                let wires = self.wires.len();
+                self.places.insert((rank, traffic), self.peers.len());
+                self.peers.push(Peer {
+                    rank,
+                    traffic,
+                    mirror,
+                    wires,
+                    has_had_work,
+                    stalled,
+                    failover,
+                    detour,
+                    failures_to_receive,
+                });
+            }
+            self.wires.push(wires);
+            self.is_awaited |= is_awaited;
+        }
+        if self.is_awaited {
+            setup.unconnected = Ok(self.count_unconnected(states));
+        }
+    }
+
+    fn count_unconnected(&self, states: &[State]) -> Option<Unconnected> {
+        Unconnected::sum((0..2 * self.peers.len()).map(|connector| {
             let peer = &self.peers[connector / 2];
-            let links = match state {
-                State::Open { connection, .. } => connection.unconnected(),
+            let links = match states.get(connector) {
+                Some(State::Open { connection, .. }) => connection.unconnected(),
                 _ => peer.mirror.queues(),
             };
             Unconnected { links, peer: peer.rank }
-        });
-        let unconnected = Unconnected::sum(by_connector);
-        self.is_starting = unconnected.is_some();
-        *self.signals.startup() = Ok(unconnected);
+        }))
     }
 
     fn dial(&mut self, place: usize) -> State {
-        let Peer { contact, failover, .. } = &self.peers[place];
-        self.endpoint.dial(place, contact, DialMode::Tcp(self.stripe), &(self.rank, failover.way));
+        let Peer { rank, traffic, ref failover, .. } = self.peers[place];
+        let hello = (self.health.rank(), traffic, failover.way);
+        self.endpoint.dial(place, &self.contacts[rank], DialMode::Tcp(self.stripe), &hello);
         State::Dialling
     }
 
-    fn advance(&mut self, states: &mut [State]) -> io::Result<bool> {
+    fn note_work(&mut self, place: usize) {
+        if self.peers[place].has_had_work.replace(true).is_none() {
+            self.busy.push(place);
+        }
+    }
+
+    fn forget_idle_peers(&mut self) {
+        self.busy.retain(|&place| {
+            let has_had_work = &mut self.peers[place].has_had_work;
+            *has_had_work = (*has_had_work == Some(true)).then_some(false);
+            has_had_work.is_some()
+        });
+    }
+
+    /// Looks at the busy peers, and at `all` others or the next few.
+    fn advance(&mut self, states: &mut [State], all: bool) -> io::Result<bool> {
         let mut moved = false;
-        for (connector, state) in states.iter_mut().enumerate() {
-            let mirror = &mut self.peers[connector / 2].mirror;
-            let is_needed =
-                |mirror: &Mirror| (self.is_starting && mirror.queues() > 0) || mirror.has_messages();
+        for at in 0..self.busy.len() {
+            moved |= self.advance_peer(self.busy[at], states)?;
+        }
+        for _ in 0..self.peers.len().min(if all { usize::MAX } else { IDLE_PEERS_A_TURN }) {
+            self.next_idle = self.next_idle.checked_sub(1).unwrap_or(self.peers.len() - 1);
+            if self.peers[self.next_idle].has_had_work.is_none() {
+                moved |= self.advance_peer(self.next_idle, states)?;
+            }
+        }
+        Ok(moved)
+    }
+
+    fn advance_peer(&mut self, place: usize, states: &mut [State]) -> io::Result<bool> {
+        let mut moved = false;
+        for connector in [Direction::Receive, Direction::Send].map(|it| connector_index(place, it)) {
+            let (state, mirror) = (&mut states[connector], &mut self.peers[place].mirror);
+            let is_needed = |mirror: &Mirror| self.is_awaited || mirror.has_messages();
             match state {
                 State::Open { connection, stirred, .. } => {
                     match connection.advance(mirror, std::mem::take(stirred)) {
@@ -206,67 +338,89 @@ impl Proxy {
                     }
                 }
                 State::Refused(error) if is_needed(mirror) => {
-                    return Err(blame("cannot connect to", self.peers[connector / 2].rank, error));
+                    return Err(blame("cannot connect to", self.peers[place].rank, error));
                 }
-                State::Unused if sends(connector) && is_needed(mirror) => *state = self.dial(connector / 2),
+                State::Unused if sends(connector) && is_needed(mirror) => *state = self.dial(place),
                 _ => {}
             }
-            let peer = &mut self.peers[connector / 2];
-            if peer.mirror.moved[0] > 0 {
-                peer.failures_to_receive = 0;
-            }
-            if peer.mirror.moved != [0; 2] {
-                self.health.count(peer.rank, std::mem::take(&mut peer.mirror.moved));
-            }
+        }
+        let peer = &mut self.peers[place];
+        if peer.mirror.moved[0] > 0 {
+            peer.failures_to_receive = 0;
+        }
+        if peer.mirror.moved != [0; 2] {
+            self.health.count(peer.rank, std::mem::take(&mut peer.mirror.moved));
+        }
+        if moved {
+            self.note_work(place);
         }
         Ok(moved)
     }
 
     fn accept(&mut self, epoll: &OwnedFd, states: &mut [State]) -> io::Result<bool> {
-        let (place, direction, way, (socket, hello)) = match self.endpoint.take() {
+        match self.endpoint.take() {
             None => return Ok(false),
             Some(EndpointEvent::Dialled { tag, outcome: Err(error) }) if is_refusal(&error) => {
                 states[connector_index(tag, Direction::Send)] = State::Refused(error);
-                return Ok(true);
             }
             Some(EndpointEvent::Dialled { tag, outcome }) => {
-                let peer = &mut self.peers[tag];
-                let call = outcome.map_err(|error| blame("cannot connect to", peer.rank, &error))?;
-                peer.contact.pin(&call.0);
-                (tag, Direction::Send, peer.failover.way, call)
+                let (rank, way) = (self.peers[tag].rank, self.peers[tag].failover.way);
+                let (socket, reply) = outcome.map_err(|error| blame("cannot connect to", rank, &error))?;
+                self.contacts[rank].pin(&socket);
+                self.connect(tag, Direction::Send, (socket, reply.into_cipher(), way), epoll, states)?;
             }
             Some(EndpointEvent::Accepted { socket, hello }) => {
-                let find = |(rank, way): (usize, Way)| {
-                    Some((self.peers.iter().position(|peer| peer.rank == rank)?, way))
-                };
-                let (place, way) = hello
-                    .read()
-                    .ok()
-                    .and_then(find)
-                    .ok_or_else(|| io::Error::other("a caller is no remote rank"))?;
-                (place, Direction::Receive, way, (socket, hello))
+                let (rank, traffic, way) = hello.read()?;
+                self.early.push(((rank, traffic), (socket, hello.into_cipher(), way)));
+                self.answer_early_senders(epoll, states)?;
             }
-        };
-        let connector = connector_index(place, direction);
-        // Its receipts must be final, and nothing more may be written to its slots.
-        self.close(place, &mut states[connector]);
-        let flags = EventFlags::IN | EventFlags::OUT | EventFlags::ET;
-        epoll::add(epoll, &socket, EventData::new_u64(connector as u64), flags)?;
-        match self.wires.get(way).connect(socket, hello.into_cipher(), direction, &self.peers[place].mirror) {
-            Ok(connection) => states[connector] = State::Open { connection, stirred: true, way },
-            Err(error) => self.fail(connector, &mut states[connector], error)?,
         }
         Ok(true)
     }
 
-    fn rest(&self, epoll: &OwnedFd, idle: Duration) {
+    fn answer_early_senders(&mut self, epoll: &OwnedFd, states: &mut [State]) -> io::Result<()> {
+        for (link, call) in Vec::from_iter(self.early.extract_if(.., |it| self.places.contains_key(&it.0))) {
+            self.connect(self.places[&link], Direction::Receive, call, epoll, states)?;
+        }
+        Ok(())
+    }
+
+    fn connect(
+        &mut self,
+        place: usize,
+        direction: Direction,
+        (socket, cipher, way): Call,
+        epoll: &OwnedFd,
+        states: &mut [State],
+    ) -> io::Result<()> {
+        let connector = connector_index(place, direction);
+        // Its receipts must be final, and nothing more may be written to its slots.
+        self.close(place, &mut states[connector]);
+        self.note_work(place);
+        let flags = EventFlags::IN | EventFlags::OUT | EventFlags::ET;
+        epoll::add(epoll, &socket, EventData::new_u64(connector as u64), flags)?;
+        let Peer { wires, ref mirror, .. } = self.peers[place];
+        match self.wires[wires].get(way).connect(socket, cipher, direction, mirror) {
+            Ok(connection) => states[connector] = State::Open { connection, stirred: true, way },
+            Err(error) => self.fail(connector, &mut states[connector], error)?,
+        }
+        Ok(())
+    }
+
+    fn rest(&mut self, epoll: &OwnedFd, idle: Duration) {
         if idle < EAGERNESS {
             return std::thread::yield_now();
         }
+        let is_alert = self.polls && (idle < ALERTNESS || self.health.is_busy());
+        // Where threads wait for a core, it leaves them most of the time.
+        let pause = (idle / 64)
+            .min(if is_alert { BRIEF_SLEEP.max(4 * self.oversleep) } else { Duration::MAX })
+            .min(LONGEST_SLEEP);
         self.signals.asleep.store(true, Ordering::SeqCst);
         if !self.signals.woken.load(Ordering::SeqCst) {
-            let pause = Timespec::try_from(LONGEST_SLEEP.min(idle / 64)).expect("a short time");
-            _ = poll(&mut [PollFd::from_borrowed_fd(epoll.as_fd(), PollFlags::IN)], Some(&pause));
+            let (start, timeout) = (Instant::now(), Timespec::try_from(pause).expect("a short time"));
+            _ = poll(&mut [PollFd::from_borrowed_fd(epoll.as_fd(), PollFlags::IN)], Some(&timeout));
+            self.oversleep = start.elapsed().saturating_sub(pause + BRIEF_SLEEP);
         }
         self.signals.asleep.store(false, Ordering::SeqCst);
     }

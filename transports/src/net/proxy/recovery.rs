@@ -15,7 +15,7 @@ const MAX_FAILURES: usize = 8;
 impl Proxy {
     pub(super) fn check(&mut self, states: &mut [State]) -> io::Result<()> {
         self.check_wires(states)?;
-        if self.peers.iter().any(|it| it.detour.is_some()) && self.wires.own.check_port().is_err() {
+        if self.peers.iter().any(|it| it.detour.is_some()) && self.wire(Way::Own).check_port().is_err() {
             self.peers.iter_mut().for_each(|it| it.failover.note_port_down(Instant::now()));
         }
         for (connector, state) in states.iter_mut().enumerate() {
@@ -40,14 +40,14 @@ impl Proxy {
     }
 
     fn is_replaceable(&self, way: Way) -> bool {
-        self.wires.get(way).replaceable_name().is_some()
+        self.wire(way).replaceable_name().is_some()
     }
 
     /// A port that is down ends its connections at once, long before their requests would fail.
     fn check_wires(&mut self, states: &mut [State]) -> io::Result<()> {
         for way in [Way::Own, Way::Spare] {
             let is_on_it = |state: &State| matches!(state, State::Open { way: own, .. } if *own == way);
-            let (wire, is_used) = (self.wires.get(way), states.iter().any(is_on_it));
+            let (wire, is_used) = (self.wire(way), states.iter().any(is_on_it));
             let events = if is_used || way == Way::Own { wire.check() } else { Ok(()) };
             let Err(error) = events.and_then(|()| if is_used { wire.check_port() } else { Ok(()) }) else {
                 continue;
@@ -68,7 +68,11 @@ impl Proxy {
         if peer.stalled.replace(Instant::now()).is_some_and(|before| before.elapsed() < timeout + GRACE) {
             return Err(blame("lost its connection to", peer.rank, &stall));
         }
-        log::info!("rank {} connects to rank {} anew, as its data makes no progress", self.rank, peer.rank);
+        log::info!(
+            "rank {} connects to rank {} anew, as its data makes no progress",
+            self.health.rank(),
+            peer.rank
+        );
         *state = self.dial(place);
         Ok(())
     }
@@ -80,8 +84,8 @@ impl Proxy {
         if self.peers[place].detour.is_none() {
             return;
         }
-        let (was_told, rank, peer) = (is_told(&self.peers), self.rank, &mut self.peers[place]);
-        let name = self.wires.get(peer.failover.way).replaceable_name().unwrap_or("TCP".into());
+        let name = self.wire(self.peers[place].failover.way).replaceable_name().unwrap_or("TCP".into());
+        let (was_told, rank, peer) = (is_told(&self.peers), self.health.rank(), &mut self.peers[place]);
         let Some((cause, peer_is_told)) = peer.detour.as_mut().filter(|_| peer.failover.way != Way::Own)
         else {
             peer.detour = None;
@@ -94,8 +98,8 @@ impl Proxy {
         if !was_told {
             log::warn!("rank {rank} has failed over to {name} for its data to rank {}: {cause}", peer.rank);
         }
-        if peer.failover.may_return(Instant::now()) && self.wires.own.check_port().is_ok() {
-            peer.failover.way = Way::Own;
+        if peer.failover.may_return(Instant::now()) && self.wire(Way::Own).check_port().is_ok() {
+            self.peers[place].failover.way = Way::Own;
             self.close(place, state);
             *state = self.dial(place);
         }
@@ -107,7 +111,7 @@ impl Proxy {
             if self.is_replaceable(way) {
                 _ = connection.advance(&mut self.peers[place].mirror, false);
             }
-            if !self.wires.get(way).can_close() {
+            if !self.wire(way).can_close() {
                 std::mem::forget(connection);
             }
         }
@@ -133,10 +137,10 @@ impl Proxy {
         }
         self.close(place, state);
         let port_is_down = [ErrorKind::NetworkDown, ErrorKind::ConnectionAborted].contains(&kind)
-            || self.wires.own.check_port().is_err();
+            || self.wire(Way::Own).check_port().is_err();
         let peer = &mut self.peers[place];
         if !sends(connector) {
-            log::info!("rank {} {fault}", self.rank);
+            log::info!("rank {} {fault}", self.health.rank());
             peer.failures_to_receive += usize::from(!port_is_down);
             return if peer.failures_to_receive > MAX_FAILURES { Err(fault) } else { Ok(()) };
         }
@@ -144,7 +148,7 @@ impl Proxy {
         *state = match peer.failover.fail(
             Instant::now(),
             port_is_down,
-            self.wires.tcp.is_some(),
+            self.wires[0].tcp.is_some(),
             self.health.host_timeout(),
         ) {
             Next::Dial => self.dial(place),

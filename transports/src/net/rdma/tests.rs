@@ -75,9 +75,9 @@ mod soft_roce {
                 }
                 _ => Queues::default(),
             });
-            let buffers = Buffers::new(&layout, &[(1, false)], None, false).unwrap();
+            let buffers = Buffers::new(&[(1, layout.clone().into())], None, false).unwrap();
             // SAFETY: with no GPU the route is the CPU's, and the buffers outlive the mirror.
-            let mirror = unsafe { Mirror::new(&layout, buffers.routes().next().unwrap().1, |_| true) };
+            let mirror = unsafe { Mirror::new(&layout, buffers.proxy_routes().next().unwrap().2, |_| true) };
             let options = WireOptions { count: 1, queue_pairs: 1, host_timeout: MAX_WAIT, stream: None };
             let cipher = Cipher::new(&[], direction == Direction::Send);
             socket.set_nonblocking(true).unwrap();
@@ -168,8 +168,7 @@ mod soft_roce {
     fn an_asynchronous_event_is_an_error() {
         let port = port(SHORT_TIMEOUT);
         let buffers = Buffers::new(
-            &Layout::new(2, |_, _| Queues { channels: 1, ..Queues::default() }),
-            &[(1, true)],
+            &[(1, Layout::new(2, |_, _| Queues { channels: 1, ..Queues::default() }).into())],
             None,
             false,
         );

@@ -58,7 +58,7 @@ enum Target {
 
 pub struct Matching {
     rank: usize,
-    links: Fragments,
+    pub links: Fragments,
     last_id: u64,
     pub requests: HashMap<u64, State>,
     orphaned: HashMap<u64, Instant>,

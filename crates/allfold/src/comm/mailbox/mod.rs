@@ -10,10 +10,11 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::{Duration, Instant};
 
 use allfold_exec::cpu::{Backoff, Fragments};
-use allfold_transports::net::Waker;
+use allfold_transports::Traffic;
 
 pub use self::matching::Delivery;
 use self::matching::{Matching, State};
+use super::remote::RemoteLinks;
 use crate::error::{ErrorKind, Result};
 use crate::state::identity::Identity;
 use crate::state::interrupt::Interrupts;
@@ -32,7 +33,9 @@ pub struct Mailbox {
     /// It changes under the lock.
     has_thread: AtomicBool,
     monitor: Monitor,
-    waker: Waker,
+    remote: RemoteLinks,
+    /// The peers whose links are opened by the first request, since a message may come from any.
+    unopened: Mutex<Vec<usize>>,
     _resources: Arc<SharedResources>,
 }
 
@@ -41,12 +44,20 @@ impl Mailbox {
     pub fn new(
         identity: Identity,
         links: Fragments,
+        (remote, unopened): (RemoteLinks, Vec<usize>),
         monitor: Monitor,
-        waker: Waker,
         resources: Arc<SharedResources>,
     ) -> Arc<Self> {
         let matching = Matching::new(identity.rank, identity.ranks, links).into();
-        Arc::new(Self { identity, matching, has_thread: false.into(), monitor, waker, _resources: resources })
+        Arc::new(Self {
+            identity,
+            matching,
+            has_thread: false.into(),
+            monitor,
+            remote,
+            unopened: unopened.into(),
+            _resources: resources,
+        })
     }
 
     fn lock(&self) -> MutexGuard<'_, Matching> {
@@ -54,7 +65,7 @@ impl Mailbox {
     }
 
     fn advance(&self, matching: &mut Matching) -> bool {
-        matching.advance().then(|| self.waker.wake()).is_some()
+        matching.advance().then(|| self.remote.wake()).is_some()
     }
 
     /// # Safety
@@ -79,6 +90,14 @@ impl Mailbox {
     fn post(self: &Arc<Self>, add: impl FnOnce(&mut Matching) -> u64) -> Result<u64> {
         self.monitor.check()?;
         let mut matching = self.lock();
+        let mut unopened = self.unopened.lock().expect("nothing panics under this lock");
+        if !unopened.is_empty() {
+            let connectors =
+                self.remote.open(unopened.iter().map(|&peer| (peer, Traffic::Tagged)).collect())?;
+            // SAFETY: the resources hold the memory of the links.
+            unsafe { matching.links.connect(&connectors) };
+            unopened.clear();
+        }
         let id = add(&mut matching);
         self.advance(&mut matching);
         if !matching.is_idle() && !self.has_thread.load(Ordering::Relaxed) {

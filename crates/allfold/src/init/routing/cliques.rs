@@ -2,7 +2,7 @@
 //!
 //! Containers on one machine count as hosts, and its NVSwitches then make such a domain.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Reach, Reaches, Routing, policy};
 use crate::error::Result;
@@ -15,15 +15,13 @@ impl Routing<'_, '_> {
     pub(super) fn join_cliques(&mut self) -> Result<()> {
         let own = (self.own_clique(), NetworkSettings::from_environment()?.encrypts);
         let (named, encrypts): (Vec<_>, Vec<_>) = self.bootstrap.all_gather(own)?.into_iter().unzip();
-        let hosts = agreement::hosts(self.infos);
-        let ranks = || 0..hosts.len();
-        let is_shared_by_host =
-            |rank: usize| ranks().all(|it| hosts[it] != hosts[rank] || named[it] == named[rank]);
-        let joined =
-            Vec::from_iter(ranks().map(|rank| named[rank].as_ref().filter(|_| is_shared_by_host(rank))));
-        for (rank, info) in self.infos.iter_mut().enumerate() {
-            let spans_hosts = ranks().any(|it| joined[it] == joined[rank] && hosts[it] != hosts[rank]);
-            info.clique = joined[rank].filter(|_| spans_hosts).cloned();
+        let (hosts, mut by_clique) =
+            (agreement::members(&agreement::hosts(self.infos)), BTreeMap::<_, Vec<_>>::new());
+        for host in hosts.iter().filter(|host| host.iter().all(|&rank| named[rank] == named[host[0]])) {
+            by_clique.entry(&named[host[0]]).or_default().push(host);
+        }
+        for (clique, hosts) in by_clique.into_iter().filter(|(_, hosts)| hosts.len() > 1) {
+            hosts.into_iter().flatten().for_each(|&rank| self.infos[rank].clique = clique.clone());
         }
         if let Some(asker) = encrypts.iter().position(|&it| it) {
             let parted = self.infos.iter_mut().filter_map(|info| info.clique.take()).count();

@@ -8,7 +8,7 @@ mod cliques;
 mod p2p;
 mod policy;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use allfold_control::Bootstrap;
 use allfold_cuda::{Context, Stream};
@@ -50,16 +50,22 @@ enum Failure {
     WrongRead,
 }
 
-/// By writer, then by owner. It is the same on every rank.
-struct Reaches(Vec<Vec<Reach>>);
+/// By writer, then by owner of its domain. It is the same on every rank.
+struct Reaches(Vec<BTreeMap<usize, Reach>>);
 
 impl Reaches {
     fn between(&self, a: usize, b: usize) -> &Reach {
-        (&self.0[a][b]).min(&self.0[b][a])
+        let [there, back] =
+            [(a, b), (b, a)].map(|(from, to)| self.0[from].get(&to).unwrap_or(&Reach::Unwanted));
+        there.min(back)
     }
 
     fn has_p2p(&self, a: usize, b: usize) -> bool {
         *self.between(a, b) >= Reach::Words
+    }
+
+    fn p2p_peers(&self, rank: usize) -> impl Iterator<Item = usize> + Clone {
+        self.0[rank].keys().copied().filter(move |&peer| self.has_p2p(rank, peer))
     }
 }
 
@@ -77,8 +83,8 @@ pub struct Routed {
     /// It has other domains than at first if any hosts were joined or split.
     pub agreement: Agreement,
     pub layout: Layout,
-    /// For each rank. Only those to the ranks of this domain are filled in.
-    pub routes: Vec<Route>,
+    /// To the ranks of this domain.
+    pub routes: BTreeMap<usize, Route>,
     pub fabric: Fabric,
 }
 
@@ -102,12 +108,11 @@ impl Routing<'_, '_> {
         let Identity { rank, ranks, context, .. } = self.identity;
         let (hosts, domains, layout) =
             (agreement::hosts(self.infos), agreement::domains(self.infos), links::layout(&agreement));
-        let local: Vec<_> = (0..ranks).filter(|&other| domains[other] == domains[rank]).collect();
-        let (direct, reaches) = self.link_by_p2p(&local, &hosts, &layout)?;
+        let members = agreement::members(&domains);
+        let local = &members[domains[rank]];
+        let (mut routes, reaches) = self.link_by_p2p(local, &hosts, &layout)?;
         let pairs = || {
-            (0..ranks)
-                .flat_map(|a| (a + 1..ranks).map(move |b| (a, b)))
-                .filter(|&(a, b)| domains[a] == domains[b])
+            (0..ranks).flat_map(|a| members[domains[a]].iter().filter(move |&&b| a < b).map(move |&b| (a, b)))
         };
         if self.part_failed_cliques(pairs(), &reaches) {
             return self.link_anew();
@@ -131,18 +136,18 @@ impl Routing<'_, '_> {
         let sharers = if indirect.iter().any(|&(a, _)| hosts[a] == hosts[rank]) { &local[..] } else { &[] };
         let create = || shm::create(&layout, local.len());
         let file = if indirect.is_empty() { None } else { self.bootstrap.share(sharers, create)? };
-        let mut routes: Vec<_> = direct.into_iter().map(Option::unwrap_or_default).collect();
+        routes.insert(rank, Route::default());
         let shared: Vec<_> =
             local.iter().filter(|&&peer| peer != rank && !reaches.has_p2p(rank, peer)).collect();
         for (&&peer, file) in shared.iter().zip(file.iter().cycle()) {
             let (route, views) =
-                shm::connect(file, &layout, local.len(), places(&local, rank, peer), context)?;
+                shm::connect(file, &layout, local.len(), places(local, rank, peer), context)?;
             self.resources.views.extend(views);
-            routes[peer] = route;
+            routes.insert(peer, route);
         }
         let (direct, shared) = (local.len() - 1 - shared.len(), shared.len());
         log::info!("rank {rank} of {ranks} reaches {direct} peers by P2P and {shared} by shared memory");
-        let p2p = (0..ranks).map(|a| (0..ranks).map(|b| reaches.has_p2p(a, b)).collect()).collect();
+        let p2p = (0..ranks).map(|it| reaches.p2p_peers(it).collect()).collect();
         let whole_lines = pairs().all(|(a, b)| *reaches.between(a, b) == Reach::Lines);
         Ok(Routed {
             agreement,
@@ -156,10 +161,14 @@ impl Routing<'_, '_> {
 /// For each rank, a part of its host that holds none of the pairs that must be `apart`. Each rank joins the first that it
 /// can.
 fn split_hosts(hosts: &[usize], apart: &[(usize, usize)]) -> Vec<usize> {
-    let mut parts: Vec<usize> = Vec::new();
+    let (members, apart, mut parts) =
+        (agreement::members(hosts), BTreeSet::from_iter(apart), Vec::<usize>::new());
     for rank in 0..hosts.len() {
-        let barred: Vec<_> = apart.iter().filter(|pair| pair.1 == rank).map(|pair| parts[pair.0]).collect();
-        let joined = (0..rank).find(|&other| hosts[other] == hosts[rank] && !barred.contains(&parts[other]));
+        let mut earlier = members[hosts[rank]].iter().copied().take_while(|&other| other < rank);
+        let barred = Vec::from_iter(
+            earlier.clone().filter(|&other| apart.contains(&(other, rank))).map(|it| parts[it]),
+        );
+        let joined = earlier.find(|&other| !barred.contains(&parts[other]));
         parts.push(joined.map_or(rank, |other| parts[other]));
     }
     parts

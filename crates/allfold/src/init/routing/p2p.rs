@@ -18,15 +18,15 @@ impl Routing<'_, '_> {
         local: &[usize],
         hosts: &[usize],
         layout: &Layout,
-    ) -> Result<(Vec<Option<Route>>, Reaches)> {
+    ) -> Result<(BTreeMap<usize, Route>, Reaches)> {
         let Identity { rank, ranks, .. } = self.identity;
-        let mut routes = vec![None; ranks];
+        let mut routes = BTreeMap::new();
         if self.infos.iter().filter(|it| policy::wants_p2p(it)).count() < 2 {
-            return Ok((routes, Reaches(vec![vec![Reach::Unwanted; ranks]; ranks])));
+            return Ok((routes, Reaches(vec![BTreeMap::new(); ranks])));
         }
         let mut own = policy::reaches(rank, local, hosts, self.infos, self.topology);
         let allowed = Reaches(self.bootstrap.all_gather(own.clone())?);
-        let peers: Vec<_> = (0..ranks).filter(|&peer| allowed.has_p2p(rank, peer)).collect();
+        let peers: Vec<_> = allowed.p2p_peers(rank).collect();
 
         let sharing = match &self.infos[rank] {
             info if info.clique.is_some() => Sharing::Fabric,
@@ -39,21 +39,20 @@ impl Routing<'_, '_> {
             gpu.map(|(context, stream)| Arena::new(context, bytes, sharing, stream)).transpose()?.unzip();
         self.resources.arena = arena.clone();
         let offers = self.bootstrap.all_gather(arena.as_ref().map(|arena| arena.offer()))?;
-        let mut descriptors =
-            self.pass_descriptors(descriptor, &offers, |a, b| hosts[a] == hosts[b] && allowed.has_p2p(a, b))?;
+        let near =
+            |rank: usize| Vec::from_iter(allowed.p2p_peers(rank).filter(|&peer| hosts[peer] == hosts[rank]));
+        let mut descriptors = self.pass_descriptors(descriptor, &offers, near)?;
         for peer in peers {
             let (arena, offer) = arena.as_ref().zip(offers[peer].as_ref()).expect("both ends have an arena");
             match arena.reach(offer, descriptors.remove(&peer)) {
-                Err(why) => own[peer] = Reach::Failed(Failure::Unmapped(why)),
+                Err(why) => _ = own.insert(peer, Reach::Failed(Failure::Unmapped(why))),
                 Ok(mapped) => {
-                    routes[peer] = Some(arena.route(layout, places(local, rank, peer), &mapped));
+                    routes.insert(peer, arena.route(layout, places(local, rank, peer), &mapped));
                     self.resources.peers.push(mapped);
                 }
             }
         }
-        for (peer, failure) in self.test_links(&routes)? {
-            own[peer] = failure;
-        }
+        own.extend(self.test_links(&routes)?);
         Ok((routes, Reaches(self.bootstrap.all_gather(own)?)))
     }
 
@@ -62,12 +61,12 @@ impl Routing<'_, '_> {
         &mut self,
         own: Option<OwnedFd>,
         offers: &[Option<Offer>],
-        are_near: impl Fn(usize, usize) -> bool + Copy,
+        near: impl Fn(usize) -> Vec<usize>,
     ) -> Result<BTreeMap<usize, OwnedFd>> {
         let strangers = |rank: usize| {
-            (0..offers.len()).filter(move |&peer| {
+            near(rank).into_iter().filter(move |&peer| {
                 let both = offers[rank].as_ref().zip(offers[peer].as_ref());
-                are_near(rank, peer) && both.is_some_and(|(a, b)| !a.is_in_process_of(b))
+                both.is_some_and(|(a, b)| !a.is_in_process_of(b))
             })
         };
         // Linux counts all of a user's descriptors that are in flight against one limit, often 1,024.
@@ -89,22 +88,21 @@ impl Routing<'_, '_> {
     }
 
     /// Gives the peers whose links have failed, and why.
-    fn test_links(&mut self, routes: &[Option<Route>]) -> Result<Vec<(usize, Reach)>> {
-        if let Some(((context, stream), first)) = self.gpu.zip(routes.iter().flatten().next()) {
+    fn test_links(&mut self, routes: &BTreeMap<usize, Route>) -> Result<Vec<(usize, Reach)>> {
+        if let Some(((context, stream), first)) = self.gpu.zip(routes.values().next()) {
             let source = first.inbox + probe::SOURCE;
             // SAFETY: the resources keep all the arenas, the first line of an inbox is for this, and the word lives for ever.
             unsafe {
                 stream.copy(source, std::ptr::from_ref(&probe::WORD) as u64, size_of::<u64>())?;
                 // A failure of the next step frees the arena.
                 stream.synchronize()?;
-                copy_words(context, stream, routes.iter().flatten().map(|route| (source, route.outbox)))?;
+                copy_words(context, stream, routes.values().map(|route| (source, route.outbox)))?;
             }
         }
-        let written = self.bootstrap.all_gather(routes.iter().map(Option::is_some).collect::<Vec<_>>())?;
+        let written = self.bootstrap.all_gather(Vec::from_iter(routes.keys().copied()))?;
         let Some((context, stream)) = self.gpu else { return Ok(Vec::new()) };
         let rank = self.identity.rank;
-        let mutual = |peer: usize| Some((peer, routes[peer].filter(|_| written[peer][rank])?));
-        let links: Vec<_> = (0..routes.len()).filter_map(mutual).collect();
+        let links = Vec::from_iter(routes.iter().filter(|(peer, _)| written[**peer].contains(&rank)));
         let copies = links.iter().map(|(_, route)| (route.outbox, route.inbox + probe::READ_BACK));
         let places = links.iter().flat_map(|(_, route)| [route.inbox, route.inbox + probe::READ_BACK]);
         // SAFETY: the resources keep all the arenas, and the first line of an inbox is for this.
@@ -112,7 +110,7 @@ impl Routing<'_, '_> {
             copy_words(context, stream, copies)?;
             probe::arrivals(&places.collect::<Vec<_>>(), stream)?
         };
-        let failure = |(&(peer, _), arrived): (_, &[bool])| match arrived {
+        let failure = |(&(&peer, _), arrived): (_, &[bool])| match arrived {
             [false, _] => Some((peer, Reach::Failed(Failure::LostWrite))),
             [_, false] => Some((peer, Reach::Failed(Failure::WrongRead))),
             _ => None,

@@ -1,6 +1,6 @@
 //! Whether P2P between two ranks is worth a try, and what it can carry. The rules are NCCL's.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::io::{BufRead, BufReader};
 
 use super::{Failure, Reach};
@@ -12,20 +12,19 @@ pub(super) fn wants_p2p(info: &RankInfo) -> bool {
     info.gpu.is_some() && info.settings.p2p && info.settings.p2p_links.level != Some(P2pLevel::Never)
 }
 
-/// For each rank, how this one may reach it if the link passes its test. `local` is the ranks of its domain.
+/// For each `local` rank, of its domain, how this one may reach it if the link passes its test.
 pub(super) fn reaches(
     rank: usize,
     local: &[usize],
     hosts: &[usize],
     infos: &[RankInfo],
     topology: &LocalTopology,
-) -> Vec<Reach> {
+) -> BTreeMap<usize, Reach> {
     let uuid = |rank: usize| infos[rank].gpu.map(|gpu| gpu.uuid);
     let gpus = local.iter().filter_map(|&it| uuid(it)).collect::<HashSet<_>>().len();
     let level = || infos[rank].settings.p2p_links.level.unwrap_or_else(|| default_level(gpus, is_amd));
     let reach = |peer: usize| {
-        let is_wanted =
-            peer != rank && local.contains(&peer) && [rank, peer].iter().all(|&it| wants_p2p(&infos[it]));
+        let is_wanted = peer != rank && [rank, peer].iter().all(|&it| wants_p2p(&infos[it]));
         let Some((own, other)) = uuid(rank).zip(uuid(peer)).filter(|_| is_wanted) else {
             return Reach::Unwanted;
         };
@@ -52,7 +51,7 @@ pub(super) fn reaches(
             Reach::Words
         }
     };
-    (0..infos.len()).map(reach).collect()
+    local.iter().map(|&peer| (peer, reach(peer))).collect()
 }
 
 /// P2P through a CPU is slower than shared memory, except between two GPUs on AMD's.

@@ -6,7 +6,7 @@ use super::{Answer, CheckIn, Failure, RootStatus, neighbours, roots_of};
 use crate::net::Contact;
 
 /// A root counts its callers beforehand, so their number needs a limit.
-const MAX_RANKS: usize = 1 << 16;
+const MAX_RANKS: usize = 1 << 17;
 
 #[derive(Default)]
 pub struct Root {

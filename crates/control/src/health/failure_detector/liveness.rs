@@ -6,6 +6,9 @@ use super::{Action, FailureDetector, GRACE, Message, Status};
 use crate::health::fault::{Fault, Kind};
 use crate::health::flight_recorder::FlightRecorder;
 
+const SMALL_JOB: usize = 128;
+const FIRST_LEAVERS: usize = 16;
+
 impl FailureDetector {
     /// Raises the fault that is due, and monitors the next rank that is still there.
     pub(super) fn check_liveness(&mut self, now: Duration, recorder: &FlightRecorder) {
@@ -31,8 +34,10 @@ impl FailureDetector {
         if self.statuses.contains_key(&(rank, kind)) {
             return;
         }
-        self.statuses.insert((rank, kind), status.clone());
-        self.tell_all(Message::Status(rank, status));
+        if rank == self.rank || self.is_worth_passing_on(&status) {
+            self.tell_all(Message::Status(rank, status.clone()));
+        }
+        self.statuses.insert((rank, kind), status);
         if kind == Status::LEFT {
             return self.check_leaver(now, rank, recorder);
         } else if kind == Status::REFUSED {
@@ -40,6 +45,16 @@ impl FailureDetector {
         }
         self.missed.remove(&rank);
         self.absent.entry(rank).or_insert(if kind == Status::GONE { now } else { now + GRACE });
+    }
+
+    /// When a large job ends, news of every rank would cost each n log n messages. So only its neighbours hear that a rank leaves, unless
+    /// it is among the first, or has made fewer collectives than all of those.
+    fn is_worth_passing_on(&self, status: &Status) -> bool {
+        let Some(collectives) = status.collectives().filter(|_| self.processes.len() > SMALL_JOB) else {
+            return true;
+        };
+        let known = || self.statuses.values().filter(|it| it.kind() == status.kind());
+        known().count() < FIRST_LEAVERS || known().all(|it| it.collectives() > Some(collectives))
     }
 
     fn death(&self, rank: usize) -> Option<Fault> {

@@ -1,6 +1,7 @@
 //! What goes into a failure detector, what comes out, and what detectors say to each other.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -9,6 +10,7 @@ use crate::health::fault::Fault;
 use crate::health::hash_chain::HashChain;
 use crate::health::op_counts::OpCountReport;
 use crate::health::queue::Queue;
+use crate::health::record::Record;
 use crate::health::waits::Wait;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -25,6 +27,13 @@ pub enum Message {
     Probe(Probe),
     Wait(usize, Wait),
     Status(usize, Status),
+    /// `from` has passed on that round of a census.
+    Census {
+        from: usize,
+        round: u64,
+        waiter: Arc<Record>,
+    },
+    Culprit(u64, Fault),
     Failed(Fault),
 }
 
@@ -56,6 +65,15 @@ impl Status {
     pub(super) const GONE: u8 = 1;
     pub(super) const VANISHED: u8 = 2;
     pub(super) const REFUSED: u8 = 3;
+
+    /// Those that a rank has made, if it has left of its own will.
+    pub(super) fn collectives(&self) -> Option<u64> {
+        match self {
+            Self::Left(chains) => Some(chains.get(&Queue::Collectives).map_or(0, |it| it.calls)),
+            Self::Gone { collectives } => Some(*collectives),
+            _ => None,
+        }
+    }
 
     pub(super) fn kind(&self) -> u8 {
         match self {
@@ -91,6 +109,8 @@ pub enum Action {
     Send(Neighbour, Message),
     /// Some ranks seem to be [deadlocked](crate::health::find_deadlock).
     CheckDeadlock,
+    /// A census needs the rank's own record, for [`judge`](super::FailureDetector::judge).
+    JudgeSelf,
     /// It comes once.
     Fail(Fault),
 }

@@ -5,13 +5,16 @@
 //! which every rank passes on once.
 
 mod calls;
+mod census;
 mod kernels;
 mod liveness;
 mod messages;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
+use self::census::Census;
 pub use self::messages::{Action, Event, Message, Neighbour, Status};
 use super::deadlock::{Outcome, Probe};
 use super::fault::{Fault, Kind, Process};
@@ -26,7 +29,7 @@ pub const GRACE: Duration = Duration::from_secs(1);
 
 pub struct FailureDetector {
     rank: usize,
-    processes: Vec<Process>,
+    processes: Arc<[Process]>,
     describe: Describe,
     host_timeout: Duration,
     neighbours: BTreeSet<Neighbour>,
@@ -41,6 +44,7 @@ pub struct FailureDetector {
     /// Each rank's latest report of the collectives, and whether it has been passed on.
     heard: BTreeMap<usize, (HashChain, bool)>,
     waits: Waits,
+    census: Option<Census>,
     kernels: Observation,
     op_counts: OpCounts,
     probed: Duration,
@@ -54,7 +58,7 @@ pub struct FailureDetector {
 }
 
 impl FailureDetector {
-    pub fn new(rank: usize, processes: Vec<Process>, describe: Describe, host_timeout: Duration) -> Self {
+    pub fn new(rank: usize, processes: Arc<[Process]>, describe: Describe, host_timeout: Duration) -> Self {
         let ranks = processes.len();
         let distances = (0..usize::BITS).map(|power| 1 << power).take_while(|&distance| distance < ranks);
         let monitored: BTreeSet<_> = distances.map(|distance| (rank + distance) % ranks).collect();
@@ -72,6 +76,7 @@ impl FailureDetector {
             reported: BTreeMap::new(),
             heard: BTreeMap::new(),
             waits: Waits::default(),
+            census: None,
             kernels: Observation::default(),
             op_counts: OpCounts::default(),
             probed: Duration::ZERO,
@@ -127,6 +132,7 @@ impl FailureDetector {
                 let waits = self.waits.iter().map(|(rank, wait)| Message::Wait(rank, wait.clone()));
                 let news = statuses.chain(waits).chain(self.fault.clone().map(Message::Failed));
                 self.actions.extend(news.map(|message| Action::Send(neighbour, message)));
+                self.repeat_census(now, neighbour);
             }
             Event::Disconnected { neighbour, timed_out } => {
                 self.neighbours.remove(&neighbour);
@@ -175,6 +181,8 @@ impl FailureDetector {
             Message::Status(rank, _) | Message::Wait(rank, _) if rank >= ranks => {}
             Message::Wait(rank, wait) => self.note_wait(now, rank, wait),
             Message::Status(rank, status) => self.learn(now, rank, status, recorder),
+            Message::Census { from, round, waiter } => _ = self.take_census(now, from, round, waiter),
+            Message::Culprit(round, fault) => self.note_culprit(round, fault),
             Message::Failed(fault) => self.fail(fault),
         }
     }
@@ -185,6 +193,7 @@ impl FailureDetector {
             self.statuses.keys().filter(|key| key.1 == Status::LEFT).map(|key| key.0).collect();
         leavers.into_iter().for_each(|rank| self.check_leaver(now, rank, recorder));
         self.check_liveness(now, recorder);
+        self.name_silent_ranks(now);
     }
 
     /// The rank has done all its work, or its process exits.

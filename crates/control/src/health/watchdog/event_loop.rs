@@ -89,19 +89,31 @@ impl EventLoop {
 
     fn tick(&mut self) {
         self.take_reports();
-        if let Some(fault) = self.detector.fault().is_none().then(|| self.stalls.tick()).flatten() {
-            self.detector.fail(fault);
+        if self.detector.fault().is_none() {
+            self.look_for_late_ranks();
         }
         if let Some(fault) = self.stalls.take_deadlock() {
             self.detector.suspect(self.start.elapsed() + GRACE / 4, fault);
         }
         self.observe();
+        self.health.is_busy.store(self.stalls.is_busy && self.detector.fault().is_none(), Ordering::Relaxed);
         self.health.engine.tick(false);
         let (now, recorder) = (self.start.elapsed(), lock(&self.health.recorder));
         if self.health.engine.has_stopped() && !std::mem::replace(&mut self.has_left, true) {
             self.detector.leave(now, &recorder);
         }
         self.detector.tick(now, &recorder);
+    }
+
+    fn look_for_late_ranks(&mut self) {
+        let now = self.start.elapsed();
+        if self.stalls.ask_if_due() {
+            let record = self.record();
+            self.stalls.leads_census = self.detector.begin_census(now, record);
+        }
+        if let Some(fault) = self.stalls.conclude(self.detector.culprits(now)) {
+            self.detector.fail(fault);
+        }
     }
 
     /// Tells the failure detector what the kernels have told, and the process's other watchdogs of a wait.
@@ -248,7 +260,7 @@ impl EventLoop {
                 ),
                 Ok(Request::Record) => {
                     let mut socket = FramedSocket::new(socket, hello.into_cipher());
-                    socket.push(&self.record());
+                    socket.push(&Record { processes: Arc::default(), ..self.record() });
                     self.answers.push(socket);
                 }
                 _ => {}
@@ -264,9 +276,15 @@ impl EventLoop {
     }
 
     fn act(&mut self) {
-        let mut failure = None;
-        for action in self.detector.take_actions() {
+        let (mut failure, mut actions) = (None, self.detector.take_actions());
+        if actions.iter().any(|it| matches!(it, Action::JudgeSelf)) {
+            let record = self.record();
+            self.detector.judge(&record);
+            actions.extend(self.detector.take_actions());
+        }
+        for action in actions {
             match action {
+                Action::JudgeSelf => {}
                 Action::Dial(_) if self.health.closing.load(Ordering::Relaxed) => {}
                 Action::Dial(rank) => self.endpoint.dial(
                     rank,

@@ -1,0 +1,44 @@
+//! Which links to other domains a rank has.
+
+use std::sync::Arc;
+
+use allfold_plan::{Algorithm, Placement};
+use allfold_transports::{Layout, Traffic};
+
+use super::{Request, Selector};
+use crate::op::work::Operation;
+
+/// With connectors for collectives only to the peers that some algorithm uses.
+pub(super) fn sparse_layout(layout: &Layout, placement: &Placement, rank: usize) -> Layout {
+    let [wide, others] = [true, false].map(|few| Algorithm::remote_peers(placement, rank, few));
+    layout.among(placement.local_ranks(rank).iter().copied().chain(wide), others.into_iter())
+}
+
+impl Selector {
+    pub fn is_remote(&self, peer: usize) -> bool {
+        !self.cluster.share_a_domain(self.programs.rank, peer)
+    }
+
+    /// Each peer with the layout of their links. A sparse job has none until they are used.
+    pub fn remote_links_at_init(&self) -> Vec<(usize, Arc<Layout>)> {
+        use Traffic::{Collective, PointToPoint, Tagged, Wide};
+        if self.agreement.is_sparse {
+            return Vec::new();
+        }
+        let wide = Algorithm::remote_peers(&self.programs.placement, self.programs.rank, true);
+        let layouts = [3, 4]
+            .map(|kinds| Arc::new(self.layout.proxied(&[Collective, PointToPoint, Tagged, Wide][..kinds])));
+        let peers = (0..self.agreement.ranks).filter(|&peer| self.is_remote(peer));
+        peers.map(|peer| (peer, layouts[usize::from(wide.contains(&peer))].clone())).collect()
+    }
+
+    /// Those that a call uses, each to a peer and for a kind of traffic.
+    pub fn remote_links(&self, request: &Request) -> impl Iterator<Item = (usize, Traffic)> + use<'_> {
+        let schedule =
+            (!matches!(request.operation, Operation::Access(..))).then(|| self.select(request).schedule);
+        let links = schedule
+            .into_iter()
+            .flat_map(|it| it.program.peers().iter().map(move |&peer| (peer, it.class.traffic)));
+        links.filter(|link| self.is_remote(link.0))
+    }
+}
