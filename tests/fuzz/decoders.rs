@@ -4,6 +4,7 @@
 
 use std::io::{Read, Write};
 use std::net::Shutdown;
+use std::os::fd::OwnedFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
 use std::sync::LazyLock;
@@ -70,7 +71,7 @@ fn handshake(bytes: &[u8]) {
 }
 
 fn frames(bytes: &[u8]) {
-    let mut edge = FramedSocket::new(socket_with(bytes).0.into(), Cipher::new(&[], true));
+    let mut edge = FramedSocket::new(OwnedFd::from(socket_with(bytes).0).into(), Cipher::new(&[], true));
     while let Ok(Some(_)) = edge.receive::<Message>() {}
 }
 
@@ -132,7 +133,7 @@ fn tcp(bytes: &[u8]) {
         let (socket, _other) = socket_with(bytes);
         let tcp = Tcp { host_timeout: Duration::MAX, key: None, staging: None };
         _ = tcp
-            .connect(socket.into(), Cipher::new(&[], true), direction, &mirror)
+            .connect(OwnedFd::from(socket).into(), Cipher::new(&[], true), direction, &mirror)
             .unwrap()
             .advance(&mut mirror, true);
     }

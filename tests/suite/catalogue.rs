@@ -57,6 +57,7 @@ pub fn all() -> Vec<Scenario> {
     all.for_plugins_of_hosts();
     all.for_soft_roce();
     all.for_scale_of_hosts();
+    all.for_many_communicators();
     all.for_differences();
 
     all.on = On::Gpu;

@@ -18,6 +18,7 @@ mod ipc;
 mod launchers;
 mod life_cycle;
 mod links;
+mod many;
 mod mix;
 mod multicast;
 mod network;

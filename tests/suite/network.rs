@@ -183,7 +183,7 @@ pub fn exit_loses_nothing(world: &mut World) -> Result<()> {
     staged.verify()
 }
 
-fn limit(resource: Resource, most: u64) -> Result<()> {
+pub fn limit(resource: Resource, most: u64) -> Result<()> {
     Ok(setrlimit(resource, Rlimit { current: Some(most), maximum: Some(most) })?)
 }
 

@@ -12,7 +12,7 @@ use emulator::Machine;
 use nccl::Comm;
 
 use crate::catalogue::{A_HOST_EACH, Catalogue, TWO_BY_TWO, UNEQUAL, two_processes_of};
-use crate::scenario::{Network, On, Start, Variable, processes};
+use crate::scenario::{LARGE, Network, On, Start, Variable, processes};
 use crate::staged::Staged;
 use crate::world::{LIBRARY, Team, World};
 use crate::{groups, mix, network, ok, plugins};
@@ -28,14 +28,7 @@ impl Catalogue {
         let mut add = |title, start, hosts, test, variables: &[Variable]| {
             self.add(title, start, test).across(Network::Loopback, hosts).with(variables);
         };
-        add(
-            "every_algorithm",
-            processes(6),
-            UNEQUAL,
-            network::every_algorithm as fn(&mut World) -> _,
-            &[SPARSE],
-        );
-        add("mix", two_processes_of(2), A_HOST_EACH, mix::run, &[SPARSE]);
+        add("mix", two_processes_of(2), A_HOST_EACH, mix::run as fn(&mut World) -> _, &[SPARSE]);
         add("transfers_match_in_order", processes(3), UNEQUAL, groups::transfers_match_in_order, &[SPARSE]);
         add(
             "plugin_waits_for_no_kernel",
@@ -47,13 +40,19 @@ impl Catalogue {
         add("pairwise", hosts_of(3, 2), A_HOST_EACH, pairwise, &[("NCCL_ALGO", "Pairwise")]);
     }
 
+    fn for_every_sparse_algorithm(&mut self) {
+        self.add("every_algorithm", processes(6), network::every_algorithm)
+            .across(Network::Loopback, UNEQUAL)
+            .with(&[SPARSE]);
+    }
+
     pub fn for_scale_of_hosts(&mut self) {
+        self.for_every_sparse_algorithm();
         self.add("scale", hosts_of(17, 8), collectives_split_and_shrink)
             .across(Network::Loopback, A_HOST_EACH);
         let large = self.add("scale", hosts_of(64, 8), collectives_split_and_shrink);
-        large.across(Network::Loopback, A_HOST_EACH).needs =
-            Some(("ALLFOLD_TEST_LARGE", "ALLFOLD_TEST_LARGE"));
-        self.add("one_host_is_cut_in_two", hosts_of(2, 65), small_calls).logs("by TCP on lo");
+        large.across(Network::Loopback, A_HOST_EACH).needs = LARGE;
+        self.add("one_host_is_cut_in_two", hosts_of(2, 65), small_calls).logs("by TCP on lo").needs = LARGE;
         self.add("tagged", processes(4), tagged).across(Network::Loopback, TWO_BY_TWO).with(&[SPARSE]);
         self.add("scan", processes(4), a_scan_cannot_average_floats)
             .across(Network::Loopback, TWO_BY_TWO)
@@ -71,12 +70,13 @@ impl Catalogue {
             &mut self.on,
             On::Emulated("small_gpus", Machine { multiprocessors: 17, ..machine.clone() }),
         );
-        self.add("scale", hosts_of(17, 8), small_calls).across(Network::Loopback, A_HOST_EACH);
+        self.add("scale", hosts_of(17, 8), small_calls).across(Network::Loopback, A_HOST_EACH).needs = LARGE;
         self.on = on;
     }
 
     /// A block for each rank fills an H100.
     pub fn for_scale_of_gpus(&mut self) {
+        self.for_every_sparse_algorithm();
         self.add("scale", hosts_of(33, 4), small_calls).across(Network::Loopback, A_HOST_EACH);
     }
 }

@@ -66,6 +66,9 @@ pub struct Means {
 
 pub type Variable = (&'static str, &'static str);
 
+/// What the scenarios need that take minutes.
+pub const LARGE: Option<(&str, &str)> = Some(("ALLFOLD_TEST_LARGE", "ALLFOLD_TEST_LARGE"));
+
 pub const REPRODUCIBLE: Variable = ("ALLFOLD_REPRODUCIBLE", "1");
 
 #[derive(Clone)]
@@ -230,7 +233,10 @@ impl Scenario {
             id,
             commands,
             self.start.threads,
-            Ending { limit: TIME_LIMIT, with_kills: self.with_kills },
+            Ending {
+                limit: TIME_LIMIT * if self.needs == LARGE { 6 } else { 1 },
+                with_kills: self.with_kills,
+            },
         );
         let text = std::fs::read_to_string(&messages)?;
         outcome.or_else(|error| bail!("{error}\n{text}"))?;

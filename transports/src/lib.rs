@@ -19,11 +19,13 @@ pub use abort::AbortWord;
 pub use gates::Gate;
 pub use layout::{BufferClass, Direction, Layout, Queues, Route, Traffic, connector_index};
 
-/// Why memory for links could not be set up.
+/// Why links could not be set up.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
     Cuda(#[from] allfold_cuda::Error),
     #[error("cannot map memory for links: {0}")]
     System(#[from] std::io::Error),
+    #[error(transparent)]
+    Network(std::io::Error),
 }

@@ -112,6 +112,7 @@ impl From<allfold_transports::Error> for Error {
     fn from(error: allfold_transports::Error) -> Self {
         match error {
             allfold_transports::Error::Cuda(error) => error.into(),
+            allfold_transports::Error::Network(error) => error.into(),
             allfold_transports::Error::System(_) => ErrorKind::System.error(error),
         }
     }

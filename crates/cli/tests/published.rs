@@ -134,6 +134,42 @@ fn defaults_fill_the_links(reference: &Path) {
     }
 }
 
+/// Each row of two hosts beside the prediction for the defaults. docs/algorithms.md gives the causes of the exceptions.
+fn defaults_match_two_hosts(reference: &Path) {
+    let skeleton = reference.join("topologies/azure-ndv5-8xh100.nccl.xml");
+    let with_200_gigabits = ["--file", skeleton.to_str().unwrap(), "--gpu", "h100", "--nic", "cx6"];
+    let table = std::fs::read_to_string(reference.join("published-nccl-tests.csv")).unwrap();
+    let rows = table.lines().map(|it| Vec::from_iter(it.split(','))).filter(|it| it[1] == "16");
+    let mut slower = Vec::new();
+    for row in rows {
+        let (system, size, published) = (row[0], row[3], row[4].parse::<f64>().unwrap());
+        let machine: &[&str] = match system {
+            it if it.contains("A100") => &["--machine", "8xa100"],
+            it if it.contains("a3-mega") => &with_200_gigabits,
+            _ => &["--machine", "8xh100"],
+        };
+        let [default, with_nvls] = ["0", "1"].map(|nvls| {
+            let mut command = Command::new(env!("CARGO_BIN_EXE_allfold"));
+            command
+                .args(["simulate", "--json", "--hosts", "2", "--sizes", size])
+                .args(machine)
+                .env("NCCL_NVLS_ENABLE", nvls);
+            let report: serde_json::Value =
+                serde_json::from_slice(&command.output().unwrap().stdout).unwrap();
+            report["predictions"][0]["time_us"].as_f64().unwrap()
+        });
+        println!("| {system} | {size} | {published} | {default} | {with_nvls} |");
+        if default > 1.1 * published {
+            assert!(
+                system.contains("MSCCL++") || with_nvls < 1.1 * published,
+                "{system} at {size}: {with_nvls}"
+            );
+            slower.push(size);
+        }
+    }
+    assert_eq!(slower, ["1073741824", "4294967296", "17179869184", "8192"]);
+}
+
 fn main() {
     let reference = std::env::var_os("ALLFOLD_REFERENCE_DATA").map(PathBuf::from);
     let trial = |system: System, is_fitted: bool| {
@@ -151,8 +187,11 @@ fn main() {
         Trial::test(name, test).with_ignored_flag(reference.is_none())
     };
     let trials = FITTED.map(|it| trial(it, true)).into_iter().chain(TESTED.map(|it| trial(it, false)));
-    let others: [(_, fn(&Path)); 2] =
-        [("NVLS", nvls_is_within_a_tenth), ("full_links", defaults_fill_the_links)];
+    let others: [(_, fn(&Path)); 3] = [
+        ("NVLS", nvls_is_within_a_tenth),
+        ("full_links", defaults_fill_the_links),
+        ("two_hosts", defaults_match_two_hosts),
+    ];
     let trials = trials.chain(others.map(|(name, test)| {
         let folder = reference.clone().unwrap_or_default();
         let test = move || {

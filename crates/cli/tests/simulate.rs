@@ -169,3 +169,26 @@ fn a_skeleton_is_filled_by_its_classes_or_with_a_gpu_under_each_switch() {
     }
     assert!(simulate(&[], &["--gpu", "h100", "--nic", "cx7"]).unwrap_err().contains("has GPUs already"));
 }
+
+#[test]
+fn the_nics_of_a_host_carry_equal_shares_among_2048_hosts() {
+    const SIZE: u64 = 1 << 30;
+    // With the buffers that leave the host that sends the least, and the one that sends the most.
+    for (collective, algorithm, buffers) in
+        [("all_reduce", "Ring", [2, 2]), ("all_reduce", "Tree", [1, 3]), ("alltoall", "", [8, 8])]
+    {
+        let text = simulate(
+            &[("NCCL_ALGO", algorithm)],
+            &[collective, "--hosts", "2048", "--sizes", "1G", "--json"],
+        );
+        let report: Value = serde_json::from_str(&text.unwrap()).unwrap();
+        for (field, buffers) in ["least_nic_bytes", "nic_bytes"].into_iter().zip(buffers) {
+            let nics: Vec<u64> = serde_json::from_value(report["predictions"][0][field].clone()).unwrap();
+            let share = buffers * SIZE / 8;
+            assert!(
+                nics.len() == 8 && nics.iter().all(|it| it.abs_diff(share) < share / 20),
+                "{algorithm} {field}: {nics:?}"
+            );
+        }
+    }
+}

@@ -17,17 +17,17 @@ pub(crate) struct Growth {
     pub work: f64,
     /// The most ranks of other hosts to which one rank sends.
     pub peers: usize,
-    /// If so, all ranks' plans together grow as the square of the job.
-    pub is_linear: bool,
+    /// If so, to price many ranks takes too long.
+    pub needs_small_samples: bool,
 }
 
 impl Growth {
     pub fn linear(hosts: usize, peers: usize) -> Self {
-        Self { work: hosts as f64, peers, is_linear: true }
+        Self { work: hosts as f64, peers, needs_small_samples: true }
     }
 
     pub fn logarithmic(hosts: usize, peers: usize) -> Self {
-        Self { work: hosts.ilog2().into(), peers, is_linear: false }
+        Self { work: hosts.ilog2().into(), peers, needs_small_samples: false }
     }
 }
 
@@ -58,7 +58,7 @@ impl Samples {
         let growth = algorithm.growth(collective, hosts)?;
         let affordable =
             (SAMPLED_RANKS * hosts / placement.ranks()).next_power_of_two().clamp(4, SAMPLED_HOSTS);
-        let most = if growth.is_linear { affordable } else { SAMPLED_HOSTS };
+        let most = if growth.needs_small_samples { affordable } else { SAMPLED_HOSTS };
         if hosts <= most {
             return Some(Self(sample(hosts, None)?, None));
         }

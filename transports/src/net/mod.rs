@@ -20,12 +20,11 @@ mod stall;
 mod tcp;
 
 use std::io;
-use std::os::fd::OwnedFd;
 use std::time::Duration;
 
+use allfold_control::net::Socket;
 use allfold_control::net::wire::Cipher;
 use allfold_cuda::{Context, Stream};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 pub use self::buffers::Buffers;
@@ -77,7 +76,7 @@ pub trait Wire: Send {
     /// travel under the cipher.
     fn connect(
         &self,
-        socket: OwnedFd,
+        socket: Socket,
         cipher: Cipher,
         direction: Direction,
         mirror: &Mirror,
@@ -139,13 +138,6 @@ pub trait Connection {
 
     /// Says whether all that it has taken from the mirror is with the peer. There will be no more.
     fn finish(&mut self) -> bool;
-}
-
-/// Lifts the soft limit on descriptors to the hard one. NCCL does, so jobs and plugins count on it.
-pub fn allow_all_descriptors() {
-    let limit = getrlimit(Resource::Nofile);
-    // If that is refused and they run out, the error names the limit.
-    _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
 }
 
 /// Runs `body` on some CPUs, so that the pages that it touches and the threads that it starts are near them.

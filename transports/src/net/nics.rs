@@ -23,6 +23,8 @@ pub struct Nics {
     /// Whether TCP may stand in for RDMA.
     pub has_tcp_in_reserve: bool,
     pub stripes: usize,
+    /// Of this machine.
+    pub cores_for_each_rank: f64,
     pub queue_pairs: usize,
     /// If TCP is to be encrypted, what adds to each connection's own key.
     pub key: Option<Arc<[u8]>>,
@@ -80,7 +82,7 @@ impl Wiring {
         let count = stripes.div_ceil(ports.len().max(1)) * (1 + usize::from(is_mutual));
         let options = WireOptions { count, queue_pairs, host_timeout, stream: stream.as_deref().copied() };
         let mut by_port =
-            ports.iter().map(|port| port.wires(&buffers, options)).collect::<io::Result<Vec<_>>>()?;
+            ports.iter().map(|port| port.wires(&buffers, options)).collect::<io::Result<Vec<_>>>().map_err(Error::Network)?;
         let mut wire = |stripe: usize| by_port.get_mut(stripe % ports.len().max(1))?.pop();
         let spare = nics.spare.iter().filter(|(_, is_near)| *is_near || !reach_gpu);
         let made = spare.flat_map(|(port, _)| {

@@ -11,6 +11,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
+use allfold_control::net::Socket;
 use allfold_control::net::wire::{Cipher, FramedSocket};
 use allfold_cuda::Context;
 use allfold_plugins::net::{Device, Link, Memory, Net, Opening, Request};
@@ -84,7 +85,7 @@ impl Wire for Nic {
     /// It asks nothing of the plugin. A failure here would close the socket, and the peer would report that in place of the cause.
     fn connect(
         &self,
-        socket: OwnedFd,
+        socket: Socket,
         cipher: Cipher,
         direction: Direction,
         mirror: &Mirror,

@@ -13,7 +13,7 @@ use allfold_kernels::Connector;
 
 use super::mirror::Mirror;
 use super::nics::Wiring;
-use super::proxy::Proxy;
+use super::proxy::{Pace, Proxy};
 use super::signals::{IS_EXITING, NewLinks, Signals, Unconnected};
 use super::{Buffers, Nics, near};
 use crate::{AbortWord, Error, Layout, Traffic};
@@ -74,26 +74,27 @@ impl Proxies {
         abort: &AbortWord,
         health: &Arc<Health>,
     ) -> Result<(Self, Connectors), Error> {
-        let (rank, signals) = (health.rank(), stripes.iter().map(|_| Signals::new().map(Arc::new)));
-        let polls = nics.context.is_some() || !nics.ports.is_empty();
+        let (rank, signals) =
+            (health.rank(), stripes.iter().map(|it| Signals::new(it.endpoint.bell().clone()).into()));
+        let paces = Vec::from_iter(stripes.iter().map(|_| Pace::new(&nics)));
         let wiring = Wiring::new(nics, rank, health.host_timeout());
         let mut proxies = Self {
             rank,
             running: Vec::new(),
-            waker: Waker(signals.collect::<Result<_, _>>()?),
+            waker: Waker(signals.collect()),
             cpus: (stripes[0].cpus.clone(), ignores_affinity),
             waits_for_kernels: false,
             links: Links { buffers: Vec::new(), wiring, opened: BTreeSet::new() }.into(),
         };
         let connectors = proxies.add(&mut proxies.lock(), peers, true)?;
-        for (stripe, Stripe { endpoint, contacts, cpus }) in stripes.into_iter().enumerate() {
+        for (stripe, (Stripe { endpoint, contacts, cpus }, pace)) in stripes.into_iter().zip(paces).enumerate() {
             let (signals, endpoint) =
                 (proxies.waker.0[stripe].clone(), endpoint.persistent(health.host_timeout()));
-            let mut proxy =
-                Proxy::new(stripe, endpoint, contacts, signals.clone(), abort.clone(), health.clone());
-            (proxy.polls, proxies.waits_for_kernels) = (polls, proxy.waits_for_kernels());
+            let proxy =
+                Proxy::new(stripe, endpoint, contacts, signals.clone(), abort.clone(), health.clone(), pace);
+            proxies.waits_for_kernels = proxy.waits_for_kernels();
             let start = || THREADS.start(|| proxy.run(), move || signals.close());
-            proxies.running.push(near(cpus.as_deref(), ignores_affinity, start)?);
+            proxies.running.push(near(cpus.as_deref(), ignores_affinity, start).map_err(Error::Network)?);
         }
         Ok((proxies, connectors))
     }

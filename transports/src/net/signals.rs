@@ -1,11 +1,9 @@
 //! What a proxy and its rank's other threads tell each other.
 
-use std::io;
-use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard};
 
-use rustix::event::{EventfdFlags, eventfd};
+use allfold_control::net::Bell;
 use serde::{Deserialize, Serialize};
 
 use super::Mirror;
@@ -49,26 +47,20 @@ pub(super) struct Signals {
     pub woken: AtomicBool,
     pub asleep: AtomicBool,
     pub closing: AtomicBool,
-    pub bell: OwnedFd,
+    bell: Arc<Bell>,
     setup: Mutex<Setup>,
 }
 
 impl Signals {
-    pub fn new() -> io::Result<Self> {
-        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+    /// The bell is that of the proxy's endpoint.
+    pub fn new(bell: Arc<Bell>) -> Self {
         let (woken, asleep, closing) = Default::default();
-        Ok(Self {
-            woken,
-            asleep,
-            closing,
-            bell,
-            setup: Setup { new: Vec::new(), unconnected: Ok(None) }.into(),
-        })
+        Self { woken, asleep, closing, bell, setup: Setup { new: Vec::new(), unconnected: Ok(None) }.into() }
     }
 
     pub fn wake(&self) {
         if !self.woken.swap(true, Ordering::SeqCst) && self.asleep.load(Ordering::SeqCst) {
-            _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+            self.bell.ring();
         }
     }
 

@@ -5,14 +5,13 @@
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read};
-use std::net::{Shutdown, TcpStream};
 use std::ops::Range;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::time::Duration;
 
+use allfold_control::net::Socket;
 use allfold_control::net::wire::Cipher;
-use rustix::net::{SendAncillaryBuffer, SendFlags};
 
 use super::mirror::{Message, Mirror};
 use super::noise::Noise;
@@ -36,15 +35,15 @@ pub struct Tcp {
 impl Wire for Tcp {
     fn connect(
         &self,
-        socket: OwnedFd,
+        socket: Socket,
         cipher: Cipher,
         direction: Direction,
         mirror: &Mirror,
     ) -> io::Result<Box<dyn Connection>> {
         let noise =
             self.key.as_ref().map(|key| Noise::new(&cipher.export_key(key), direction == Direction::Send));
-        let socket = Socket {
-            stream: socket.into(),
+        let stream = Stream {
+            socket,
             noise: noise.transpose()?,
             readable: true,
             writable: true,
@@ -54,7 +53,7 @@ impl Wire for Tcp {
         };
         Ok(match direction {
             Direction::Send => Box::new(Sender {
-                socket,
+                stream,
                 receipts: 0..mirror.receipts().len(),
                 messages: VecDeque::new(),
                 sent: 0,
@@ -66,7 +65,7 @@ impl Wire for Tcp {
             }),
             Direction::Receive => {
                 let credits = mirror.receipts().flatten().flat_map(u32::to_le_bytes).collect();
-                Box::new(Receiver { socket, rest: None, credits, wire: self.clone(), staged: Vec::new() })
+                Box::new(Receiver { stream, rest: None, credits, wire: self.clone(), staged: Vec::new() })
             }
         })
     }
@@ -80,15 +79,14 @@ fn broken(error: impl Into<io::Error>) -> io::Error {
     io::Error::new(ErrorKind::Interrupted, error.into())
 }
 
-fn send(stream: &TcpStream, slices: &[IoSlice], writable: &mut bool) -> io::Result<usize> {
-    let written =
-        rustix::net::sendmsg(stream, slices, &mut SendAncillaryBuffer::default(), SendFlags::NOSIGNAL);
-    *writable = written != Err(rustix::io::Errno::AGAIN);
+fn send(socket: &Socket, slices: &[IoSlice], writable: &mut bool) -> io::Result<usize> {
+    let written = socket.send(slices);
+    *writable = !written.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
     if *writable { written.map_err(broken) } else { Ok(0) }
 }
 
-struct Socket {
-    stream: TcpStream,
+struct Stream {
+    socket: Socket,
     noise: Option<Noise>,
     readable: bool,
     writable: bool,
@@ -98,7 +96,7 @@ struct Socket {
     header_bytes: usize,
 }
 
-impl Socket {
+impl Stream {
     fn stir(&mut self, stirred: bool) {
         self.readable |= stirred && !self.has_ended;
         self.writable |= stirred;
@@ -112,8 +110,8 @@ impl Socket {
         let (wanted, header) = (data.len(), &mut self.header.as_flattened_mut()[self.header_bytes..]);
         let slices = &mut [IoSliceMut::new(data), IoSliceMut::new(header)];
         let read = match &mut self.noise {
-            Some(noise) => noise.read(&self.stream, slices),
-            None => self.stream.read_vectored(slices),
+            Some(noise) => noise.read(&self.socket, slices),
+            None => (&self.socket).read_vectored(slices),
         };
         match read {
             Ok(bytes @ 1..) => {
@@ -141,7 +139,7 @@ impl Socket {
     fn write(&mut self, slices: &mut [IoSlice]) -> io::Result<usize> {
         match &mut self.noise {
             Some(noise) => noise.write(slices),
-            None => send(&self.stream, slices, &mut self.writable),
+            None => send(&self.socket, slices, &mut self.writable),
         }
     }
 
@@ -150,7 +148,7 @@ impl Socket {
         let Some(noise) = self.noise.as_mut().filter(|it| self.writable && !it.unsent().is_empty()) else {
             return Ok(false);
         };
-        let sent = send(&self.stream, &[IoSlice::new(noise.unsent())], &mut self.writable)?;
+        let sent = send(&self.socket, &[IoSlice::new(noise.unsent())], &mut self.writable)?;
         noise.note_sent(sent);
         Ok(sent > 0)
     }
@@ -165,7 +163,7 @@ impl Socket {
         unsafe {
             let (mut info, mut length) =
                 (std::mem::zeroed::<libc::tcp_info>(), size_of::<libc::tcp_info>() as libc::socklen_t);
-            let (socket, place) = (self.stream.as_raw_fd(), (&raw mut info).cast());
+            let (socket, place) = (self.socket.as_fd().as_raw_fd(), (&raw mut info).cast());
             match libc::getsockopt(socket, libc::IPPROTO_TCP, libc::TCP_INFO, place, &mut length) {
                 0 => Ok(info),
                 _ => Err(io::Error::last_os_error()),
@@ -175,7 +173,7 @@ impl Socket {
 }
 
 struct Sender {
-    socket: Socket,
+    stream: Stream,
     /// The queues whose receipts are still to come.
     receipts: Range<usize>,
     messages: VecDeque<(Header, Message)>,
@@ -207,10 +205,10 @@ impl Connection for Sender {
 
     fn advance(&mut self, mirror: &mut Mirror, stirred: bool) -> io::Result<bool> {
         const MAX_AT_ONCE: usize = 16;
-        self.socket.stir(stirred);
+        self.stream.stir(stirred);
         let mut moved = false;
-        while self.socket.read(&mut [])?.is_some() {
-            if let Some((first, second)) = self.socket.take_header() {
+        while self.stream.read(&mut [])?.is_some() {
+            if let Some((first, second)) = self.stream.take_header() {
                 match self.receipts.next() {
                     Some(queue) => mirror.resume(queue, [first as u32, second])?,
                     None => mirror.repay(first, second)?,
@@ -218,14 +216,14 @@ impl Connection for Sender {
             }
             moved = true;
         }
-        if self.socket.has_ended && !self.is_shut {
+        if self.stream.has_ended && !self.is_shut {
             return Err(broken(ErrorKind::UnexpectedEof));
         } else if self.receipts.is_empty() {
             mirror.take_messages(|message| {
                 self.messages.push_back((header(message.queue, message.bytes as u32), message))
             });
         }
-        if self.socket.writable && !self.messages.is_empty() {
+        if self.stream.writable && !self.messages.is_empty() {
             self.stage(mirror)?;
             let mut slices = [[IoSlice::new(&[]); 2]; MAX_AT_ONCE];
             let count = if self.staged.is_some() { 1 } else { self.messages.len().min(MAX_AT_ONCE) };
@@ -241,7 +239,7 @@ impl Connection for Sender {
             }
             let mut slices = slices[..count].as_flattened_mut();
             IoSlice::advance_slices(&mut slices, self.sent);
-            self.sent += self.socket.write(slices)?;
+            self.sent += self.stream.write(slices)?;
             self.is_acknowledged = false;
             while let Some(rest) =
                 self.messages.front().and_then(|first| self.sent.checked_sub(HEADER_BYTES + first.1.bytes))
@@ -249,9 +247,9 @@ impl Connection for Sender {
                 (self.sent, self.staged) = (rest, None);
                 self.messages.pop_front();
             }
-            moved |= self.socket.writable;
+            moved |= self.stream.writable;
         }
-        let flushed = self.socket.flush()?;
+        let flushed = self.stream.flush()?;
         self.is_acknowledged &= !flushed;
         Ok(moved || flushed)
     }
@@ -262,7 +260,7 @@ impl Connection for Sender {
         if self.is_acknowledged {
             return Ok(());
         }
-        let info = self.socket.info()?;
+        let info = self.stream.info()?;
         let (is_in_flight, is_queued) = (info.tcpi_unacked > 0, info.tcpi_notsent_bytes > 0);
         self.is_acknowledged = !is_in_flight && !is_queued;
         let is_under_way = is_in_flight || (is_queued && info.tcpi_snd_wnd > 0);
@@ -270,6 +268,7 @@ impl Connection for Sender {
         if self.stall.observe(is_under_way.then_some(info.tcpi_bytes_acked)) <= self.wire.host_timeout / 2 {
             return Ok(());
         }
+        self.stream.socket.abandon();
         let text = format!(
             "its data has made no progress for {} s (see ALLFOLD_HOST_TIMEOUT), though the peer answers: check that every \
              link on the way takes the hosts' MTU of {}",
@@ -281,16 +280,16 @@ impl Connection for Sender {
 
     /// Closing at once could reset the connection and lose its last bytes. The peer closes when it has them all.
     fn finish(&mut self) -> bool {
-        let has_sent_all = self.receipts.is_empty() && self.messages.is_empty() && self.socket.is_flushed();
+        let has_sent_all = self.receipts.is_empty() && self.messages.is_empty() && self.stream.is_flushed();
         if has_sent_all && !std::mem::replace(&mut self.is_shut, true) {
-            _ = self.socket.stream.shutdown(Shutdown::Write);
+            self.stream.socket.shut();
         }
-        self.is_shut && self.socket.has_ended
+        self.is_shut && self.stream.has_ended
     }
 }
 
 struct Receiver {
-    socket: Socket,
+    stream: Stream,
     /// What has not come yet of the message under way.
     rest: Option<Message>,
     credits: Vec<u8>,
@@ -301,7 +300,7 @@ struct Receiver {
 
 impl Connection for Receiver {
     fn advance(&mut self, mirror: &mut Mirror, stirred: bool) -> io::Result<bool> {
-        self.socket.stir(stirred);
+        self.stream.stir(stirred);
         let mut moved = false;
         loop {
             let (offset, bytes) = self.rest.map_or((0, 0), |rest| (rest.offset, rest.bytes));
@@ -313,31 +312,31 @@ impl Connection for Receiver {
                     std::slice::from_raw_parts_mut((mirror.route.inbox + offset) as *mut u8, bytes)
                 },
             };
-            let Some(read) = self.socket.read(data)? else { break };
+            let Some(read) = self.stream.read(data)? else { break };
             self.rest =
                 self.rest.map(|rest| Message { offset: offset + read as u64, bytes: bytes - read, ..rest });
             self.deliver(mirror)?;
-            if let Some((queue, bytes)) = self.socket.take_header() {
+            if let Some((queue, bytes)) = self.stream.take_header() {
                 self.rest = Some(mirror.expect(queue, bytes as usize)?);
                 self.staged.resize(if self.wire.staging.is_some() { bytes as usize } else { 0 }, 0);
                 self.deliver(mirror)?;
             }
             moved = true;
         }
-        if self.socket.has_ended {
-            // The sender waits for this. Closing alone would not do if the child of a fork holds the socket.
-            _ = self.socket.stream.shutdown(Shutdown::Write);
+        if self.stream.has_ended {
+            // The sender waits for this.
+            self.stream.socket.shut();
             return Err(broken(ErrorKind::UnexpectedEof));
         }
 
         mirror.take_credits(|queue, slots| self.credits.extend(header(queue, slots).as_flattened()));
-        if self.socket.writable && !self.credits.is_empty() {
+        if self.stream.writable && !self.credits.is_empty() {
             // What the peer has sent is read first, and then a read finds the failure.
-            let written = self.socket.write(&mut [IoSlice::new(&self.credits)]).unwrap_or(self.credits.len());
+            let written = self.stream.write(&mut [IoSlice::new(&self.credits)]).unwrap_or(self.credits.len());
             self.credits.drain(..written);
             moved |= written > 0;
         }
-        Ok(self.socket.flush().unwrap_or(false) || moved)
+        Ok(self.stream.flush().unwrap_or(false) || moved)
     }
 
     fn finish(&mut self) -> bool {

@@ -49,12 +49,23 @@ impl RemoteLinks {
     }
 
     /// Before work goes on a stream. If that is captured, the graph gets one node that wakes them at each launch.
-    pub fn wake_for(&self, stream: Stream, capture: Option<u64>) -> Result<()> {
+    ///
+    /// That node takes a second hardware queue, in which the kernel of a sibling on the same GPU could get stuck. So a rank that
+    /// `has_siblings` does without.
+    pub fn wake_for(
+        &self,
+        stream: Stream,
+        capture: Option<u64>,
+        has_siblings: impl Fn() -> bool,
+    ) -> Result<()> {
         let Some(id) = capture else {
             self.wake();
             return Ok(());
         };
-        if self.agreement.domains > 1 && self.latest_capture.swap(id, Ordering::Relaxed) != id {
+        if self.agreement.domains > 1
+            && self.latest_capture.swap(id, Ordering::Relaxed) != id
+            && !has_siblings()
+        {
             let waker = self.waker.clone();
             stream.capture()?.map(|capture| capture.run_at_launch(move || waker.wake())).transpose()?;
         }

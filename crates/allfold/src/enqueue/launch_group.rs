@@ -89,7 +89,10 @@ impl<'a, 'b> LaunchGroup<'a, 'b> {
         }
         for member in self.members.iter_mut() {
             member.gpu().order.before(stream, self.captured)?;
-            member.comm.runner.remote.wake_for(stream, member.works[0].capture)?;
+            let (comm, capture, gpu) = (member.comm, member.works[0].capture, &*member.gpu());
+            comm.runner
+                .remote
+                .wake_for(stream, capture, || gpu.shared_resources.ranks_in(gpu.executor.context()) > 1)?;
         }
         Ok(())
     }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use allfold_control::Bootstrap;
 use allfold_control::UniqueId;
 use allfold_control::health::{Health, Membership, Options, Process, Watchdog};
-use allfold_control::net::Endpoint;
+use allfold_control::net::{Endpoint, Reservation};
 use allfold_cuda::{Context, OwnedStream, Stream};
 use allfold_exec::cpu::{self, Fragments};
 use allfold_exec::gpu::{self, Events, Launch, Order};
@@ -44,7 +44,8 @@ use crate::state::topology::LocalTopology;
 pub fn connect(joiner: &Joiner, bootstrap: &mut Bootstrap, mut timer: PhaseTimer) -> Result<Comm> {
     let Joiner { rank, ranks, context, options, ref abort, .. } = *joiner;
     let (settings, topology) = (Settings::from_environment()?.or(options), LocalTopology::take(context)?);
-    let endpoint = Endpoint::open(bootstrap.is_networked())?;
+    let reservation = reserve_descriptors(joiner, bootstrap)?;
+    let endpoint = Endpoint::open_with(bootstrap.is_networked(), reservation.is_none())?;
     let (ids, mut infos, membership) = exchange_infos(joiner, &settings, &endpoint, bootstrap)?;
     exchange_link_speeds(rank, &mut infos, &topology, bootstrap)?;
     timer.end("bootstrap");
@@ -53,6 +54,7 @@ pub fn connect(joiner: &Joiner, bootstrap: &mut Bootstrap, mut timer: PhaseTimer
     // Whatever is allocated goes to the shared resources, even if init fails.
     let shared = &SharedResources::of(identity.id);
     let resources = &mut *shared.pending();
+    resources.descriptors = reservation;
     let shares_unasked = agreement.sharers > 1 && infos.iter().any(|info| info.settings.sharing.is_none());
     let failure =
         settings.failure.clone().agree(infos.iter().map(|info| &info.settings.failure), shares_unasked);
@@ -115,6 +117,18 @@ pub fn connect(joiner: &Joiner, bootstrap: &mut Bootstrap, mut timer: PhaseTimer
     });
     let runner = Runner::new(engine, agreement.ctas, remote, init.resources);
     Ok(Comm { identity, lineage, selector, observers, registry, monitor, mailbox, runner })
+}
+
+/// `None` if any rank's process is short of them. The communicator then shares its connections with others.
+fn reserve_descriptors(joiner: &Joiner, bootstrap: &mut Bootstrap) -> Result<Option<Reservation>> {
+    let own = Reservation::new(joiner.ranks);
+    let short = bootstrap.all_gather(own.is_none())?.iter().position(|&it| it);
+    if let Some(rank) = short.filter(|_| joiner.rank == 0) {
+        log::info!(
+            "the communicator shares its connections, since the process of rank {rank} is short of descriptors (see ulimit -Hn)"
+        );
+    }
+    Ok(own.filter(|_| short.is_none()))
 }
 
 /// Gives a new id of each rank, since the one that they have joined with may be used again, each rank's account of itself,
@@ -216,9 +230,18 @@ impl Init<'_, '_> {
     ) -> Result<(Selector, Vec<Connector>)> {
         let Routed { agreement, layout, routes, mut fabric } = routed;
         let (job, topology, context) = (self.job(agreement), &self.topology, self.identity.context);
+        let shares = self.resources.descriptors.is_none();
         let (hosts, domains) = (&fabric.hosts.clone(), &fabric.domains.clone());
-        let networking =
-            |settings| Networking { job, hosts, domains, settings, topology, layout: &layout, context };
+        let networking = |settings| Networking {
+            job,
+            hosts,
+            domains,
+            settings,
+            topology,
+            layout: &layout,
+            shares,
+            context,
+        };
         let agree = || networking(NetworkSettings::from_environment()?).agree(self.bootstrap);
         let uplink = (agreement.domains > 1).then(agree).transpose()?;
         fabric.network = uplink.as_ref().map(|uplink| uplink.network);

@@ -7,13 +7,13 @@ use std::time::{Duration, Instant};
 
 use allfold_control::Bootstrap;
 use allfold_control::health::Health;
-use allfold_control::net::{Endpoint, Interface, best_interfaces};
+use allfold_control::net::{Endpoint, Interface, allow_all_descriptors, best_interfaces};
 use allfold_cuda::Context;
 use allfold_kernels::Connector;
 use allfold_plugins::Job;
 use allfold_plugins::net::Net;
 use allfold_transports::net::fabric::{self, Capacities};
-use allfold_transports::net::{self, Nics, Port, Proxies, Stripe, plugin, rdma};
+use allfold_transports::net::{Nics, Port, Proxies, Stripe, plugin, rdma};
 use allfold_transports::{AbortWord, Layout, Traffic};
 use serde::{Deserialize, Serialize};
 
@@ -45,6 +45,8 @@ pub struct Networking<'a> {
     pub settings: NetworkSettings,
     pub topology: &'a LocalTopology,
     pub layout: &'a Layout,
+    /// Whether its connections are channels of trunks.
+    pub shares: bool,
     /// The rank's, which is current.
     pub context: Option<Context>,
 }
@@ -80,7 +82,7 @@ impl<'a> Networking<'a> {
         let spare = (uses_verbs && ports.len() == 1).then(|| self.spare(&*ports[0], others)).flatten();
         let has_tcp_in_reserve = uses_verbs && offers.iter().all(|it| it.forced.is_none());
         let own: (Speeds, usize) = if uses_rdma {
-            net::allow_all_descriptors();
+            allow_all_descriptors();
             (ports.iter().map(|port| (port.device().into(), port.speed())).collect(), ports.len())
         } else {
             let interfaces = best_interfaces()?;
@@ -102,7 +104,8 @@ impl<'a> Networking<'a> {
             .settings
             .encrypts
             .then(|| self.settings.key.as_ref().map_or_else(Arc::default, |key| key.0.clone()));
-        let context = self.context;
+        let (context, cores) = (self.context, std::thread::available_parallelism()?.get());
+        let cores_for_each_rank = cores as f64 / bootstrap.ranks_here() as f64;
         let nics = Nics {
             ports,
             reach_gpu,
@@ -110,6 +113,7 @@ impl<'a> Networking<'a> {
             spare,
             has_tcp_in_reserve,
             stripes,
+            cores_for_each_rank,
             queue_pairs,
             key,
             context,
@@ -214,13 +218,14 @@ impl Uplink<'_> {
         bootstrap: &mut Bootstrap,
     ) -> Result<Proxies> {
         let Self {
-            networking: Networking { job: Job { rank, .. }, topology, settings, .. },
+            networking: Networking { job: Job { rank, .. }, topology, settings, shares, .. },
             means,
             nics,
             names,
             ..
         } = self;
-        let endpoints = (0..nics.stripes).map(|_| Endpoint::open(true)).collect::<io::Result<Vec<_>>>()?;
+        let endpoints =
+            (0..nics.stripes).map(|_| Endpoint::open_with(true, shares)).collect::<io::Result<Vec<_>>>()?;
         let contacts =
             bootstrap.all_gather(endpoints.iter().map(Endpoint::contact).cloned().collect::<Vec<_>>())?;
         let stripe = |(number, endpoint): (usize, _)| Stripe {

@@ -11,7 +11,8 @@ use std::time::Duration;
 
 use allfold_control::UniqueId;
 use allfold_control::health::Watchdog;
-use allfold_cuda::{Stream, relax_capture_mode};
+use allfold_control::net::Reservation;
+use allfold_cuda::{Context, Stream, relax_capture_mode};
 use allfold_exec::gpu::{Events, Executor};
 use allfold_transports::ipc::Importer;
 use allfold_transports::net::Proxies;
@@ -33,6 +34,8 @@ pub struct Resources {
     pub proxies: Option<Arc<Proxies>>,
     /// Declared after the proxies, so that its leave message follows the rank's last data.
     pub watchdog: Option<Watchdog>,
+    /// None if it shares its connections.
+    pub descriptors: Option<Reservation>,
     pub importer: Option<Importer>,
     pub executor: Option<Arc<Executor>>,
     pub peers: Vec<PeerArena>,
@@ -66,6 +69,11 @@ impl SharedResources {
             all.push((id, Arc::downgrade(&shared)));
             shared
         })
+    }
+
+    pub fn ranks_in(&self, context: Context) -> usize {
+        let all = self.0.lock().expect("the list is never left half changed");
+        all.iter().flat_map(|it| &it.executor).filter(|it| it.context() == context).count()
     }
 
     /// Empty resources for one rank, which pass to these when they are dropped.

@@ -176,7 +176,11 @@ impl Roots {
         for contact in ranks {
             let request = request.clone();
             calls.spawn(async move {
-                self.node.dialler.dial(&contact, DialMode::Nearest, &request, None).await.map(drop)
+                self.node
+                    .dialler
+                    .dial(&contact, DialMode::Nearest, &request, Default::default())
+                    .await
+                    .map(drop)
             });
             if calls.len() > MAX_DIALS {
                 calls.join_next().await;

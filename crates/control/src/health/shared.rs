@@ -1,13 +1,10 @@
 //! What a rank's threads share with its watchdog.
 
 use std::io;
-use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
-
-use rustix::event::{EventfdFlags, eventfd};
 
 use super::engine::Engine;
 use super::fault::Process;
@@ -15,7 +12,7 @@ use super::flight_recorder::FlightRecorder;
 use super::membership::Membership;
 use super::queue::{Describe, Signature};
 use crate::lock;
-use crate::net::{BlockingTask, Node};
+use crate::net::{Bell, BlockingTask, Node};
 
 /// The ranks of this process that have a watchdog.
 pub(super) static RANKS: Mutex<Vec<Arc<Health>>> = Mutex::new(Vec::new());
@@ -52,7 +49,9 @@ pub struct Health {
     pub(super) waiting: Mutex<Option<String>>,
     connected: (Mutex<bool>, Condvar),
     pub(super) closing: AtomicBool,
-    pub(super) wakeup: OwnedFd,
+    bell: Arc<Bell>,
+    /// While the watchdog rests, the beats at which it began to.
+    rests_at: Mutex<Option<u64>>,
 }
 
 impl Health {
@@ -61,6 +60,7 @@ impl Health {
         membership: Membership,
         options: Options,
         engine: Arc<dyn Engine>,
+        bell: Arc<Bell>,
     ) -> io::Result<Self> {
         Ok(Self {
             node: Node::get()?,
@@ -78,7 +78,8 @@ impl Health {
             waiting: Mutex::default(),
             connected: Default::default(),
             closing: false.into(),
-            wakeup: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
+            bell,
+            rests_at: Mutex::default(),
         })
     }
 
@@ -142,7 +143,29 @@ impl Health {
 
     pub(super) fn close(&self) {
         self.closing.store(true, Ordering::Release);
-        _ = rustix::io::write(&self.wakeup, &1u64.to_ne_bytes());
+        self.bell.ring();
+    }
+
+    pub(super) fn beats(&self) -> u64 {
+        self.beats.load(Ordering::Relaxed)
+    }
+
+    /// With the beats that the watchdog has seen.
+    pub(super) fn set_resting(&self, beats: Option<u64>) {
+        *lock(&self.rests_at) = beats;
+    }
+
+    /// Whether the rank has long been idle, and cannot start any work but by a call.
+    pub fn is_resting(&self) -> bool {
+        *lock(&self.rests_at) == Some(self.beats())
+            && self.trouble.get().is_none()
+            && !self.engine.has_stopped()
+    }
+
+    pub(super) fn end_rest_if_due(&self) {
+        if !self.is_resting() && lock(&self.rests_at).take().is_some() {
+            self.bell.ring();
+        }
     }
 
     pub(super) fn announce_connected(&self) {

@@ -1,19 +1,22 @@
 //! Opens a connection to a contact, over the best of its addresses that completes a handshake.
 
+use std::collections::HashMap;
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::OwnedFd;
-use std::sync::OnceLock;
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use tokio::net::{TcpSocket, UnixStream};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use super::contact::{Contact, ListenAddress};
+use super::contact::{Contact, ListenAddress, Name};
 use super::errors::{explain, is_cut, is_refusal, is_silence};
 use super::handshake::{Hello, Stream, Verified, foreign};
 use super::interfaces::{self, on_each_link};
+use super::socket::Socket;
+use super::trunk::{self, Trunk};
+use crate::lock;
 
 /// An address that has neither answered nor failed after this long is raced by the next one.
 const HEAD_START: Duration = Duration::from_millis(250);
@@ -29,7 +32,7 @@ pub const OCCUPIED: Duration = Duration::from_secs(10);
 /// switch drops the hosts' large packets.
 const MAX_SEGMENT: u32 = 1200;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum DialMode {
     /// With no network if the contact is on this host.
     Nearest,
@@ -43,11 +46,31 @@ pub(crate) struct Dialler {
     /// The process's abstract socket.
     here: ListenAddress,
     own_addresses: OnceLock<Vec<IpAddr>>,
+    trunks: Mutex<Trunks>,
+}
+
+/// By the other process's abstract socket, and the mode.
+type Trunks = HashMap<(Name, DialMode), Arc<tokio::sync::Mutex<LatestTrunk>>>;
+
+#[derive(Default)]
+struct LatestTrunk {
+    trunk: Weak<Trunk>,
+    /// When the host has last failed to answer a dial.
+    silence: Option<Instant>,
+}
+
+/// What holds for all dials of an endpoint.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Manner {
+    /// For so long a dial outlasts faults of the network. Its request may then arrive twice.
+    pub persistence: Option<Duration>,
+    /// Whether it takes a channel of a trunk.
+    pub shares: bool,
 }
 
 impl Dialler {
     pub(super) fn new(here: ListenAddress) -> Self {
-        Self { here, own_addresses: OnceLock::new() }
+        Self { here, own_addresses: OnceLock::new(), trunks: Mutex::default() }
     }
 
     fn is_own(&self, address: IpAddr) -> bool {
@@ -55,21 +78,21 @@ impl Dialler {
         self.own_addresses.get_or_init(find).contains(&address)
     }
 
-    /// Returns the socket, and the reply to the request. With `persistence`, it outlasts faults of the network for that
-    /// long, and the request may arrive twice.
+    /// Returns the socket, and the reply to the request.
     pub async fn dial(
         &self,
         contact: &Contact,
         mode: DialMode,
         request: &[u8],
-        persistence: Option<Duration>,
-    ) -> io::Result<(OwnedFd, Hello)> {
+        Manner { persistence, shares }: Manner,
+    ) -> io::Result<(Socket, Hello)> {
         let (mut start, mut pause) = (Instant::now(), Duration::from_millis(1));
-        let is_near = contact.at.is_near(&self.here) && !matches!(mode, DialMode::Tcp(_));
         let deadline = persistence.map_or(DEADLINE, |_| REPEATED_DEADLINE);
         loop {
-            let verified =
-                if is_near { greet_near(contact).await } else { self.race(contact, mode, deadline).await };
+            let verified = match shares {
+                true => self.greet_by_trunk(contact, mode, deadline).await,
+                false => self.greet(contact, mode, deadline).await,
+            };
             let error = match verified {
                 Ok(verified) => match verified.deliver(request).await {
                     Err(error)
@@ -98,6 +121,38 @@ impl Dialler {
             sleep(pause).await;
             pause = (pause * 2).min(Duration::from_millis(200));
         }
+    }
+
+    async fn greet(&self, contact: &Contact, mode: DialMode, deadline: Duration) -> io::Result<Verified> {
+        match contact.at.is_near(&self.here) && !matches!(mode, DialMode::Tcp(_)) {
+            true => greet_near(contact).await,
+            false => self.race(contact, mode, deadline).await,
+        }
+    }
+
+    /// One dial at a time makes the trunk, and those that have waited for it share its silence.
+    async fn greet_by_trunk(
+        &self,
+        contact: &Contact,
+        mode: DialMode,
+        deadline: Duration,
+    ) -> io::Result<Verified> {
+        let (start, latest) =
+            (Instant::now(), lock(&self.trunks).entry((contact.at.socket, mode)).or_default().clone());
+        let mut latest = latest.lock().await;
+        let channel = match latest.trunk.upgrade().and_then(|trunk| trunk.open()) {
+            Some(channel) => channel,
+            None if latest.silence > Some(start) => return Err(ErrorKind::TimedOut.into()),
+            None => {
+                let verified = self.greet(contact, mode, deadline).await;
+                latest.silence = verified.as_ref().is_err_and(|it| is_silence(it.kind())).then(Instant::now);
+                let trunk = Trunk::start(verified?.deliver(trunk::REQUEST).await?.0, None)?;
+                latest.trunk = Arc::downgrade(&trunk);
+                trunk.open().ok_or(ErrorKind::ConnectionReset)?
+            }
+        };
+        drop(latest);
+        Stream::of_channel(channel).greet(contact).await
     }
 
     async fn race(&self, contact: &Contact, mode: DialMode, deadline: Duration) -> io::Result<Verified> {

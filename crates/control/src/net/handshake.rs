@@ -18,6 +18,8 @@ use tokio::net::{TcpStream, UnixStream};
 use super::contact::{Contact, Key, Name, digest, mac, random};
 use super::errors::{descriptor_limit, has_used_all};
 use super::keepalive::keep_alive;
+use super::socket::Socket;
+use super::trunk::Channel;
 use super::wire::{Cipher, MAGIC, decode, encode};
 
 /// Why a handshake has failed, with the remedy.
@@ -50,18 +52,24 @@ impl Hello {
 }
 
 trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {
-    fn into_socket(self: Box<Self>) -> io::Result<OwnedFd>;
+    fn into_socket(self: Box<Self>) -> io::Result<Socket>;
 }
 
 impl Duplex for TcpStream {
-    fn into_socket(self: Box<Self>) -> io::Result<OwnedFd> {
-        self.into_std().map(OwnedFd::from)
+    fn into_socket(self: Box<Self>) -> io::Result<Socket> {
+        self.into_std().map(OwnedFd::from).map(Socket::from)
     }
 }
 
 impl Duplex for UnixStream {
-    fn into_socket(self: Box<Self>) -> io::Result<OwnedFd> {
-        self.into_std().map(OwnedFd::from)
+    fn into_socket(self: Box<Self>) -> io::Result<Socket> {
+        self.into_std().map(OwnedFd::from).map(Socket::from)
+    }
+}
+
+impl Duplex for Channel {
+    fn into_socket(self: Box<Self>) -> io::Result<Socket> {
+        Ok(Socket::Shared(*self))
     }
 }
 
@@ -92,6 +100,10 @@ impl Stream {
     pub fn of_tcp(stream: TcpStream) -> io::Result<Self> {
         keep_alive(&stream, Duration::from_secs(5))?;
         stream.set_nodelay(true).map(|()| Self(Box::new(stream)))
+    }
+
+    pub fn of_channel(channel: Channel) -> Self {
+        Self(Box::new(channel))
     }
 
     pub fn of_this_user(stream: UnixStream) -> io::Result<Self> {
@@ -179,7 +191,7 @@ impl Named {
 
 impl Verified {
     /// Returns the reply.
-    pub async fn deliver(self, request: &[u8]) -> io::Result<(OwnedFd, Hello)> {
+    pub async fn deliver(self, request: &[u8]) -> io::Result<(Socket, Hello)> {
         let Self { mut stream, proof, mut cipher } = self;
         stream.0.write_all(&[&proof[..], &cipher.seal(request)].concat()).await?;
         let reply = stream.read_frame(&mut cipher).await?;
@@ -199,7 +211,7 @@ impl Authenticated {
     }
 
     /// For use outside the runtime, with what the other side has said. The socket does not block.
-    pub fn hand_over(self, bytes: Vec<u8>) -> io::Result<(OwnedFd, Hello)> {
+    pub fn hand_over(self, bytes: Vec<u8>) -> io::Result<(Socket, Hello)> {
         Ok((self.stream.0.into_socket()?, Hello { bytes, cipher: self.cipher }))
     }
 }

@@ -193,7 +193,7 @@ impl Server {
         }
     }
 
-    async fn serve(&'static self, stream: Stream, is_near: bool) -> io::Result<()> {
+    pub(super) async fn serve(&'static self, stream: Stream, is_near: bool) -> io::Result<()> {
         let find = move |name| lock(&self.services).iter().find_map(|&it| Some((it, it.key(name, is_near)?)));
         let named = self.pending[0].pass(stream.read_name(move |name| Some(find(name)?.1))).await?;
         let (caller, name, request) = self.pending[1].pass(named.authenticate()).await?;

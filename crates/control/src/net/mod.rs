@@ -3,6 +3,8 @@
 //! A process has one control thread, one abstract Unix socket and at most one TCP port, which all its communicators
 //! share. The thread makes and accepts every connection, and hands it to an [`Endpoint`] once the handshake is over.
 
+mod bell;
+mod budget;
 mod cipher;
 pub(crate) mod contact;
 mod dial;
@@ -16,9 +18,13 @@ mod node;
 mod port;
 mod process;
 mod query;
+mod socket;
 mod threads;
+mod trunk;
 pub mod wire;
 
+pub use self::bell::Bell;
+pub use self::budget::{Reservation, allow_all_descriptors};
 pub use self::contact::{Contact, digest};
 pub use self::dial::DialMode;
 pub(crate) use self::dial::OCCUPIED;
@@ -34,4 +40,5 @@ pub use self::node::best_interfaces;
 pub(crate) use self::node::{BlockingTask, Node};
 pub(crate) use self::port::PortGuard;
 pub(crate) use self::query::ask;
+pub use self::socket::Socket;
 pub use self::threads::{BackgroundThread, BackgroundThreads};

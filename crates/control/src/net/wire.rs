@@ -1,10 +1,9 @@
 //! What travels on a control connection: sealed frames, and descriptors on one host.
 
-use std::io::{self, IoSlice, IoSliceMut};
+use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use rustix::io::Errno;
 use rustix::net::{
     self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
     SendFlags,
@@ -13,7 +12,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use super::cipher::Cipher;
-use super::process::Private;
+use super::socket::Socket;
 
 /// Starts ids and connections. The last byte is the version of the control messages.
 pub const MAGIC: &[u8; 8] = b"allfold\x05";
@@ -32,7 +31,7 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
 
 /// A connection that carries sealed messages. Its socket never blocks.
 pub struct FramedSocket {
-    socket: Private<OwnedFd>,
+    socket: Socket,
     cipher: Cipher,
     unsent: Vec<u8>,
     /// The frame under way, with its length.
@@ -41,8 +40,8 @@ pub struct FramedSocket {
 
 impl FramedSocket {
     /// The cipher is the one that the socket's handshake has left.
-    pub fn new(socket: OwnedFd, cipher: Cipher) -> Self {
-        Self { socket: Private::new(socket), cipher, unsent: Vec::new(), received: Vec::new() }
+    pub fn new(socket: Socket, cipher: Cipher) -> Self {
+        Self { socket, cipher, unsent: Vec::new(), received: Vec::new() }
     }
 
     pub fn push(&mut self, message: &impl Serialize) {
@@ -52,12 +51,16 @@ impl FramedSocket {
     /// Sends as much as the socket takes. A failure is left for the next receive to find.
     pub fn flush(&mut self) {
         while !self.unsent.is_empty() {
-            match net::send(&self.socket, &self.unsent, SendFlags::NOSIGNAL) {
+            match self.socket.send(&[IoSlice::new(&self.unsent)]) {
                 Ok(sent) => drop(self.unsent.drain(..sent)),
-                Err(Errno::AGAIN) => break,
+                Err(error) if error.kind() == ErrorKind::WouldBlock => break,
                 Err(_) => self.unsent.clear(),
             }
         }
+    }
+
+    pub fn shut(&self) {
+        self.socket.shut();
     }
 
     /// The bytes that have been pushed and not sent.
@@ -77,13 +80,13 @@ impl FramedSocket {
                 return decode(&self.cipher.open(&frame[size_of::<u32>()..])?).map(Some);
             }
             self.received.resize(whole.min(have + (64 << 10)), 0);
-            let read = rustix::io::read(&self.socket, &mut self.received[have..]);
-            self.received.truncate(have + read.unwrap_or(0));
+            let read = (&self.socket).read(&mut self.received[have..]);
+            self.received.truncate(have + read.as_ref().unwrap_or(&0));
             match read {
-                Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
+                Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
                 Ok(_) => {}
-                Err(Errno::AGAIN) => return Ok(None),
-                Err(error) => return Err(error.into()),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(None),
+                Err(error) => return Err(error),
             }
         }
     }
@@ -96,7 +99,7 @@ impl AsFd for FramedSocket {
 }
 
 /// Sends at least one byte on a Unix socket, and perhaps a descriptor.
-pub fn send_with(socket: &OwnedFd, bytes: &[u8], descriptor: Option<&OwnedFd>) -> io::Result<()> {
+pub fn send_with(socket: &impl AsFd, bytes: &[u8], descriptor: Option<&OwnedFd>) -> io::Result<()> {
     let (mut space, descriptors) =
         ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], descriptor.map(|it| [it.as_fd()]));
     let mut extra = SendAncillaryBuffer::new(&mut space);
@@ -105,7 +108,7 @@ pub fn send_with(socket: &OwnedFd, bytes: &[u8], descriptor: Option<&OwnedFd>) -
 }
 
 /// Takes what [`send_with`] has sent, and gives its length. The kernel drops a descriptor for which the process has no room.
-pub fn receive_with(socket: &OwnedFd, bytes: &mut [u8]) -> io::Result<(usize, Option<OwnedFd>)> {
+pub fn receive_with(socket: &impl AsFd, bytes: &mut [u8]) -> io::Result<(usize, Option<OwnedFd>)> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut extra = RecvAncillaryBuffer::new(&mut space);
     let received = net::recvmsg(socket, &mut [IoSliceMut::new(bytes)], &mut extra, RecvFlags::CMSG_CLOEXEC)?;
@@ -126,7 +129,7 @@ mod tests {
             let (own, other) = std::os::unix::net::UnixStream::pair().unwrap();
             own.set_nonblocking(true).unwrap();
             rustix::io::write(&other, &(length as u32).to_le_bytes()).unwrap();
-            let outcome = FramedSocket::new(own.into(), Cipher::new(&[], true))
+            let outcome = FramedSocket::new(OwnedFd::from(own).into(), Cipher::new(&[], true))
                 .receive::<Vec<u8>>()
                 .map_err(|error| error.to_string());
             assert_eq!(

@@ -18,7 +18,7 @@ pub(super) const DEFINITION: Definition = Definition {
     name: "Pairwise",
     peers: Peers::WholeRail,
     runs_as: None,
-    growth: |_, hosts| Some(Growth::linear(hosts, hosts - 1)),
+    growth: |_, hosts| Some(Growth { needs_small_samples: false, ..Growth::linear(hosts, hosts - 1) }),
     plan,
 };
 

@@ -138,3 +138,21 @@ fn a_partial_result_in_the_output_must_be_called_so() {
     with(Action::Reduce, Output(0)).assert_problem("plain output");
     with(Action::Finish, PartialOutput(0)).assert_problem("partial result");
 }
+
+#[test]
+fn a_message_that_is_received_in_another_pass_is_found() {
+    let stages = |rank| {
+        Vec::from_iter(
+            Algorithm::OneShot.plan(Collective::AllReduce, &Placement::flat(2), rank).unwrap().stages(),
+        )
+    };
+    let plans = |cut: usize| {
+        [0, 1].map(|rank| {
+            let mut first = Vec::from_iter(stages(rank).into_iter().map(|it| it.steps));
+            let second = first.split_off(cut);
+            allfold_plan::Plan::in_passes(1, [first, second])
+        })
+    };
+    assert!(allfold_plan::check(Collective::AllReduce, &plans(2)).is_ok());
+    assert!(matches!(allfold_plan::check(Collective::AllReduce, &plans(1)), Err(Fault::Deadlock { .. })));
+}

@@ -1,14 +1,12 @@
 //! One proxy's loop. It knows no algorithm.
-//!
-//! Neither a kernel nor a NIC wakes a thread. So while its rank has a call under way, a proxy sleeps only briefly. Otherwise it is late by a
-//! 64th of the time for which it has been idle, and a call or a graph's launch wakes it.
 
+mod pace;
 mod recovery;
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::num::NonZero;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
@@ -16,24 +14,20 @@ use std::time::{Duration, Instant};
 use allfold_control::explain;
 use allfold_control::health::Health;
 use allfold_control::net::wire::Cipher;
-use allfold_control::net::{Contact, DialMode, Endpoint, EndpointEvent, is_refusal};
+use allfold_control::net::{Contact, DialMode, Endpoint, EndpointEvent, Socket, is_refusal};
 use allfold_cuda::relax_capture_mode;
 use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, EventData, EventFlags};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::{PollFd, PollFlags, Timespec};
 
+pub(super) use self::pace::Pace;
+use self::pace::{ALERTNESS, BRIEF_SLEEP, EAGERNESS, LONG_SLEEP};
 use super::failover::{Failover, Way, Wires};
 use super::mirror::Mirror;
 use super::signals::{NewLinks, Signals, Unconnected};
 use super::{Connection, Wire};
 use crate::{AbortWord, Direction, Traffic, connector_index};
 
-/// How long a proxy goes on without sleeping after its last work.
-const EAGERNESS: Duration = Duration::from_micros(200);
-const BRIEF_SLEEP: Duration = Duration::from_micros(30);
-/// By then the watchdog knows whether the rank's calls have ended.
-const ALERTNESS: Duration = Duration::from_millis(500);
-const LONGEST_SLEEP: Duration = CHECK_PERIOD;
 /// How long the closing proxy of a rank that was stopped waits for a peer that takes nothing. Others wait as for a
 /// silent host.
 const HASTE: Duration = Duration::from_millis(400);
@@ -60,7 +54,7 @@ struct Peer {
 }
 
 /// A socket that has passed the handshake, and the way that its sender has chosen.
-type Call = (OwnedFd, Cipher, Way);
+type Call = (Socket, Cipher, Way);
 
 pub(super) struct Proxy {
     stripe: usize,
@@ -82,10 +76,7 @@ pub(super) struct Proxy {
     health: Arc<Health>,
     /// The rank waits for its connections.
     is_awaited: bool,
-    /// Whether work may come that nothing announces. A CPU rank wakes its proxies, and so does a socket.
-    pub polls: bool,
-    /// How much longer than asked its last brief sleep was.
-    oversleep: Duration,
+    pace: Pace,
 }
 
 #[derive(Default)]
@@ -105,7 +96,6 @@ enum State {
 }
 
 const ENDPOINT: u64 = u64::MAX;
-const BELL: u64 = u64::MAX - 1;
 
 impl Proxy {
     /// The signals must hold its first links.
@@ -116,8 +106,9 @@ impl Proxy {
         signals: Arc<Signals>,
         abort: AbortWord,
         health: Arc<Health>,
+        pace: Pace,
     ) -> Self {
-        let (peers, places, busy, next_idle, wires, early, is_awaited, polls, oversleep) = Default::default();
+        let (peers, places, busy, next_idle, wires, early, is_awaited) = Default::default();
         let mut proxy = Self {
             stripe,
             peers,
@@ -132,10 +123,10 @@ impl Proxy {
             abort,
             health,
             is_awaited,
-            polls,
-            oversleep,
+            pace,
         };
         proxy.take_new_links(&[]);
+        proxy.pace.always_polls |= proxy.waits_for_kernels();
         proxy
     }
 
@@ -173,7 +164,7 @@ impl Proxy {
             while (self.waits_for_kernels() || !self.abort.is_raised())
                 && !self.signals.closing.load(Ordering::SeqCst)
             {
-                std::thread::sleep(CHECK_PERIOD / 5);
+                std::thread::sleep(LONG_SLEEP);
             }
         }
         if ![Way::Own, Way::Spare].iter().all(|&way| self.wire(way).can_close()) {
@@ -182,35 +173,35 @@ impl Proxy {
     }
 
     fn serve(&mut self, states: &mut Vec<State>) -> io::Result<()> {
-        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        epoll::add(&epoll, &self.endpoint, EventData::new_u64(ENDPOINT), EventFlags::IN)?;
-        epoll::add(&epoll, &self.signals.bell, EventData::new_u64(BELL), EventFlags::IN | EventFlags::ET)?;
-        let (mut events, mut idle_since, mut checked) =
-            (Vec::with_capacity(64), Instant::now(), Instant::now());
+        // With shared connections there is nothing to poll, and a look at one costs no system call.
+        let watch = |bell| {
+            let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+            epoll::add(&epoll, bell, EventData::new_u64(ENDPOINT), EventFlags::IN).map(|()| epoll)
+        };
+        let epoll = self.endpoint.bell().descriptor().map(watch).transpose()?;
+        let epoll = epoll.as_ref();
+        let (mut events, [mut idle_since, mut woken_at, mut checked]) =
+            (Vec::with_capacity(64), [Instant::now(); 3]);
 
+        states.resize_with(2 * self.peers.len(), State::default);
         loop {
-            // Read first, so that the last messages are seen.
+            // The bell is cleared before all that may have rung it is looked at.
+            let mut moved = self.take_events(epoll, &mut events, states)?;
+            // Read before the outboxes, so that the last messages are seen.
             let closing = self.signals.closing.load(Ordering::SeqCst);
-            let mut moved = self.signals.woken.swap(false, Ordering::SeqCst);
-            if moved || closing {
+            let is_woken = self.signals.woken.swap(false, Ordering::SeqCst);
+            if is_woken || closing {
                 self.take_new_links(states);
+            }
+            if is_woken {
+                // Small calls use few stripes, and the others would only take their cores.
+                moved |=
+                    closing || !self.pace.polls || !self.busy.is_empty() || woken_at.elapsed() > ALERTNESS;
+                woken_at = Instant::now();
             }
             if states.len() < 2 * self.peers.len() {
                 states.resize_with(2 * self.peers.len(), State::default);
-                self.answer_early_senders(&epoll, states)?;
-            }
-            rustix::io::retry_on_intr(|| {
-                epoll::wait(&epoll, spare_capacity(&mut events), Some(&Timespec::default()))
-            })?;
-            for event in events.drain(..) {
-                match (event.data.u64(), states.get_mut(event.data.u64() as usize)) {
-                    (connector, Some(State::Open { stirred, .. })) => {
-                        *stirred = true;
-                        self.note_work(connector as usize / 2);
-                    }
-                    (ENDPOINT, _) => moved |= self.accept(&epoll, states)?,
-                    _ => {}
-                }
+                self.answer_early_senders(epoll, states)?;
             }
             let idle = idle_since.elapsed();
             moved |= self.advance(states, closing || idle >= EAGERNESS)?;
@@ -247,8 +238,33 @@ impl Proxy {
                     ));
                 }
             }
-            self.rest(&epoll, idle);
+            self.rest(epoll, idle, idle.min(woken_at.elapsed()));
         }
+    }
+
+    /// Says whether the endpoint had any.
+    fn take_events(
+        &mut self,
+        epoll: Option<&OwnedFd>,
+        events: &mut Vec<epoll::Event>,
+        states: &mut [State],
+    ) -> io::Result<bool> {
+        let Some(polled) = epoll else { return self.accept(None, states) };
+        rustix::io::retry_on_intr(|| {
+            epoll::wait(polled, spare_capacity(events), Some(&Timespec::default()))
+        })?;
+        let mut moved = false;
+        for event in events.drain(..) {
+            match (event.data.u64(), states.get_mut(event.data.u64() as usize)) {
+                (connector, Some(State::Open { stirred, .. })) => {
+                    *stirred = true;
+                    self.note_work(connector as usize / 2);
+                }
+                (ENDPOINT, _) => moved |= self.accept(epoll, states)?,
+                _ => {}
+            }
+        }
+        Ok(moved)
     }
 
     fn take_new_links(&mut self, states: &[State]) {
@@ -332,7 +348,10 @@ impl Proxy {
             let is_needed = |mirror: &Mirror| self.is_awaited || mirror.has_messages();
             match state {
                 State::Open { connection, stirred, .. } => {
-                    match connection.advance(mirror, std::mem::take(stirred)) {
+                    match connection.advance(
+                        mirror,
+                        std::mem::take(stirred) || self.endpoint.bell().descriptor().is_none(),
+                    ) {
                         Ok(advanced) => moved |= advanced,
                         Err(error) => self.fail(connector, state, error)?,
                     }
@@ -357,7 +376,7 @@ impl Proxy {
         Ok(moved)
     }
 
-    fn accept(&mut self, epoll: &OwnedFd, states: &mut [State]) -> io::Result<bool> {
+    fn accept(&mut self, epoll: Option<&OwnedFd>, states: &mut [State]) -> io::Result<bool> {
         match self.endpoint.take() {
             None => return Ok(false),
             Some(EndpointEvent::Dialled { tag, outcome: Err(error) }) if is_refusal(&error) => {
@@ -378,7 +397,7 @@ impl Proxy {
         Ok(true)
     }
 
-    fn answer_early_senders(&mut self, epoll: &OwnedFd, states: &mut [State]) -> io::Result<()> {
+    fn answer_early_senders(&mut self, epoll: Option<&OwnedFd>, states: &mut [State]) -> io::Result<()> {
         for (link, call) in Vec::from_iter(self.early.extract_if(.., |it| self.places.contains_key(&it.0))) {
             self.connect(self.places[&link], Direction::Receive, call, epoll, states)?;
         }
@@ -390,7 +409,7 @@ impl Proxy {
         place: usize,
         direction: Direction,
         (socket, cipher, way): Call,
-        epoll: &OwnedFd,
+        epoll: Option<&OwnedFd>,
         states: &mut [State],
     ) -> io::Result<()> {
         let connector = connector_index(place, direction);
@@ -398,7 +417,7 @@ impl Proxy {
         self.close(place, &mut states[connector]);
         self.note_work(place);
         let flags = EventFlags::IN | EventFlags::OUT | EventFlags::ET;
-        epoll::add(epoll, &socket, EventData::new_u64(connector as u64), flags)?;
+        epoll.map(|it| epoll::add(it, &socket, EventData::new_u64(connector as u64), flags)).transpose()?;
         let Peer { wires, ref mirror, .. } = self.peers[place];
         match self.wires[wires].get(way).connect(socket, cipher, direction, mirror) {
             Ok(connection) => states[connector] = State::Open { connection, stirred: true, way },
@@ -407,20 +426,23 @@ impl Proxy {
         Ok(())
     }
 
-    fn rest(&mut self, epoll: &OwnedFd, idle: Duration) {
+    fn rest(&mut self, epoll: Option<&OwnedFd>, idle: Duration, quiet: Duration) {
         if idle < EAGERNESS {
             return std::thread::yield_now();
         }
-        let is_alert = self.polls && (idle < ALERTNESS || self.health.is_busy());
-        // Where threads wait for a core, it leaves them most of the time.
-        let pause = (idle / 64)
-            .min(if is_alert { BRIEF_SLEEP.max(4 * self.oversleep) } else { Duration::MAX })
-            .min(LONGEST_SLEEP);
-        self.signals.asleep.store(true, Ordering::SeqCst);
+        let is_due_soon =
+            self.signals.closing.load(Ordering::SeqCst) || self.peers.iter().any(|it| it.detour.is_some());
+        let pause = self.pace.sleep(idle, quiet, &self.health).min(if is_due_soon {
+            LONG_SLEEP
+        } else {
+            Duration::MAX
+        });
+        // A brief sleep is not worth the caller's system call.
+        self.signals.asleep.store(!self.pace.polls || pause > BRIEF_SLEEP, Ordering::SeqCst);
         if !self.signals.woken.load(Ordering::SeqCst) {
-            let (start, timeout) = (Instant::now(), Timespec::try_from(pause).expect("a short time"));
-            _ = poll(&mut [PollFd::from_borrowed_fd(epoll.as_fd(), PollFlags::IN)], Some(&timeout));
-            self.oversleep = start.elapsed().saturating_sub(pause + BRIEF_SLEEP);
+            self.endpoint
+                .bell()
+                .wait(&mut Vec::from_iter(epoll.map(|it| PollFd::new(it, PollFlags::IN))), pause);
         }
         self.signals.asleep.store(false, Ordering::SeqCst);
     }

@@ -6,10 +6,10 @@
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
-use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use allfold_control::net::Socket;
 use allfold_control::net::wire::{Cipher, FramedSocket};
 use sideway::ibverbs::memory_region::MemoryRegion;
 
@@ -63,7 +63,7 @@ struct Rdma {
 impl Wire for Rail {
     fn connect(
         &self,
-        socket: OwnedFd,
+        socket: Socket,
         cipher: Cipher,
         direction: Direction,
         mirror: &Mirror,

@@ -81,8 +81,12 @@ mod soft_roce {
             let options = WireOptions { count: 1, queue_pairs: 1, host_timeout: MAX_WAIT, stream: None };
             let cipher = Cipher::new(&[], direction == Direction::Send);
             socket.set_nonblocking(true).unwrap();
-            let connection =
-                port.wires(&buffers, options).unwrap()[0].connect(socket.into(), cipher, direction, &mirror);
+            let connection = port.wires(&buffers, options).unwrap()[0].connect(
+                std::os::fd::OwnedFd::from(socket).into(),
+                cipher,
+                direction,
+                &mirror,
+            );
             Self { connection: connection.unwrap(), mirror, _buffers: buffers }
         }
 

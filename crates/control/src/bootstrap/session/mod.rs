@@ -8,7 +8,7 @@ mod progress;
 
 use std::collections::BTreeMap;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -23,7 +23,7 @@ use super::id::{Contents, UniqueId};
 use super::protocol::{Action, Event, Failure, Member, Message, PeerRequest, RootRequest};
 use super::roots::{ANNOUNCING, Roots};
 use crate::net::wire::{FramedSocket, decode, encode};
-use crate::net::{Contact, DialMode, Endpoint, EndpointEvent, explain};
+use crate::net::{Contact, DialMode, Endpoint, EndpointEvent, Socket, explain};
 
 /// How long a wait lasts before the caller's abort test gets its turn.
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
@@ -51,7 +51,7 @@ pub struct Bootstrap<'a> {
     sockets: BTreeMap<usize, FramedSocket>,
     contacts: Vec<Contact>,
     /// The sockets on which descriptors come, by their senders.
-    incoming: BTreeMap<usize, OwnedFd>,
+    incoming: BTreeMap<usize, Socket>,
     has_left: bool,
     aborted: &'a dyn Fn() -> bool,
     progress: Progress,
@@ -115,6 +115,11 @@ impl<'a> Bootstrap<'a> {
     /// Whether the ranks need a network to reach each other.
     pub fn is_networked(&self) -> bool {
         self.contacts.iter().any(|contact| contact.scope() != self.contacts[0].scope())
+    }
+
+    /// The ranks that run on this one's machine, whichever hosts they pretend to be on.
+    pub fn ranks_here(&self) -> usize {
+        self.contacts.iter().filter(|contact| contact.scope() == self.scope()).count()
     }
 
     /// A fresh id for a later bootstrap of these ranks, or of some of them. They meet at this process,

@@ -2,12 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::{PollFd, PollFlags};
 
 use super::snapshot;
 use crate::health::failure_detector::{Action, Event, FailureDetector, GRACE, Neighbour};
@@ -24,7 +23,10 @@ use crate::net::{
     Contact, DialMode, Endpoint, EndpointEvent, explain, is_refusal, is_silence, time_out_when_silent,
 };
 
-const TICK: Duration = Duration::from_millis(100);
+pub(super) const TICK: Duration = Duration::from_millis(100);
+/// After so long with no call and no message nothing is due any more, and the watchdog stops ticking.
+const QUIET: Duration = Duration::from_secs(3);
+const LONGEST_REST: Duration = Duration::from_secs(60);
 /// How long the watchdog waits for the GPU, and at its end for its neighbours.
 const PATIENCE: Duration = Duration::from_millis(200);
 /// How long an error is held back for its flight record. With the longest grace it is still within the 2 s that are promised.
@@ -43,6 +45,8 @@ pub(super) struct EventLoop {
     answers: Vec<FramedSocket>,
     start: Instant,
     has_left: bool,
+    /// When it has last heard of anything.
+    stirred: Instant,
 }
 
 impl EventLoop {
@@ -62,24 +66,39 @@ impl EventLoop {
             answers: Vec::new(),
             start: Instant::now(),
             has_left: false,
+            stirred: Instant::now(),
             health,
         }
     }
 
     pub fn run(mut self) {
-        let mut ticked = Duration::ZERO;
+        let (mut ticked, mut beats) = (Duration::ZERO, 0);
         while !self.health.closing.load(Ordering::Acquire) {
             if self.start.elapsed() >= self.next_tick(ticked) {
-                ticked = self.start.elapsed();
+                (ticked, beats) = (self.start.elapsed(), self.health.beats());
                 self.tick();
             }
             self.act();
             if self.detector.is_connected() {
                 self.health.announce_connected();
             }
-            self.listen(self.next_tick(ticked).saturating_sub(self.start.elapsed()));
+            let rests = self.may_rest();
+            self.health.set_resting(rests.then_some(beats));
+            self.listen(if rests {
+                LONGEST_REST
+            } else {
+                self.next_tick(ticked).saturating_sub(self.start.elapsed())
+            });
         }
         self.close();
+    }
+
+    /// The library never sees a graph being launched, so a rank that has one must be watched all the time.
+    fn may_rest(&self) -> bool {
+        self.stirred.max(self.stalls.since).elapsed() > QUIET
+            && !(self.stalls.is_busy || self.has_left || self.health.is_in_graph())
+            && (self.answers.is_empty() && self.health.trouble.get().is_none())
+            && (self.detector.fault().is_none() && self.detector.next_due(self.start.elapsed()).is_none())
     }
 
     /// A fault is raised when its grace ends, and not up to a tick later: most of the time that is promised has gone by then.
@@ -177,9 +196,7 @@ impl EventLoop {
         // To close a socket with unread bytes would reset it, and could lose the leave message.
         let start = Instant::now();
         while !self.sockets.is_empty() && start.elapsed() < PATIENCE {
-            for socket in self.sockets.values().filter(|socket| socket.backlog() == 0) {
-                _ = rustix::net::shutdown(socket, rustix::net::Shutdown::Write);
-            }
+            self.sockets.values().filter(|socket| socket.backlog() == 0).for_each(FramedSocket::shut);
             self.listen(PATIENCE / 10);
             self.act();
         }
@@ -202,6 +219,7 @@ impl EventLoop {
     }
 
     fn handle(&mut self, event: Event) {
+        self.stirred = Instant::now();
         self.detector.handle(self.start.elapsed(), event, &lock(&self.health.recorder));
     }
 
@@ -209,20 +227,17 @@ impl EventLoop {
         let flags = |socket: &FramedSocket| {
             if socket.backlog() > 0 { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN }
         };
-        let sockets = self.sockets.values().map(|socket| (socket.as_fd(), flags(socket)));
-        let sockets =
-            sockets.chain([self.endpoint.as_fd(), self.health.wakeup.as_fd()].map(|it| (it, PollFlags::IN)));
-        let mut polled: Vec<_> =
-            sockets.map(|(socket, flags)| PollFd::from_borrowed_fd(socket, flags)).collect();
-        _ = poll(&mut polled, Some(&Timespec::try_from(longest).expect("a short time")));
-        let ready = self.sockets.keys().zip(&polled).filter(|(_, it)| !it.revents().is_empty());
-        for neighbour in ready.map(|(&neighbour, _)| neighbour).collect::<Vec<_>>() {
-            self.read_socket(neighbour);
-        }
-        _ = rustix::io::read(&self.health.wakeup, &mut [0; 8]);
-        while let Some(event) = self.endpoint.take() {
-            self.handle_endpoint(event);
-        }
+        let bell = self.endpoint.bell();
+        let own = self.sockets.values().filter(|_| bell.descriptor().is_some());
+        let mut polled = Vec::from_iter(own.map(|socket| PollFd::new(socket, flags(socket))));
+        bell.wait(&mut polled, longest);
+        let may_be_ready = |&(at, _): &(usize, _)| polled.get(at).is_none_or(|it| !it.revents().is_empty());
+        let ready =
+            Vec::from_iter(self.sockets.keys().copied().enumerate().filter(may_be_ready).map(|it| it.1));
+        // This clears the bell, which a shared socket may ring again while the others are read.
+        let events = Vec::from_iter(std::iter::from_fn(|| self.endpoint.take()));
+        ready.into_iter().for_each(|neighbour| self.read_socket(neighbour));
+        events.into_iter().for_each(|event| self.handle_endpoint(event));
     }
 
     fn read_socket(&mut self, neighbour: Neighbour) {
@@ -273,6 +288,7 @@ impl EventLoop {
         _ = time_out_when_silent(&socket, self.health.options.host_timeout);
         self.sockets.insert(neighbour, socket);
         self.handle(Event::Connected(neighbour));
+        self.read_socket(neighbour);
     }
 
     fn act(&mut self) {

@@ -34,8 +34,11 @@ impl Watchdog {
         options: Options,
         engine: Arc<dyn Engine>,
     ) -> io::Result<Self> {
-        let health = Arc::new(Health::new(rank, membership, options, engine)?);
-        health.node.server.service(|| Ok(StatusService))?;
+        let health = Arc::new(Health::new(rank, membership, options, engine, endpoint.bell().clone())?);
+        health.node.server.service(|| {
+            health.node.spawn(end_rests());
+            Ok(StatusService)
+        })?;
         let (event_loop, shared) = (EventLoop::new(health.clone(), endpoint), health.clone());
         let thread = THREADS.start(|| event_loop.run(), move || shared.close())?;
         lock(&RANKS).push(health.clone());
@@ -55,6 +58,14 @@ impl Drop for Watchdog {
     fn drop(&mut self) {
         THREADS.finish(std::slice::from_ref(&self.1));
         lock(&RANKS).retain(|health| !Arc::ptr_eq(health, &self.0));
+    }
+}
+
+/// One task looks after all the watchdogs of a process that rest, so that idle communicators cost next to nothing.
+async fn end_rests() {
+    loop {
+        tokio::time::sleep(event_loop::TICK).await;
+        lock(&RANKS).iter().for_each(|health| health.end_rest_if_due());
     }
 }
 

@@ -1,0 +1,73 @@
+//! A connection that has passed its handshake. Nothing in it blocks.
+
+use std::io::{self, IoSlice, IoSliceMut, Read};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::net::{SendAncillaryBuffer, SendFlags, Shutdown};
+
+use super::process::Private;
+use super::trunk::Channel;
+
+/// Its descriptor tells of the TCP connection under it. Only that of an own one may be polled.
+pub enum Socket {
+    Own(Private<OwnedFd>),
+    /// It rings its endpoint's bell when it has become ready.
+    Shared(Channel),
+}
+
+impl From<OwnedFd> for Socket {
+    fn from(socket: OwnedFd) -> Self {
+        Self::Own(Private::new(socket))
+    }
+}
+
+impl Socket {
+    pub fn send(&self, slices: &[IoSlice]) -> io::Result<usize> {
+        match self {
+            Self::Own(it) => Ok(rustix::net::sendmsg(
+                it,
+                slices,
+                &mut SendAncillaryBuffer::default(),
+                SendFlags::NOSIGNAL,
+            )?),
+            Self::Shared(it) => it.send(slices),
+        }
+    }
+
+    /// The other end will read all that was sent, and then the end.
+    pub fn shut(&self) {
+        match self {
+            Self::Own(it) => _ = rustix::net::shutdown(it, Shutdown::Write),
+            Self::Shared(it) => it.shut(),
+        }
+    }
+
+    /// Makes sure that the next dial gets a new TCP connection.
+    pub fn abandon(&self) {
+        if let Self::Shared(it) = self {
+            _ = rustix::net::shutdown(it, Shutdown::Both);
+        }
+    }
+}
+
+impl Read for &Socket {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        self.read_vectored(&mut [IoSliceMut::new(into)])
+    }
+
+    fn read_vectored(&mut self, into: &mut [IoSliceMut]) -> io::Result<usize> {
+        match self {
+            Socket::Own(it) => Ok(rustix::io::readv(it, into)?),
+            Socket::Shared(it) => it.receive(into),
+        }
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        match self {
+            Self::Own(it) => it.as_fd(),
+            Self::Shared(it) => it.as_fd(),
+        }
+    }
+}
