@@ -242,7 +242,7 @@ impl Catalogue {
             .with(&[("NCCL_IB_HCA", "=rxe1:1"), ("NCCL_BUFFSIZE", "16384")])
             .logs("by RDMA on rxe1, in 1 stripes");
         self.on_soft_roce("both_ports", 3, network::both_ports_carry_data)
-            .with(&[("NCCL_IB_QPS_PER_CONNECTION", "2")])
+            .with(&[("NCCL_IB_QPS_PER_CONNECTION", "2"), ("NCCL_IB_ADAPTIVE_ROUTING", "1")])
             .logs("by RDMA on rxe0, rxe1, in 2 stripes");
         self.on_soft_roce("every_collective", 2, every)
             .with(&[("NCCL_IB_GID_INDEX", "9")])

@@ -200,7 +200,8 @@ impl Machine {
         })
     }
 
-    pub(crate) fn nvlink(&self, gpu: usize, peer: Peer) -> Option<f64> {
+    /// The speed of the links between them, if there are any.
+    pub fn nvlink(&self, gpu: usize, peer: Peer) -> Option<f64> {
         self.nvlinks.iter().find(|link| (link.gpu, link.peer) == (gpu, peer)).map(|link| link.speed)
     }
 

@@ -81,8 +81,11 @@ impl Wiring {
             (nics.uses_verbs && ports.len() > 1, gpu.map(OwnedStream::new).transpose()?);
         let count = stripes.div_ceil(ports.len().max(1)) * (1 + usize::from(is_mutual));
         let options = WireOptions { count, queue_pairs, host_timeout, stream: stream.as_deref().copied() };
-        let mut by_port =
-            ports.iter().map(|port| port.wires(&buffers, options)).collect::<io::Result<Vec<_>>>().map_err(Error::Network)?;
+        let mut by_port = ports
+            .iter()
+            .map(|port| port.wires(&buffers, options))
+            .collect::<io::Result<Vec<_>>>()
+            .map_err(Error::Network)?;
         let mut wire = |stripe: usize| by_port.get_mut(stripe % ports.len().max(1))?.pop();
         let spare = nics.spare.iter().filter(|(_, is_near)| *is_near || !reach_gpu);
         let made = spare.flat_map(|(port, _)| {

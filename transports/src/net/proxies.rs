@@ -60,8 +60,21 @@ struct Links {
 pub struct Waker(Vec<Arc<Signals>>);
 
 impl Waker {
-    pub fn wake(&self) {
-        self.0.iter().for_each(|signals| signals.wake());
+    /// A bit for each.
+    pub const ALL_STRIPES: u64 = u64::MAX;
+
+    pub fn wake(&self, stripes: u64) {
+        self.0.iter().enumerate().filter(|(stripe, _)| stripes >> stripe & 1 == 1).for_each(|it| it.1.wake());
+    }
+
+    /// Those that carry the first so many channels between two ranks.
+    pub fn stripes(&self, ranks: [usize; 2], channels: usize) -> u64 {
+        (0..channels.min(self.0.len())).fold(0, |all, channel| all | 1 << self.stripe(ranks, channel))
+    }
+
+    /// Small calls use channel 0 only, which lies in another stripe for each pair.
+    fn stripe(&self, [a, b]: [usize; 2], channel: usize) -> usize {
+        (channel + a + b) % self.0.len()
     }
 }
 
@@ -87,7 +100,9 @@ impl Proxies {
             links: Links { buffers: Vec::new(), wiring, opened: BTreeSet::new() }.into(),
         };
         let connectors = proxies.add(&mut proxies.lock(), peers, true)?;
-        for (stripe, (Stripe { endpoint, contacts, cpus }, pace)) in stripes.into_iter().zip(paces).enumerate() {
+        for (stripe, (Stripe { endpoint, contacts, cpus }, pace)) in
+            stripes.into_iter().zip(paces).enumerate()
+        {
             let (signals, endpoint) =
                 (proxies.waker.0[stripe].clone(), endpoint.persistent(health.host_timeout()));
             let proxy =
@@ -142,8 +157,7 @@ impl Proxies {
         let (buffers, wires) = near(self.cpus.0.as_deref(), self.cpus.1, || links.wiring.wire(peers))?;
         for (stripe, (signals, wires)) in self.waker.0.iter().zip(wires).enumerate() {
             let mirrors = buffers.proxy_routes().map(|(peer, layout, route)| {
-                // Small calls use channel 0 only, which lies in another stripe for each pair.
-                let wanted = |channel| (channel + self.rank + peer) % self.waker.0.len() == stripe;
+                let wanted = |channel| self.waker.stripe([self.rank, peer], channel) == stripe;
                 // SAFETY: the buffers are dropped after the thread has ended.
                 (peer, layout.first_traffic(), unsafe { Mirror::new(layout, route, wanted) })
             });

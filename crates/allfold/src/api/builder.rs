@@ -83,6 +83,12 @@ impl Builder {
         self
     }
 
+    /// Gives its RDMA packets a traffic class, and below 16 the same service level, unless `NCCL_IB_TC` and `NCCL_IB_SL` are set.
+    pub fn traffic_class(mut self, class: u8) -> Self {
+        self.0.options.traffic_class = Some(class);
+        self
+    }
+
     /// A handle that aborts the join, and the communicator after it.
     pub fn abort_handle(&self) -> AbortHandle {
         AbortHandle(self.0.abort.clone())

@@ -74,6 +74,11 @@ impl Split {
         Self { builder: self.builder.max_ctas(ctas), ..self }
     }
 
+    /// Replaces what the parent got from [`Builder::traffic_class`].
+    pub fn traffic_class(self, class: u8) -> Self {
+        Self { builder: self.builder.traffic_class(class), ..self }
+    }
+
     /// Replaces what the parent got from [`Builder::zero_ctas`].
     pub fn zero_ctas(self, is_on: bool) -> Self {
         Self { builder: self.builder.zero_ctas(is_on), ..self }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use allfold_cuda::Stream;
@@ -20,12 +20,15 @@ use crate::state::resources::Resources;
 /// Each leads to a peer, and is for one kind of traffic.
 pub type Links = BTreeSet<(usize, Traffic)>;
 
+/// Its id, and the stripes that its calls use.
+type Capture = (Option<u64>, Arc<AtomicU64>);
+
 /// Its owner must keep the rank's resources.
 #[derive(Clone)]
 pub struct RemoteLinks {
     proxies: Weak<Proxies>,
     waker: Waker,
-    latest_capture: Arc<AtomicU64>,
+    latest_capture: Arc<Mutex<Capture>>,
     layout: Layout,
     agreement: Agreement,
     /// How long a peer may take to connect.
@@ -45,30 +48,41 @@ impl RemoteLinks {
 
     /// Tells the rank's proxies that there may be data to carry.
     pub fn wake(&self) {
-        self.waker.wake();
+        self.waker.wake(Waker::ALL_STRIPES);
     }
 
-    /// Before work goes on a stream. If that is captured, the graph gets one node that wakes them at each launch.
+    /// Those that carry so many channels of a link, each as a bit.
+    pub fn stripes(&self, ranks: [usize; 2], channels: usize) -> u64 {
+        self.waker.stripes(ranks, channels)
+    }
+
+    /// Wakes the proxies of some stripes before work goes on a stream. If that is captured, one node of the graph does so at each launch.
     ///
     /// That node takes a second hardware queue, in which the kernel of a sibling on the same GPU could get stuck. So a rank that
     /// `has_siblings` does without.
     pub fn wake_for(
         &self,
+        stripes: u64,
         stream: Stream,
         capture: Option<u64>,
         has_siblings: impl Fn() -> bool,
     ) -> Result<()> {
         let Some(id) = capture else {
-            self.wake();
+            self.waker.wake(stripes);
             return Ok(());
         };
-        if self.agreement.domains > 1
-            && self.latest_capture.swap(id, Ordering::Relaxed) != id
-            && !has_siblings()
-        {
-            let waker = self.waker.clone();
-            stream.capture()?.map(|capture| capture.run_at_launch(move || waker.wake())).transpose()?;
+        let mut latest = self.latest_capture.lock().expect("nothing panics under this lock");
+        if latest.0 != Some(id) {
+            *latest = (Some(id), Arc::default());
+            let (waker, stripes) = (self.waker.clone(), latest.1.clone());
+            let wake = move || waker.wake(stripes.load(Ordering::Relaxed));
+            stream
+                .capture()?
+                .filter(|_| !has_siblings())
+                .map(|capture| capture.run_at_launch(wake))
+                .transpose()?;
         }
+        latest.1.fetch_or(stripes, Ordering::Relaxed);
         Ok(())
     }
 

@@ -29,7 +29,7 @@ fn open_links(member: &mut Member) -> Result<bool> {
         .works
         .iter()
         .flat_map(|work| comm.selector.remote_links(&Request::of(work, Mapped::default())));
-    let lacking: Links = remote.lacking(needed);
+    let lacking: Links = remote.lacking(needed.map(|it| (it.peer, it.traffic)));
     if lacking.is_empty() {
         return Ok(false);
     }

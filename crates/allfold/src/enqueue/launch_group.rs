@@ -58,6 +58,21 @@ impl<'a> Member<'a> {
         }
     }
 
+    fn wake_proxies(&mut self, stream: Stream) -> Result<()> {
+        let (comm, works, remote) = (self.comm, self.works, &self.comm.runner.remote);
+        if comm.selector.domains() == 1 {
+            return Ok(());
+        }
+        let links =
+            works.iter().flat_map(|work| comm.selector.remote_links(&Request::of(work, Mapped::default())));
+        let stripes =
+            links.fold(0, |all, it| all | remote.stripes([comm.identity.rank, it.peer], it.channels));
+        let gpu = &*self.gpu();
+        remote.wake_for(stripes, stream, works[0].capture, || {
+            gpu.shared_resources.ranks_in(gpu.executor.context()) > 1
+        })
+    }
+
     fn collectives(&self) -> &'a [Work] {
         &self.works[..self.works.partition_point(|work| work.queue() == Queue::Collectives)]
     }
@@ -89,10 +104,7 @@ impl<'a, 'b> LaunchGroup<'a, 'b> {
         }
         for member in self.members.iter_mut() {
             member.gpu().order.before(stream, self.captured)?;
-            let (comm, capture, gpu) = (member.comm, member.works[0].capture, &*member.gpu());
-            comm.runner
-                .remote
-                .wake_for(stream, capture, || gpu.shared_resources.ranks_in(gpu.executor.context()) > 1)?;
+            member.wake_proxies(stream)?;
         }
         Ok(())
     }
@@ -102,7 +114,6 @@ impl<'a, 'b> LaunchGroup<'a, 'b> {
         let stream = self.stream;
         self.members[0].gpu().implicit_order.iter().try_for_each(|it| it.after(stream, self.captured))?;
         for member in self.members.iter_mut() {
-            member.comm.runner.remote.wake();
             let gpu = member.gpu();
             gpu.order.after(stream, self.captured, &gpu.shared_resources)?;
             gpu.registrations.clear();

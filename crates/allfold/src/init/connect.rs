@@ -78,7 +78,7 @@ pub fn connect(joiner: &Joiner, bootstrap: &mut Bootstrap, mut timer: PhaseTimer
         |a: usize, b: usize| routed.fabric.p2p[a].contains(&b) || infos[a].gpu.or(infos[b].gpu).is_none();
     let team = Team::of(rank, &routed.fabric.domains, can_map).map(|it| it.by_fabric(by_fabric));
     timer.end("links");
-    let (selector, connectors) = init.link_domains_and_select(routed, &infos)?;
+    let (selector, connectors) = init.link_domains_and_select(routed, &infos, options.traffic_class)?;
     timer.end("topology and network");
     let team = team.map(|team| init.guard_windows(team, selector.layout(), &connectors));
     // SAFETY: the mailbox keeps the shared resources, which hold the memory of the routes.
@@ -227,6 +227,7 @@ impl Init<'_, '_> {
         &mut self,
         routed: Routed,
         infos: &[RankInfo],
+        traffic_class: Option<u8>,
     ) -> Result<(Selector, Vec<Connector>)> {
         let Routed { agreement, layout, routes, mut fabric } = routed;
         let (job, topology, context) = (self.job(agreement), &self.topology, self.identity.context);
@@ -242,7 +243,7 @@ impl Init<'_, '_> {
             shares,
             context,
         };
-        let agree = || networking(NetworkSettings::from_environment()?).agree(self.bootstrap);
+        let agree = || networking(NetworkSettings::with_traffic_class(traffic_class)?).agree(self.bootstrap);
         let uplink = (agreement.domains > 1).then(agree).transpose()?;
         fabric.network = uplink.as_ref().map(|uplink| uplink.network);
         let findings = Findings {

@@ -12,6 +12,7 @@ use allfold_cuda::Context;
 use allfold_kernels::Connector;
 use allfold_plugins::Job;
 use allfold_plugins::net::Net;
+use allfold_topology::Distance;
 use allfold_transports::net::fabric::{self, Capacities};
 use allfold_transports::net::{Nics, Port, Proxies, Stripe, plugin, rdma};
 use allfold_transports::{AbortWord, Layout, Traffic};
@@ -157,7 +158,8 @@ impl<'a> Networking<'a> {
         let place = |port: &dyn Port| nearest.iter().position(|nic| nic.0 == port.device());
         let (mut ports, others): (Ports, _) = ports.into_iter().partition(|port| place(&**port).is_some());
         ports.sort_by_key(|port| place(&**port));
-        let is_near = nearest.iter().all(|nic| Some(nic.1) <= self.settings.gpu_direct);
+        let by_c2c = (self.settings.gpu_direct_by_c2c && self.topology.has_c2c()).then_some(Distance::Cpu);
+        let is_near = nearest.iter().all(|nic| Some(nic.1) <= self.settings.gpu_direct.max(by_c2c));
         let reaches_gpu = is_near && ports.iter().all(|port| port.reaches_gpus());
         (ports, reaches_gpu, others)
     }

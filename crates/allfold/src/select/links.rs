@@ -164,7 +164,7 @@ fn sparse_queues(agreement: &Agreement, traffic: Traffic) -> Queues {
         // An all-to-all has a link to each domain, and uses several at once.
         _ => (8, (128 * MIB / domains).clamp(MIB / 4, MIB / 2), 64 * KIB),
     };
-    let channels = channels.min(if host_ranks == ranks { 4 } else { ctas });
+    let channels = if host_ranks == ranks { 4 } else { channels.min(ctas) };
     queues(agreement, Protocol::Simple, channels.min(bytes / least_bytes), 2, bytes)
 }
 

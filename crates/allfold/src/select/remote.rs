@@ -8,6 +8,12 @@ use allfold_transports::{Layout, Traffic};
 use super::{Request, Selector};
 use crate::op::work::Operation;
 
+pub struct RemoteLink {
+    pub peer: usize,
+    pub traffic: Traffic,
+    pub channels: usize,
+}
+
 /// With connectors for collectives only to the peers that some algorithm uses.
 pub(super) fn sparse_layout(layout: &Layout, placement: &Placement, rank: usize) -> Layout {
     let [wide, others] = [true, false].map(|few| Algorithm::remote_peers(placement, rank, few));
@@ -32,13 +38,17 @@ impl Selector {
         peers.map(|peer| (peer, layouts[usize::from(wide.contains(&peer))].clone())).collect()
     }
 
-    /// Those that a call uses, each to a peer and for a kind of traffic.
-    pub fn remote_links(&self, request: &Request) -> impl Iterator<Item = (usize, Traffic)> + use<'_> {
+    /// Those that a call uses.
+    pub fn remote_links(&self, request: &Request) -> impl Iterator<Item = RemoteLink> + use<'_> {
         let schedule =
             (!matches!(request.operation, Operation::Access(..))).then(|| self.select(request).schedule);
-        let links = schedule
-            .into_iter()
-            .flat_map(|it| it.program.peers().iter().map(move |&peer| (peer, it.class.traffic)));
-        links.filter(|link| self.is_remote(link.0))
+        let links = schedule.into_iter().flat_map(|it| {
+            it.program.peers().iter().map(move |&peer| RemoteLink {
+                peer,
+                traffic: it.class.traffic,
+                channels: it.partition.channels(),
+            })
+        });
+        links.filter(|link| self.is_remote(link.peer))
     }
 }

@@ -289,7 +289,9 @@ fn cost_of_all_reduces(selector: &Selector) -> (usize, usize) {
         config: None,
         mapped: Mapped::default(),
     };
-    let links = BTreeSet::from_iter((2..35).flat_map(|power| selector.remote_links(&request(power))));
+    let links = BTreeSet::from_iter(
+        (2..35).flat_map(|power| selector.remote_links(&request(power))).map(|it| (it.peer, it.traffic)),
+    );
     let remote: usize = links.iter().map(|link| 2 * layout.proxied(&[link.1]).inbox_bytes()).sum();
     let table = layout.connector_count() * size_of::<allfold_kernels::Connector>();
     (links.len(), remote + layout.rank_bytes(8) + table)

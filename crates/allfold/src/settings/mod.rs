@@ -62,6 +62,7 @@ pub struct Options {
     pub reproducible: bool,
     pub implicit_order: bool,
     pub zero_ctas: bool,
+    pub traffic_class: Option<u8>,
     pub timeout: Option<Duration>,
 }
 

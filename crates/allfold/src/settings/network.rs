@@ -36,6 +36,8 @@ pub struct NetworkSettings {
     pub rdma: rdma::Settings,
     /// The farthest that a NIC may be from a GPU whose memory it reaches, if any may.
     pub gpu_direct: Option<Distance>,
+    /// Whether it may also lie behind the CPU, if C2C joins that to the GPU.
+    pub gpu_direct_by_c2c: bool,
     pub ignores_affinity: bool,
     pub encrypts: bool,
     /// The program's own, or else `ALLFOLD_SECRET`. It adds to the id's key, which a launcher may have passed on in clear.
@@ -60,6 +62,18 @@ pub fn set_encryption_key(key: Option<&[u8]>) {
 }
 
 impl NetworkSettings {
+    /// As in NCCL, a communicator's traffic class stands in for two variables.
+    pub fn with_traffic_class(class: Option<u8>) -> Result<Self> {
+        Self::read_with_class(environment, class)
+    }
+
+    fn read_with_class(variable: impl Fn(&str) -> Option<String>, class: Option<u8>) -> Result<Self> {
+        let fits = |name: &str, class| name == "NCCL_IB_TC" || (name == "NCCL_IB_SL" && class < 16);
+        Self::read(&Variables(&|name| {
+            variable(name).or_else(|| class.filter(|&it| fits(name, it)).map(|it| it.to_string()))
+        }))
+    }
+
     pub fn from_environment() -> Result<Self> {
         Self::read(&Variables(&environment))
     }
@@ -91,6 +105,8 @@ impl NetworkSettings {
             queue_pairs: variables.cap("NCCL_IB_QPS_PER_CONNECTION")?.unwrap_or(1).min(MAX_QUEUE_PAIRS),
             rdma: rdma_settings(variables)?,
             gpu_direct: gpu_direct(variables),
+            gpu_direct_by_c2c: variables.flag("NCCL_NET_GDR_C2C")? != Some(false)
+                && variables.text("NCCL_NET_GDR_LEVEL").is_empty(),
             ignores_affinity: variables.flag("NCCL_IGNORE_CPU_AFFINITY")? == Some(true),
         })
     }
@@ -129,6 +145,12 @@ fn rdma_settings(variables: &Variables) -> Result<rdma::Settings> {
         traffic_class,
         credit_traffic_class: byte("NCCL_IB_FIFO_TC", u8::MAX)?.unwrap_or(traffic_class),
         relaxes_order: variables.flag("NCCL_IB_PCI_RELAXED_ORDERING")? != Some(false),
+        routes_adaptively: variables
+            .integer("NCCL_IB_ADAPTIVE_ROUTING")
+            .filter(|&it| it != -2)
+            .map(|it| it != 0),
+        adaptive_threshold: variables.number("NCCL_IB_AR_THRESHOLD")?.unwrap_or(8192),
+        uses_ece: variables.flag("NCCL_IB_ECE_ENABLE")? != Some(false),
         service_level: byte("NCCL_IB_SL", 15)?.unwrap_or(0),
     })
 }
@@ -154,6 +176,21 @@ mod tests {
         NetworkSettings::read(&Variables(&|asked| {
             values.iter().find(|it| it.0 == asked).map(|it| it.1.into())
         }))
+    }
+
+    #[test]
+    fn a_variable_beats_the_traffic_class_of_the_config() {
+        let classes = |set: &str, class| {
+            let rdma =
+                NetworkSettings::read_with_class(|name| (name == set).then(|| "3".into()), Some(class))
+                    .unwrap()
+                    .rdma;
+            [rdma.traffic_class, rdma.service_level]
+        };
+        assert_eq!(
+            [classes("", 5), classes("", 106), classes("NCCL_IB_TC", 5), classes("NCCL_IB_SL", 5)],
+            [[5, 5], [106, 0], [3, 5], [5, 3]]
+        );
     }
 
     fn with(name: &str, value: &str) -> NetworkSettings {

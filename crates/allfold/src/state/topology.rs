@@ -1,7 +1,7 @@
 //! What a rank learns of its machine at init.
 
 use allfold_cuda::Context;
-use allfold_topology::{Distance, Local, Machine};
+use allfold_topology::{Distance, Kind, Local, Machine, Peer};
 
 use crate::error::Result;
 
@@ -37,6 +37,15 @@ impl LocalTopology {
         let (own, speed) = (self.uuid?, self.local.machine().nvlink_speed(self.gpu()?));
         (speed > 0.0 || !peers.any(|it| it != own && allfold_cuda::p2p_status(own, it).has_nvlink))
             .then_some(speed)
+    }
+
+    /// Whether C2C joins the rank's GPU to its CPU. Before Hopper such a link is POWER's NVLink.
+    pub fn has_c2c(&self) -> bool {
+        self.gpu().is_some_and(|gpu| {
+            let machine = self.local.machine();
+            machine.nvlink(gpu, Peer::Cpu).is_some()
+                && matches!(machine.nodes[gpu].kind, Kind::Gpu { sm: Some(90..) })
+        })
     }
 
     /// As many such machines on one NVSwitch fabric as have so many GPUs, if this one is seen to have the switches.

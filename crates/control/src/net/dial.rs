@@ -10,7 +10,7 @@ use tokio::net::{TcpSocket, UnixStream};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use super::contact::{Contact, ListenAddress, Name};
+use super::contact::{Contact, ListenAddress, Name, random};
 use super::errors::{explain, is_cut, is_refusal, is_silence};
 use super::handshake::{Hello, Stream, Verified, foreign};
 use super::interfaces::{self, on_each_link};
@@ -24,8 +24,10 @@ const HEAD_START: Duration = Duration::from_millis(250);
 const DEADLINE: Duration = Duration::from_secs(30);
 /// The same where the dial is repeated. A new attempt finds a network that has come back sooner than an old one.
 const REPEATED_DEADLINE: Duration = Duration::from_millis(3500);
-/// How long a caller tries again that the listener has pushed out.
-const RETRYING: Duration = Duration::from_secs(5);
+/// How long a caller tries again that the listener has pushed out, and its longest pause. Each has a second part for every rival, so
+/// that thousands of ranks do not keep pushing each other out at a bootstrap root.
+const RETRYING: [Duration; 2] = [Duration::from_secs(5), Duration::from_millis(200)];
+const LONGEST_PAUSE: [Duration; 2] = [Duration::from_millis(200), Duration::from_millis(2)];
 /// How long something else may hold an agreed address. A large process that is killed keeps its sockets for seconds.
 pub const OCCUPIED: Duration = Duration::from_secs(10);
 /// For control messages, in both directions. It fits any network, so that ranks can meet and report a fault even if a
@@ -66,6 +68,8 @@ pub(crate) struct Manner {
     pub persistence: Option<Duration>,
     /// Whether it takes a channel of a trunk.
     pub shares: bool,
+    /// How many others may call the same process at once.
+    pub rivals: u32,
 }
 
 impl Dialler {
@@ -84,7 +88,7 @@ impl Dialler {
         contact: &Contact,
         mode: DialMode,
         request: &[u8],
-        Manner { persistence, shares }: Manner,
+        Manner { persistence, shares, rivals }: Manner,
     ) -> io::Result<(Socket, Hello)> {
         let (mut start, mut pause) = (Instant::now(), Duration::from_millis(1));
         let deadline = persistence.map_or(DEADLINE, |_| REPEATED_DEADLINE);
@@ -112,14 +116,20 @@ impl Dialler {
                     start = Instant::now();
                     Some(Duration::MAX)
                 }
-                (kind, _) if is_cut(kind) => persistence.max(Some(RETRYING)),
+                (kind, _) if is_cut(kind) => persistence.max(Some(RETRYING[0] + RETRYING[1] * rivals)),
                 (kind, _) => persistence.filter(|_| is_silence(kind)),
             };
             if patience.is_none_or(|patience| start.elapsed() > patience) {
                 return Err(error);
             }
-            sleep(pause).await;
-            pause = (pause * 2).min(Duration::from_millis(200));
+            // Those that were pushed out together come back apart.
+            let spread = if is_cut(error.kind()) {
+                LONGEST_PAUSE[1] * rivals * u32::from(random::<1>()?[0]) / 255
+            } else {
+                Duration::ZERO
+            };
+            sleep(pause + spread).await;
+            pause = (pause * 2).min(LONGEST_PAUSE[0]);
         }
     }
 

@@ -130,7 +130,7 @@ impl Endpoint {
             contact,
             queue,
             calls: JoinSet::new(),
-            manner: Manner { persistence: None, shares },
+            manner: Manner { shares, ..Manner::default() },
             port,
         })
     }
@@ -143,6 +143,12 @@ impl Endpoint {
     /// Its dials then outlast faults of the network for this long. The other side may get a call twice.
     pub fn persistent(mut self, persistence: Duration) -> Self {
         self.manner.persistence = Some(persistence);
+        self
+    }
+
+    /// Its dials then make way for so many others to the same process.
+    pub(crate) fn among(mut self, rivals: usize) -> Self {
+        self.manner.rivals = rivals as u32;
         self
     }
 

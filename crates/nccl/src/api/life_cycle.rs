@@ -34,6 +34,7 @@ fn prepare(
 }
 
 pub(super) fn prepare_join(mut builder: Builder, config: Config) -> Result<NewComm> {
+    builder = config.traffic_class.into_iter().fold(builder, Builder::traffic_class);
     builder = builder.implicit_launch_order(config.implicit_order).zero_ctas(config.zero_ctas);
     if let Some(ctas) = config.max_ctas {
         builder = builder.max_ctas(ctas);
@@ -110,6 +111,7 @@ unsafe fn split(comm: Comm, color: c_int, key: c_int, newcomm: *mut Comm, config
     if color == NO_COLOR {
         return group::jobs(vec![Job::new(vec![parent], || Ok(_ = split.join()?))]);
     }
+    split = config.traffic_class.into_iter().fold(split, |split, class| split.traffic_class(class));
     split = split.implicit_launch_order(config.implicit_order).zero_ctas(config.zero_ctas);
     if let Some(ctas) = config.max_ctas {
         split = split.max_ctas(ctas);

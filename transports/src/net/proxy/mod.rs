@@ -21,7 +21,7 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 pub(super) use self::pace::Pace;
-use self::pace::{ALERTNESS, BRIEF_SLEEP, EAGERNESS, LONG_SLEEP};
+use self::pace::{BRIEF_SLEEP, EAGERNESS, LONG_SLEEP};
 use super::failover::{Failover, Way, Wires};
 use super::mirror::Mirror;
 use super::signals::{NewLinks, Signals, Unconnected};
@@ -180,8 +180,7 @@ impl Proxy {
         };
         let epoll = self.endpoint.bell().descriptor().map(watch).transpose()?;
         let epoll = epoll.as_ref();
-        let (mut events, [mut idle_since, mut woken_at, mut checked]) =
-            (Vec::with_capacity(64), [Instant::now(); 3]);
+        let (mut events, [mut idle_since, mut checked]) = (Vec::with_capacity(64), [Instant::now(); 2]);
 
         states.resize_with(2 * self.peers.len(), State::default);
         loop {
@@ -194,10 +193,7 @@ impl Proxy {
                 self.take_new_links(states);
             }
             if is_woken {
-                // Small calls use few stripes, and the others would only take their cores.
-                moved |=
-                    closing || !self.pace.polls || !self.busy.is_empty() || woken_at.elapsed() > ALERTNESS;
-                woken_at = Instant::now();
+                (moved, self.pace.has_a_call) = (true, true);
             }
             if states.len() < 2 * self.peers.len() {
                 states.resize_with(2 * self.peers.len(), State::default);
@@ -238,7 +234,7 @@ impl Proxy {
                     ));
                 }
             }
-            self.rest(epoll, idle, idle.min(woken_at.elapsed()));
+            self.rest(epoll, idle);
         }
     }
 
@@ -426,17 +422,14 @@ impl Proxy {
         Ok(())
     }
 
-    fn rest(&mut self, epoll: Option<&OwnedFd>, idle: Duration, quiet: Duration) {
+    fn rest(&mut self, epoll: Option<&OwnedFd>, idle: Duration) {
         if idle < EAGERNESS {
             return std::thread::yield_now();
         }
         let is_due_soon =
             self.signals.closing.load(Ordering::SeqCst) || self.peers.iter().any(|it| it.detour.is_some());
-        let pause = self.pace.sleep(idle, quiet, &self.health).min(if is_due_soon {
-            LONG_SLEEP
-        } else {
-            Duration::MAX
-        });
+        let pause =
+            self.pace.sleep(idle, &self.health).min(if is_due_soon { LONG_SLEEP } else { Duration::MAX });
         // A brief sleep is not worth the caller's system call.
         self.signals.asleep.store(!self.pace.polls || pause > BRIEF_SLEEP, Ordering::SeqCst);
         if !self.signals.woken.load(Ordering::SeqCst) {

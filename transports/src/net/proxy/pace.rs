@@ -1,6 +1,6 @@
 //! How long an idle proxy sleeps.
 //!
-//! Neither a kernel nor a NIC wakes a thread. So while its rank has a call under way, a proxy sleeps only briefly. Otherwise it is late by a
+//! Neither a kernel nor a NIC wakes a thread. So while a call that needs it is under way, a proxy sleeps only briefly. Otherwise it is late by a
 //! 64th of the time for which it has been idle, and a call or a graph's launch wakes it.
 
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -16,7 +16,7 @@ pub(super) const EAGERNESS: Duration = Duration::from_micros(200);
 pub(super) const BRIEF_SLEEP: Duration = Duration::from_micros(30);
 pub(super) const LONG_SLEEP: Duration = Duration::from_millis(20);
 /// By then the watchdog knows whether the rank's calls have ended.
-pub(super) const ALERTNESS: Duration = Duration::from_millis(500);
+const ALERTNESS: Duration = Duration::from_millis(500);
 
 /// The proxies of this process that are alert.
 static ALERT: AtomicU32 = AtomicU32::new(0);
@@ -26,6 +26,8 @@ pub(in crate::net) struct Pace {
     pub(super) polls: bool,
     /// Whether work may come unannounced with no call at all: for a plugin, or as a tagged message by RDMA.
     pub(super) always_polls: bool,
+    /// Whether a call that needs it may still be under way.
+    pub(super) has_a_call: bool,
     cores_for_each_rank: f64,
     is_alert: bool,
 }
@@ -34,17 +36,24 @@ impl Pace {
     pub fn new(nics: &Nics) -> Self {
         let (has_gpu, has_ports) = (nics.context.is_some(), !nics.ports.is_empty());
         let cores_for_each_rank = nics.cores_for_each_rank;
-        Self { polls: has_gpu || has_ports, always_polls: has_ports && !has_gpu, cores_for_each_rank, is_alert: false }
+        Self {
+            polls: has_gpu || has_ports,
+            always_polls: has_ports && !has_gpu,
+            cores_for_each_rank,
+            has_a_call: false,
+            is_alert: false,
+        }
     }
 
-    /// `quiet` is the time since the rank has last woken the proxy, or since its last work if that is shorter.
-    pub(super) fn sleep(&mut self, idle: Duration, quiet: Duration, health: &Health) -> Duration {
-        self.set_alert(self.polls && (quiet < ALERTNESS || health.is_busy()));
+    /// `idle` is the time since its last work, or since it was last woken.
+    pub(super) fn sleep(&mut self, idle: Duration, health: &Health) -> Duration {
+        self.has_a_call &= idle < ALERTNESS || health.is_busy();
+        self.set_alert(self.polls && self.has_a_call);
         if self.is_alert {
             // Proxies that outnumber the cores must leave them to the ranks.
             let crowding = (f64::from(ALERT.load(Ordering::Relaxed)) / self.cores_for_each_rank).max(1.0);
             (idle / 64).min(BRIEF_SLEEP.mul_f64(crowding.powi(2))).clamp(BRIEF_SLEEP, LONG_SLEEP)
-        } else if !self.always_polls && quiet >= ALERTNESS && health.is_resting() {
+        } else if !self.always_polls && idle >= ALERTNESS && health.is_resting() {
             // It must still find a connection that has stalled.
             health.host_timeout() / 8
         } else if self.polls {

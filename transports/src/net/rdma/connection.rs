@@ -70,7 +70,8 @@ impl Wire for Rail {
     ) -> io::Result<Box<dyn Connection>> {
         let (count, port) = (self.queue_pairs.min(mirror.queues()), self.port.as_it_is_now()?);
         let path = |first| {
-            let depth = (first..mirror.queues()).step_by(count).map(|queue| mirror.depth(queue)).sum();
+            let slots: usize = (first..mirror.queues()).step_by(count).map(|queue| mirror.depth(queue)).sum();
+            let depth = slots * if port.splits_above().is_some() { 2 } else { 1 };
             let (backlog, posted, completed, stall) = Default::default();
             Ok(Path { pair: Pair::new(&port, depth)?, backlog, depth, posted, completed, stall })
         };
@@ -203,12 +204,17 @@ impl Rdma {
     fn post(&mut self, remote: (u32, u64), mirror: &mut Mirror) -> io::Result<bool> {
         let (local, count, mut moved) =
             ((self.rail.region.lkey(), mirror.route.outbox), self.paths.len(), false);
+        let splits_above = self.rail.port.splits_above();
         let mut push = |queue: usize, request| self.paths[queue % count].backlog.push_back(request);
         match self.direction {
             Direction::Send => mirror.take_messages(|message| {
                 let [local, remote] = [local, remote].map(|(key, start)| (key, start + message.offset));
                 let transfer = Transfer { local, remote, bytes: message.bytes };
-                push(message.queue, Request::WriteAndTell(transfer, (message.queue as u32) << 8));
+                // Only the packets of a plain write may take any route. What follows it still completes after it.
+                let is_split = splits_above.is_some_and(|most| message.bytes > most);
+                is_split.then(|| push(message.queue, Request::Write(transfer)));
+                let rest = Transfer { bytes: if is_split { 0 } else { message.bytes }, ..transfer };
+                push(message.queue, Request::WriteAndTell(rest, (message.queue as u32) << 8));
             }),
             Direction::Receive => {
                 mirror.take_credits(|queue, slots| push(queue, Request::Tell((queue as u32) << 8 | slots)))

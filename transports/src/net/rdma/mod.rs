@@ -41,6 +41,12 @@ pub struct Settings {
     pub credit_traffic_class: u8,
     pub service_level: u8,
     pub relaxes_order: bool,
+    /// Whether the fabric may route packets adaptively. If nobody says, InfiniBand may.
+    pub routes_adaptively: Option<bool>,
+    /// The largest message that goes as one request even then.
+    pub adaptive_threshold: usize,
+    /// Whether queue pairs agree on the options of enhanced connection establishment.
+    pub uses_ece: bool,
 }
 
 /// The ports that the settings allow, of any fabric: none if the host has no RDMA device, and an error if none can be used.

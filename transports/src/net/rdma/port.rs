@@ -155,6 +155,14 @@ impl VerbsPort {
         Ok(Self { lid, gid: gid.transpose()?, ..self.clone() })
     }
 
+    /// With adaptive routing, the largest message that is one request.
+    pub fn splits_above(&self) -> Option<usize> {
+        self.settings
+            .routes_adaptively
+            .unwrap_or(self.gid.is_none())
+            .then_some(self.settings.adaptive_threshold)
+    }
+
     /// The longest that a request may take. A queue pair gives up sooner, unless it has no timeout or the NIC has hung.
     pub fn max_wait(&self, host_timeout: Duration) -> Duration {
         let Settings { timeout, retries, .. } = self.settings;

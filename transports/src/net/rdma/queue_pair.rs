@@ -5,6 +5,7 @@ use std::net::Ipv6Addr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use rdma_mummy_sys::{ibv_ece, ibv_query_ece, ibv_set_ece};
 use serde::{Deserialize, Serialize};
 use sideway::ibverbs::address::AddressHandleAttribute;
 use sideway::ibverbs::completion::{
@@ -27,6 +28,8 @@ pub struct Endpoint {
     gid: [u8; 16],
     lid: u16,
     mtu: u16,
+    /// The vendor and the options of ECE, if the NIC has that. A receiver gives those that both have.
+    ece: Option<[u32; 2]>,
 }
 
 /// Memory at both ends, each with its key.
@@ -93,7 +96,15 @@ impl Pair {
     pub fn endpoint(&self, (key, inbox): (u32, u64)) -> Endpoint {
         let VerbsPort { lid, gid, mtu, .. } = self.port;
         let gid = gid.map_or([0; 16], |(_, gid)| Ipv6Addr::from(gid).octets());
-        Endpoint { inbox, key, number: self.queues.qp_number(), gid, lid, mtu: mtu as u16 }
+        Endpoint { inbox, key, number: self.queues.qp_number(), gid, lid, mtu: mtu as u16, ece: self.ece() }
+    }
+
+    fn ece(&self) -> Option<[u32; 2]> {
+        let mut ece = ibv_ece { vendor_id: 0, options: 0, comp_mask: 0 };
+        // SAFETY: the queue pair is alive, and the call only stores its result.
+        let has_it =
+            self.port.settings.uses_ece && unsafe { ibv_query_ece(self.queues.qp().as_ptr(), &mut ece) } == 0;
+        has_it.then_some([ece.vendor_id, ece.options])
     }
 
     pub fn connect(&mut self, peer: &Endpoint, traffic_class: u8) -> io::Result<()> {
@@ -105,6 +116,20 @@ impl Pair {
         path.setup_port(number).setup_dest_lid(peer.lid).setup_service_level(settings.service_level);
         if let Some((index, _)) = gid {
             path.setup_grh(&Ipv6Addr::from(peer.gid).into(), 0, index, HOP_LIMIT, traffic_class);
+        }
+        if let Some([vendor_id, options]) =
+            peer.ece.filter(|theirs| self.ece().is_some_and(|own| own[0] == theirs[0]))
+        {
+            // SAFETY: the queue pair is alive, and the call only reads the options.
+            let error = unsafe {
+                ibv_set_ece(self.queues.qp().as_ptr(), &mut ibv_ece { vendor_id, options, comp_mask: 0 })
+            };
+            if error != 0 {
+                return Err(failure(
+                    "set the options of ECE (NCCL_IB_ECE_ENABLE=0 does without)",
+                    io::Error::from_raw_os_error(error),
+                ));
+            }
         }
         self.enter(QueuePairState::ReadyToReceive, |it| {
             it.setup_path_mtu(Mtu::from(u32::from(peer.mtu).clamp(1, mtu as u32)))

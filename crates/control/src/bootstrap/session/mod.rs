@@ -75,7 +75,8 @@ impl<'a> Bootstrap<'a> {
             (Progress::new(deadline), roots[0].opened_by_rank_0 && rank == 0 && ranks > 1);
         let agreed =
             is_root.then(|| AgreedRoot::open(&roots[0].root, ranks, deadline, aborted)).transpose()?;
-        let endpoint = Endpoint::open(ranks > 1 && !roots[0].root.at.addresses.is_empty())?;
+        let rivals = (ranks / roots.len()).saturating_sub(progress::FEW_RANKS);
+        let endpoint = Endpoint::open(ranks > 1 && !roots[0].root.at.addresses.is_empty())?.among(rivals);
         let mut bootstrap = Self {
             rank,
             ranks,

@@ -20,6 +20,10 @@ const POLL_PATIENCE: Duration = Duration::from_millis(200);
 /// The same for an answer that goes into a message.
 const MESSAGE_PATIENCE: Duration = Duration::from_secs(1);
 
+/// A listener takes so many callers at once. In a larger job each rank polls more seldom, and only some give notice.
+pub(super) const FEW_RANKS: usize = 128;
+const MAX_NAMED: usize = 32;
+
 pub(super) struct Progress {
     start: Instant,
     pub deadline: Option<Duration>,
@@ -58,14 +62,22 @@ impl Bootstrap<'_> {
                 deadline.as_secs_f64()
             );
             return Err(Failure::Overdue { ranks, text }.into());
-        } else if waited >= NOTICE_AFTER && !std::mem::replace(&mut self.progress.has_told, true) {
+        }
+        let crowds = self.ranks.div_ceil(FEW_RANKS);
+        let first_poll = POLL_PERIOD * (1 + self.rank % crowds) as u32;
+        if waited >= NOTICE_AFTER
+            && self.rank.is_multiple_of(crowds.pow(2).min(self.ranks / 16).max(1))
+            && !std::mem::replace(&mut self.progress.has_told, true)
+        {
             log::warn!(
                 "rank {}: init has waited {} s, and {}",
                 self.rank,
                 NOTICE_AFTER.as_secs(),
                 self.holdup().1
             );
-        } else if waited > POLL_PERIOD * (self.progress.polls + 1) && self.check_ins == 0 {
+        } else if waited > first_poll + POLL_PERIOD * crowds as u32 * self.progress.polls
+            && self.check_ins == 0
+        {
             self.progress.polls += 1;
             let Some(rank) = self.missing_neighbour() else { return Ok(()) };
             let root = self.rank.min(rank) % self.roots.len();
@@ -114,8 +126,11 @@ impl Bootstrap<'_> {
         let is_unanswered = self.check_ins > 0 || roots.iter().any(|answer| !matches!(answer, Some(Ok(_))));
         let absent: BTreeSet<_> =
             roots.into_iter().flatten().flatten().flat_map(|status| status.absent).collect();
-        let named =
-            |ranks: &[usize]| ranks.iter().map(|rank| format!("rank {rank}")).collect::<Vec<_>>().join(", ");
+        let named = |ranks: &[usize]| {
+            let names = Vec::from_iter(ranks.iter().take(MAX_NAMED).map(|rank| format!("rank {rank}")));
+            let others = ranks.len() - names.len();
+            names.join(", ") + &if others > 0 { format!(" and {others} more") } else { String::new() }
+        };
         match Vec::from_iter(absent) {
             absent if !absent.is_empty() => {
                 let text =
