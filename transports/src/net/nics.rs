@@ -32,8 +32,8 @@ pub struct Nics {
     pub context: Option<Context>,
 }
 
-/// The same with what they have made.
-pub(super) struct Wiring {
+/// The same, with what all their wires share.
+pub(super) struct WireSource {
     pub nics: Nics,
     rank: usize,
     host_timeout: Duration,
@@ -41,7 +41,7 @@ pub(super) struct Wiring {
     staging: Option<Arc<Staging>>,
 }
 
-impl Wiring {
+impl WireSource {
     pub fn new(mut nics: Nics, rank: usize, host_timeout: Duration) -> Self {
         nics.reach_gpu &= nics.context.is_some() && !nics.ports.is_empty();
         Self { nics, rank, host_timeout, staging: None }

@@ -12,7 +12,7 @@ use allfold_control::net::{BackgroundThread, BackgroundThreads, Contact, Endpoin
 use allfold_kernels::Connector;
 
 use super::mirror::Mirror;
-use super::nics::Wiring;
+use super::nics::WireSource;
 use super::proxy::{Pace, Proxy};
 use super::signals::{IS_EXITING, NewLinks, Signals, Unconnected};
 use super::{Buffers, Nics, near};
@@ -50,7 +50,7 @@ pub struct Proxies {
 
 struct Links {
     buffers: Vec<Buffers>,
-    wiring: Wiring,
+    source: WireSource,
     /// Those that were not made at init.
     opened: BTreeSet<(usize, Traffic)>,
 }
@@ -90,14 +90,14 @@ impl Proxies {
         let (rank, signals) =
             (health.rank(), stripes.iter().map(|it| Signals::new(it.endpoint.bell().clone()).into()));
         let paces = Vec::from_iter(stripes.iter().map(|_| Pace::new(&nics)));
-        let wiring = Wiring::new(nics, rank, health.host_timeout());
+        let source = WireSource::new(nics, rank, health.host_timeout());
         let mut proxies = Self {
             rank,
             running: Vec::new(),
             waker: Waker(signals.collect()),
             cpus: (stripes[0].cpus.clone(), ignores_affinity),
             waits_for_kernels: false,
-            links: Links { buffers: Vec::new(), wiring, opened: BTreeSet::new() }.into(),
+            links: Links { buffers: Vec::new(), source, opened: BTreeSet::new() }.into(),
         };
         let connectors = proxies.add(&mut proxies.lock(), peers, true)?;
         for (stripe, (Stripe { endpoint, contacts, cpus }, pace)) in
@@ -154,7 +154,7 @@ impl Proxies {
         peers: &[(usize, Arc<Layout>)],
         may_be_awaited: bool,
     ) -> Result<Connectors, Error> {
-        let (buffers, wires) = near(self.cpus.0.as_deref(), self.cpus.1, || links.wiring.wire(peers))?;
+        let (buffers, wires) = near(self.cpus.0.as_deref(), self.cpus.1, || links.source.wire(peers))?;
         for (stripe, (signals, wires)) in self.waker.0.iter().zip(wires).enumerate() {
             let mirrors = buffers.proxy_routes().map(|(peer, layout, route)| {
                 let wanted = |channel| self.waker.stripe([self.rank, peer], channel) == stripe;
@@ -191,7 +191,7 @@ impl Proxies {
 impl Drop for Proxies {
     fn drop(&mut self) {
         // A plugin must end in a thread that has the context, so the proxies are the last to hold it.
-        self.lock().wiring.nics.ports.clear();
+        self.lock().source.nics.ports.clear();
         THREADS.finish(&self.running);
     }
 }

@@ -1,6 +1,8 @@
 //! One proxy's loop. It knows no algorithm.
 
+mod calls;
 mod pace;
+mod peers;
 mod recovery;
 
 use std::collections::BTreeMap;
@@ -13,18 +15,18 @@ use std::time::{Duration, Instant};
 
 use allfold_control::explain;
 use allfold_control::health::Health;
-use allfold_control::net::wire::Cipher;
-use allfold_control::net::{Contact, DialMode, Endpoint, EndpointEvent, Socket, is_refusal};
+use allfold_control::net::{Contact, Endpoint};
 use allfold_cuda::relax_capture_mode;
 use rustix::buffer::spare_capacity;
+use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
-use rustix::event::{PollFd, PollFlags, Timespec};
 
+use self::calls::Call;
 pub(super) use self::pace::Pace;
-use self::pace::{BRIEF_SLEEP, EAGERNESS, LONG_SLEEP};
-use super::failover::{Failover, Way, Wires};
-use super::mirror::Mirror;
-use super::signals::{NewLinks, Signals, Unconnected};
+use self::pace::{EAGERNESS, LONG_SLEEP};
+use self::peers::Peer;
+use super::failover::{Way, Wires};
+use super::signals::Signals;
 use super::{Connection, Wire};
 use crate::{AbortWord, Direction, Traffic, connector_index};
 
@@ -32,30 +34,6 @@ use crate::{AbortWord, Direction, Traffic, connector_index};
 /// silent host.
 const HASTE: Duration = Duration::from_millis(400);
 const CHECK_PERIOD: Duration = Duration::from_millis(100);
-/// While a proxy has work, a turn looks at so many of the peers that have had none lately.
-const IDLE_PEERS_A_TURN: usize = 16;
-
-/// A rank of another host, and those links to it that share a connection.
-struct Peer {
-    rank: usize,
-    /// The first kind that the links have.
-    traffic: Traffic,
-    mirror: Mirror,
-    /// The number of its wires.
-    wires: usize,
-    /// Whether it is among the busy, and if so whether it has had work since the last check.
-    has_had_work: Option<bool>,
-    /// When a connection to it was last given up because it had stalled.
-    stalled: Option<Instant>,
-    failover: Failover,
-    /// Why the data to it has left the own wire, and whether the log has been told.
-    detour: Option<(String, bool)>,
-    failures_to_receive: usize,
-}
-
-/// A socket that has passed the handshake, and the way that its sender has chosen.
-type Call = (Socket, Cipher, Way);
-
 pub(super) struct Proxy {
     stripe: usize,
     peers: Vec<Peer>,
@@ -261,183 +239,6 @@ impl Proxy {
             }
         }
         Ok(moved)
-    }
-
-    fn take_new_links(&mut self, states: &[State]) {
-        let mut setup = self.signals.setup();
-        for NewLinks { wires, mirrors, is_awaited } in setup.new.drain(..) {
-            for (rank, traffic, mirror) in mirrors {
-                let (has_had_work, stalled, failover, detour, failures_to_receive) = Default::default();
-                let wires = self.wires.len();
-                self.places.insert((rank, traffic), self.peers.len());
-                self.peers.push(Peer {
-                    rank,
-                    traffic,
-                    mirror,
-                    wires,
-                    has_had_work,
-                    stalled,
-                    failover,
-                    detour,
-                    failures_to_receive,
-                });
-            }
-            self.wires.push(wires);
-            self.is_awaited |= is_awaited;
-        }
-        if self.is_awaited {
-            setup.unconnected = Ok(self.count_unconnected(states));
-        }
-    }
-
-    fn count_unconnected(&self, states: &[State]) -> Option<Unconnected> {
-        Unconnected::sum((0..2 * self.peers.len()).map(|connector| {
-            let peer = &self.peers[connector / 2];
-            let links = match states.get(connector) {
-                Some(State::Open { connection, .. }) => connection.unconnected(),
-                _ => peer.mirror.queues(),
-            };
-            Unconnected { links, peer: peer.rank }
-        }))
-    }
-
-    fn dial(&mut self, place: usize) -> State {
-        let Peer { rank, traffic, ref failover, .. } = self.peers[place];
-        let hello = (self.health.rank(), traffic, failover.way);
-        self.endpoint.dial(place, &self.contacts[rank], DialMode::Tcp(self.stripe), &hello);
-        State::Dialling
-    }
-
-    fn note_work(&mut self, place: usize) {
-        if self.peers[place].has_had_work.replace(true).is_none() {
-            self.busy.push(place);
-        }
-    }
-
-    fn forget_idle_peers(&mut self) {
-        self.busy.retain(|&place| {
-            let has_had_work = &mut self.peers[place].has_had_work;
-            *has_had_work = (*has_had_work == Some(true)).then_some(false);
-            has_had_work.is_some()
-        });
-    }
-
-    /// Looks at the busy peers, and at `all` others or the next few.
-    fn advance(&mut self, states: &mut [State], all: bool) -> io::Result<bool> {
-        let mut moved = false;
-        for at in 0..self.busy.len() {
-            moved |= self.advance_peer(self.busy[at], states)?;
-        }
-        for _ in 0..self.peers.len().min(if all { usize::MAX } else { IDLE_PEERS_A_TURN }) {
-            self.next_idle = self.next_idle.checked_sub(1).unwrap_or(self.peers.len() - 1);
-            if self.peers[self.next_idle].has_had_work.is_none() {
-                moved |= self.advance_peer(self.next_idle, states)?;
-            }
-        }
-        Ok(moved)
-    }
-
-    fn advance_peer(&mut self, place: usize, states: &mut [State]) -> io::Result<bool> {
-        let mut moved = false;
-        for connector in [Direction::Receive, Direction::Send].map(|it| connector_index(place, it)) {
-            let (state, mirror) = (&mut states[connector], &mut self.peers[place].mirror);
-            let is_needed = |mirror: &Mirror| self.is_awaited || mirror.has_messages();
-            match state {
-                State::Open { connection, stirred, .. } => {
-                    match connection.advance(
-                        mirror,
-                        std::mem::take(stirred) || self.endpoint.bell().descriptor().is_none(),
-                    ) {
-                        Ok(advanced) => moved |= advanced,
-                        Err(error) => self.fail(connector, state, error)?,
-                    }
-                }
-                State::Refused(error) if is_needed(mirror) => {
-                    return Err(blame("cannot connect to", self.peers[place].rank, error));
-                }
-                State::Unused if sends(connector) && is_needed(mirror) => *state = self.dial(place),
-                _ => {}
-            }
-        }
-        let peer = &mut self.peers[place];
-        if peer.mirror.moved[0] > 0 {
-            peer.failures_to_receive = 0;
-        }
-        if peer.mirror.moved != [0; 2] {
-            self.health.count(peer.rank, std::mem::take(&mut peer.mirror.moved));
-        }
-        if moved {
-            self.note_work(place);
-        }
-        Ok(moved)
-    }
-
-    fn accept(&mut self, epoll: Option<&OwnedFd>, states: &mut [State]) -> io::Result<bool> {
-        match self.endpoint.take() {
-            None => return Ok(false),
-            Some(EndpointEvent::Dialled { tag, outcome: Err(error) }) if is_refusal(&error) => {
-                states[connector_index(tag, Direction::Send)] = State::Refused(error);
-            }
-            Some(EndpointEvent::Dialled { tag, outcome }) => {
-                let (rank, way) = (self.peers[tag].rank, self.peers[tag].failover.way);
-                let (socket, reply) = outcome.map_err(|error| blame("cannot connect to", rank, &error))?;
-                self.contacts[rank].pin(&socket);
-                self.connect(tag, Direction::Send, (socket, reply.into_cipher(), way), epoll, states)?;
-            }
-            Some(EndpointEvent::Accepted { socket, hello }) => {
-                let (rank, traffic, way) = hello.read()?;
-                self.early.push(((rank, traffic), (socket, hello.into_cipher(), way)));
-                self.answer_early_senders(epoll, states)?;
-            }
-        }
-        Ok(true)
-    }
-
-    fn answer_early_senders(&mut self, epoll: Option<&OwnedFd>, states: &mut [State]) -> io::Result<()> {
-        for (link, call) in Vec::from_iter(self.early.extract_if(.., |it| self.places.contains_key(&it.0))) {
-            self.connect(self.places[&link], Direction::Receive, call, epoll, states)?;
-        }
-        Ok(())
-    }
-
-    fn connect(
-        &mut self,
-        place: usize,
-        direction: Direction,
-        (socket, cipher, way): Call,
-        epoll: Option<&OwnedFd>,
-        states: &mut [State],
-    ) -> io::Result<()> {
-        let connector = connector_index(place, direction);
-        // Its receipts must be final, and nothing more may be written to its slots.
-        self.close(place, &mut states[connector]);
-        self.note_work(place);
-        let flags = EventFlags::IN | EventFlags::OUT | EventFlags::ET;
-        epoll.map(|it| epoll::add(it, &socket, EventData::new_u64(connector as u64), flags)).transpose()?;
-        let Peer { wires, ref mirror, .. } = self.peers[place];
-        match self.wires[wires].get(way).connect(socket, cipher, direction, mirror) {
-            Ok(connection) => states[connector] = State::Open { connection, stirred: true, way },
-            Err(error) => self.fail(connector, &mut states[connector], error)?,
-        }
-        Ok(())
-    }
-
-    fn rest(&mut self, epoll: Option<&OwnedFd>, idle: Duration) {
-        if idle < EAGERNESS {
-            return std::thread::yield_now();
-        }
-        let is_due_soon =
-            self.signals.closing.load(Ordering::SeqCst) || self.peers.iter().any(|it| it.detour.is_some());
-        let pause =
-            self.pace.sleep(idle, &self.health).min(if is_due_soon { LONG_SLEEP } else { Duration::MAX });
-        // A brief sleep is not worth the caller's system call.
-        self.signals.asleep.store(!self.pace.polls || pause > BRIEF_SLEEP, Ordering::SeqCst);
-        if !self.signals.woken.load(Ordering::SeqCst) {
-            self.endpoint
-                .bell()
-                .wait(&mut Vec::from_iter(epoll.map(|it| PollFd::new(it, PollFlags::IN))), pause);
-        }
-        self.signals.asleep.store(false, Ordering::SeqCst);
     }
 }
 
