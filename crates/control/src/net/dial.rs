@@ -156,7 +156,7 @@ impl Dialler {
             None => {
                 let verified = self.greet(contact, mode, deadline).await;
                 latest.silence = verified.as_ref().is_err_and(|it| is_silence(it.kind())).then(Instant::now);
-                let trunk = Trunk::start(verified?.deliver(trunk::REQUEST).await?.0, None)?;
+                let trunk = Trunk::start(verified?.deliver(trunk::REQUEST).await?.0.into_own()?, None)?;
                 latest.trunk = Arc::downgrade(&trunk);
                 trunk.open().ok_or(ErrorKind::ConnectionReset)?
             }

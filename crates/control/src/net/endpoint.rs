@@ -85,7 +85,7 @@ impl Service for Endpoints {
             socket.send(&[IoSlice::new(&hello.cipher.seal(&[]))])?;
             let server = &Node::get()?.server;
             let accept = |channel| drop(tokio::spawn(server.serve(Stream::of_channel(channel), false)));
-            Trunk::start(socket, Some(Box::new(accept))).map(drop)
+            Trunk::start(socket.into_own()?, Some(Box::new(accept))).map(drop)
         })
     }
 }

@@ -6,6 +6,7 @@
 mod bell;
 mod budget;
 mod cipher;
+mod connection;
 pub(crate) mod contact;
 mod dial;
 mod endpoint;

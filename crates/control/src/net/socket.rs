@@ -3,33 +3,28 @@
 use std::io::{self, IoSlice, IoSliceMut, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use rustix::net::{SendAncillaryBuffer, SendFlags, Shutdown};
+use rustix::net::Shutdown;
 
-use super::process::Private;
+use super::connection::Connection;
 use super::trunk::Channel;
 
 /// Its descriptor tells of the TCP connection under it. Only that of an own one may be polled.
 pub enum Socket {
-    Own(Private<OwnedFd>),
+    Own(Connection),
     /// It rings its endpoint's bell when it has become ready.
     Shared(Channel),
 }
 
 impl From<OwnedFd> for Socket {
     fn from(socket: OwnedFd) -> Self {
-        Self::Own(Private::new(socket))
+        Self::Own(Connection::new(socket))
     }
 }
 
 impl Socket {
     pub fn send(&self, slices: &[IoSlice]) -> io::Result<usize> {
         match self {
-            Self::Own(it) => Ok(rustix::net::sendmsg(
-                it,
-                slices,
-                &mut SendAncillaryBuffer::default(),
-                SendFlags::NOSIGNAL,
-            )?),
+            Self::Own(it) => it.send(slices),
             Self::Shared(it) => it.send(slices),
         }
     }
@@ -37,9 +32,14 @@ impl Socket {
     /// The other end will read all that was sent, and then the end.
     pub fn shut(&self) {
         match self {
-            Self::Own(it) => _ = rustix::net::shutdown(it, Shutdown::Write),
+            Self::Own(it) => it.shut(),
             Self::Shared(it) => it.shut(),
         }
+    }
+
+    /// A channel cannot become a trunk.
+    pub(super) fn into_own(self) -> io::Result<Connection> {
+        if let Self::Own(it) = self { Ok(it) } else { Err(io::ErrorKind::Unsupported.into()) }
     }
 
     /// Makes sure that the next dial gets a new TCP connection.
@@ -57,7 +57,7 @@ impl Read for &Socket {
 
     fn read_vectored(&mut self, into: &mut [IoSliceMut]) -> io::Result<usize> {
         match self {
-            Socket::Own(it) => Ok(rustix::io::readv(it, into)?),
+            Socket::Own(it) => it.receive(into),
             Socket::Shared(it) => it.receive(into),
         }
     }

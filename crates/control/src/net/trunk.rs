@@ -7,7 +7,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::future::poll_fn;
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker};
@@ -15,7 +15,7 @@ use std::task::{Context, Poll, Waker};
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 
-use super::Socket;
+use super::connection::Connection;
 use crate::lock;
 
 /// What a caller asks of an endpoint to make their connection a trunk.
@@ -27,17 +27,9 @@ const MAX_FRAME: usize = 256 << 10;
 const SMALL_FRAME: usize = 32;
 
 pub(super) struct Trunk {
-    socket: AsyncFd<Descriptor>,
+    socket: AsyncFd<Connection>,
     is_caller: bool,
     state: Mutex<State>,
-}
-
-struct Descriptor(Socket);
-
-impl AsRawFd for Descriptor {
-    fn as_raw_fd(&self) -> RawFd {
-        self.0.as_fd().as_raw_fd()
-    }
 }
 
 #[derive(Default)]
@@ -70,12 +62,12 @@ impl Inbox {
 impl Trunk {
     /// In the runtime. The listener's end has something to `accept` channels with.
     pub fn start(
-        socket: Socket,
+        socket: Connection,
         accept: Option<Box<dyn Fn(Channel) + Send + Sync>>,
     ) -> io::Result<Arc<Self>> {
         // SAFETY: a socket owns its descriptor, and never changes it.
         #[allow(unsafe_code)]
-        let socket = unsafe { AsyncFd::register(Descriptor(socket)) }?;
+        let socket = unsafe { AsyncFd::register(socket) }?;
         let trunk = Arc::new(Self { socket, is_caller: accept.is_none(), state: Mutex::default() });
         let (own, sender) = (trunk.clone(), tokio::spawn(trunk.clone().send_the_rest()));
         tokio::spawn(async move {
@@ -120,7 +112,7 @@ impl Trunk {
 
     /// Fails only if the connection takes no more for now. Other failures are left for the receiving task to find.
     fn flush(&self, state: &mut State) -> io::Result<()> {
-        let socket = &self.socket.get_ref().0;
+        let socket = self.socket.get_ref();
         while !state.unsent.is_empty() {
             match socket.send(&[IoSlice::new(&state.unsent)]) {
                 Ok(sent) => drop(state.unsent.drain(..sent)),
@@ -149,7 +141,11 @@ impl Trunk {
 
     async fn read(&self, mut into: &mut [u8]) -> io::Result<()> {
         while !into.is_empty() {
-            match self.socket.async_io(Interest::READABLE, |it| (&it.0).read(into)).await? {
+            match self
+                .socket
+                .async_io(Interest::READABLE, |it| it.receive(&mut [IoSliceMut::new(into)]))
+                .await?
+            {
                 0 => return Err(ErrorKind::UnexpectedEof.into()),
                 read => into = &mut into[read..],
             }
@@ -252,7 +248,7 @@ impl Drop for Channel {
 
 impl AsFd for Channel {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.trunk.socket.get_ref().0.as_fd()
+        self.trunk.socket.get_ref().as_fd()
     }
 }
 
