@@ -6,7 +6,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use crate::scaling::extend;
+use crate::growth::extend;
 use crate::wiring::Loads;
 use crate::{Action, Loop, MIN_SLOTS, Medium, Operand, Plan, Sample, Stage, Step, Wiring};
 
@@ -63,8 +63,8 @@ fn after(time: Times, fixed: f64, when_full: f64) -> Times {
 pub struct Cost {
     /// Until all ranks are done with a channel's first slice.
     first: Times,
-    /// Of the plan in which they are the largest share: the stages in the first rounds of its loops, and all that it runs. While a channel
-    /// waits in a later round, as in a later slice, others use the links.
+    /// Of the plan in which they are the largest share: the stages in the first rounds of its first pass, and all that it runs. While a
+    /// channel waits in a later round, as in a later slice, others use the links.
     stages: [f64; 2],
     /// For each further slice.
     further: Times,
@@ -98,10 +98,11 @@ impl Cost {
             plan.loops.iter().map(|it| it.rounds * it.stages.iter().map(slices_moved).sum::<usize>()).sum()
         };
         let stages = |plan: &Plan| {
-            let count = |rounds: fn(&Loop) -> usize| {
-                plan.loops.iter().map(|it| rounds(it) * it.stages.len()).sum::<usize>().max(1) as f64
+            let count = |loops: &[Loop], rounds: fn(&Loop) -> usize| {
+                loops.iter().map(|it| rounds(it) * it.stages.len()).sum::<usize>().max(1) as f64
             };
-            [count(|_| 1), count(|it| it.rounds)]
+            let first_pass = &plan.loops[..plan.later_passes.first().map_or(plan.loops.len(), |&it| it)];
+            [count(first_pass, |_| 1), count(&plan.loops, |it| it.rounds)]
         };
         let least_rolled = plans.iter().map(stages).max_by(|a, b| (a[0] * b[1]).total_cmp(&(b[0] * a[1])));
         Self {

@@ -24,7 +24,8 @@ const OF_WARP: (f64, f64, f64) = (0.3, 0.0, 5.0);
 const OF_BLOCK: (f64, f64) = (1.0, 3.0);
 /// Rank order is given up only for a gain that is beyond the model's error.
 const RANK_ORDER_BONUS: f64 = 1.1;
-/// Of two ways that the links bound alike, the one that moves less through the GPU's memory wins. So this share of its blocks' time is added.
+/// Of two ways that the links bound alike, the one that moves less through the GPU's memory wins. So this share of its blocks' time is
+/// added, if each way gives a channel several slices.
 const BLOCK_TIME_SHARE: f64 = 0.05;
 /// The table has four rows for each power of two, up to a TiB.
 const ROWS: usize = 4 * 40;
@@ -116,9 +117,12 @@ impl Selector {
             options.extend(classes.map(|class| self.price(collective, algorithm, class)));
         }
         let best = |row| {
+            let slicing = |it: &Priced| self.slicing(collective, least_bytes(row), it);
+            let is_long = options.iter().map(slicing).all(|it| it.slices > it.channels);
+            let share = if is_long { BLOCK_TIME_SHARE } else { 0.0 };
             let time = |it: &Priced| {
-                let slicing = self.slicing(collective, least_bytes(row), it);
-                let time = it.cost.time(slicing) + BLOCK_TIME_SHARE * it.cost.block_time(slicing);
+                let slicing = slicing(it);
+                let time = it.cost.time(slicing) + share * it.cost.block_time(slicing);
                 if it.algorithm.keeps_rank_order(collective) { time } else { time * RANK_ORDER_BONUS }
             };
             let best =

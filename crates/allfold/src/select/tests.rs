@@ -130,6 +130,17 @@ fn on_a_shared_gpu_sends_leave_ll_and_ipc_registrations_begin_at_the_measured_si
 }
 
 #[test]
+fn of_two_ways_that_load_the_links_alike_a_long_call_takes_that_with_less_memory_traffic() {
+    let gpu = |at: usize| {
+        let link = format!(r#"<nvlink target="0:{}:0.0" count="18"/>"#, 1 - at);
+        format!(r#"<pci busid="0:{at}:0.0"><gpu sm="90">{link}</gpu></pci>"#)
+    };
+    let pair = format!(r#"<system><cpu numaid="0">{}{}</cpu></system>"#, gpu(0), gpu(1));
+    let selector = imagine(&pair, 1, &[("NCCL_MAX_CTAS", "32")]);
+    assert_eq!(selector.choose(Collective::AllReduce, 256 << 20, None).0, TwoShot);
+}
+
+#[test]
 fn the_choices_for_eight_h100_on_nvswitch_hold() {
     use Protocol::*;
     let (selector, sum) = (imagine(HGX, 1, &[]), Some(Arithmetic::new(DataType::F32, Reduction::Sum, 8)));

@@ -24,7 +24,7 @@ use std::ops::Range;
 
 use super::{Definition, Peers};
 use crate::Operand::{self, Direct, Input, Link, Output, Partial, PartialOutput};
-use crate::scaling::Growth;
+use crate::growth::Growth;
 use crate::{Action, Collective, MIN_SLOTS, Placement, Plan, Step};
 
 pub(super) const DEFINITION: Definition =

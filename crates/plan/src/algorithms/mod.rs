@@ -4,7 +4,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::scaling::Growth;
+use crate::growth::Growth;
 use crate::{Collective, Placement, Plan};
 
 /// Declares each module, and makes a variant for its `DEFINITION`.

@@ -11,7 +11,7 @@
 
 use super::{Definition, Peers};
 use crate::Operand::{self, Input, Link, Output, PartialOutput};
-use crate::scaling::Growth;
+use crate::growth::Growth;
 use crate::{Action, Collective, Placement, Plan, Step};
 
 pub(super) const DEFINITION: Definition = Definition {

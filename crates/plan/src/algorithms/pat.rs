@@ -6,8 +6,8 @@
 
 use super::{Definition, Peers};
 use crate::Collective;
+use crate::growth::Growth;
 use crate::patterns::rails::{self, Shape};
-use crate::scaling::Growth;
 
 pub(super) const DEFINITION: Definition = Definition {
     name: "PAT",

@@ -2,8 +2,8 @@
 //! link to every host.
 
 use super::{Definition, Peers};
+use crate::growth::Growth;
 use crate::patterns::rails::{self, Shape};
-use crate::scaling::Growth;
 
 pub(super) const DEFINITION: Definition = Definition {
     name: "RailShot",

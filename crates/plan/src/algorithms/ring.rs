@@ -12,9 +12,9 @@
 use rustc_hash::FxHashSet as HashSet;
 
 use super::{Algorithm, Definition, Peers};
+use crate::growth::Growth;
 use crate::patterns::chain;
 use crate::patterns::forest::{self, Child, Node, Phase};
-use crate::scaling::Growth;
 use crate::{Collective, Placement, Plan};
 
 pub(super) const DEFINITION: Definition = Definition {

@@ -11,7 +11,7 @@ use std::ops::Range;
 
 use super::{Algorithm, Definition, Peers};
 use crate::Operand::{Direct, Input, Link, Output, Partial};
-use crate::scaling::Growth;
+use crate::growth::Growth;
 use crate::{Action, Collective, MIN_SLOTS, Placement, Plan, Step};
 
 pub(super) const DEFINITION: Definition = Definition {
