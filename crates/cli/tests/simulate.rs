@@ -57,7 +57,7 @@ fn settings_and_the_network_count() {
 #[test]
 fn bad_input_is_named() {
     for (arguments, words) in [
-        (&["--hosts", "17"][..], "17 hosts with 8 GPUs make 136 ranks"),
+        (&["--hosts", "16385"][..], "16385 hosts with 8 GPUs make 131080 ranks"),
         (&["--hosts", "0"], "1 to 131072"),
         (&["--sizes", "2T"], "from 1 to 1T"),
         (&["all_of_it"], "no such collective"),

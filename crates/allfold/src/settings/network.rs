@@ -106,7 +106,7 @@ impl NetworkSettings {
             rdma: rdma_settings(variables)?,
             gpu_direct: gpu_direct(variables),
             gpu_direct_by_c2c: variables.flag("NCCL_NET_GDR_C2C")? != Some(false)
-                && variables.text("NCCL_NET_GDR_LEVEL").is_empty(),
+                && P2pLevel::read(variables, "NCCL_NET_GDR_LEVEL").is_none(),
             ignores_affinity: variables.flag("NCCL_IGNORE_CPU_AFFINITY")? == Some(true),
         })
     }
