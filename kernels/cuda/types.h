@@ -100,6 +100,7 @@ struct Offers {
 struct CommState {
   u64 is_done, mapped_calls;
   u64 looked, aborted;
+  u64 barrier;
   u64 op_counts[5];
 };
 

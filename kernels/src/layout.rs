@@ -311,6 +311,8 @@ pub struct CommState {
     /// When a wait has last looked at the [`AbortPage`], and all ones once a wait has given up.
     pub looked: u64,
     pub aborted: u64,
+    /// What a barrier sums. It stays zero.
+    pub barrier: u64,
     /// Of the tasks that have started. That of [`Role::Other`] changes with all that are no collective's first. The
     /// [transfers'](transfer_op_count) follow.
     pub op_counts: [u64; ROLE_OP_COUNTS],

@@ -2,7 +2,7 @@
 
 use std::fmt::Debug;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use allfold::Reduction::{Average, Max, Min, Product, ScaledSumAt, Sum};
 use allfold::{
@@ -60,6 +60,35 @@ pub fn operations(world: &mut World) -> Result<()> {
         None => all_on(world, &Host),
         Some(context) => all_on(world, &CudaContext::new(context.device().ordinal())?.new_stream()?),
     }
+}
+
+/// For a sparse job with a host for each rank.
+pub fn barrier_makes_few_links(world: &mut World) -> Result<()> {
+    match world.sites[0].context() {
+        None => barrier_on(world, &Host),
+        Some(context) => barrier_on(world, &CudaContext::new(context.device().ordinal())?.new_stream()?),
+    }
+}
+
+fn barrier_on(world: &mut World, place: &impl Place) -> Result<()> {
+    const DELAY: Duration = Duration::from_millis(200);
+    let id = UniqueId::from_bytes(world.new_id()?.0);
+    let communicator = Builder::new(id, world.own.start, world.ranks, place.location())?.join()?;
+    let mut byte = place.put(&[0u8]);
+    communicator.run(Op::all_reduce_in_place(place, &mut byte, Sum))?;
+    communicator.synchronize()?;
+    let bytes = communicator.gpu_bytes();
+    for late in [0, world.ranks - 1] {
+        let start = Instant::now();
+        world.worker.barrier()?;
+        if communicator.rank() == late {
+            std::thread::sleep(DELAY);
+        }
+        communicator.barrier()?;
+        assert!(start.elapsed() >= DELAY, "it has ended before rank {late} came");
+    }
+    assert_eq!(communicator.gpu_bytes(), bytes);
+    Ok(communicator.close()?)
 }
 
 /// For two hosts of two ranks.

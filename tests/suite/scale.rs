@@ -15,7 +15,7 @@ use crate::catalogue::{A_HOST_EACH, Catalogue, TWO_BY_TWO, UNEQUAL, two_processe
 use crate::scenario::{LARGE, Network, On, Start, Variable, processes};
 use crate::staged::Staged;
 use crate::world::{LIBRARY, Team, World};
-use crate::{groups, mix, network, ok, plugins};
+use crate::{groups, mix, network, ok, plugins, safe};
 
 pub const SPARSE: Variable = ("ALLFOLD_SPARSE", "1");
 
@@ -37,6 +37,7 @@ impl Catalogue {
             mix::run,
             &[SPARSE, (plugins::NET, "v12")],
         );
+        add("barrier_makes_few_links", processes(5), A_HOST_EACH, safe::barrier_makes_few_links, &[SPARSE]);
         add("pairwise", hosts_of(3, 2), A_HOST_EACH, pairwise, &[("NCCL_ALGO", "Pairwise")]);
     }
 

@@ -49,7 +49,7 @@ use crate::state::identity::Location;
 /// ```
 ///
 /// The operations whose names end in `_v`, and the barrier, are made of sends and receives, or of rooted reductions. So
-/// they keep their order with the ranks' own sends and receives.
+/// they keep their order with the ranks' own sends and receives. In a job of over 128 ranks the barrier is an all-reduce.
 #[must_use = "an operation does nothing until it is run"]
 pub struct Op<'a> {
     shape: Shape,

@@ -113,6 +113,11 @@ impl Uneven {
                 };
                 parts.iter().enumerate().map(reduce).collect()
             }
+            // A message to every rank would open a link to each.
+            Self::Barrier if communicator.0.selector.is_sparse() => {
+                let byte = communicator.0.runner.barrier_byte();
+                vec![Call::collective(Collective::AllReduce, byte.cast_const(), byte, 1, DataType::U8)]
+            }
             Self::Barrier => [sends(&from_each(0)), receives(&from_each(0))].concat(),
         })
     }

@@ -1,5 +1,6 @@
 //! What runs a rank's calls.
 
+use std::sync::atomic::AtomicU8;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use allfold_exec::cpu;
@@ -28,7 +29,7 @@ pub(crate) struct RunnerState {
 }
 
 pub(crate) enum Engine {
-    Host { executor: cpu::Executor, _resources: Arc<SharedResources> },
+    Host { executor: cpu::Executor, barrier: AtomicU8, _resources: Arc<SharedResources> },
     Gpu(Box<GpuEngine>),
 }
 
@@ -67,6 +68,14 @@ impl Runner {
     /// Only the threads that call on this rank compete for it.
     pub fn lock(&self) -> MutexGuard<'_, RunnerState> {
         self.state.lock().expect("no call has panicked")
+    }
+
+    /// A zero in the rank's memory, for a barrier to sum.
+    pub fn barrier_byte(&self) -> *mut u8 {
+        match &self.lock().engine {
+            Engine::Host { barrier, .. } => barrier.as_ptr(),
+            Engine::Gpu(gpu) => gpu.executor.barrier_address() as *mut u8,
+        }
     }
 
     /// How many calls have made no copy, and the op count of the collectives. They must all have run.

@@ -169,6 +169,11 @@ impl Executor {
         Ok(state)
     }
 
+    /// That of [`CommState::barrier`].
+    pub fn barrier_address(&self) -> u64 {
+        self.state_address() + std::mem::offset_of!(CommState, barrier) as u64
+    }
+
     fn claims_address(&self) -> u64 {
         self.memory.address() + image::SHARED_BYTES as u64
     }
