@@ -65,7 +65,7 @@ NCCL_CALL_(CommGetAsyncError, ncclComm_t, ncclResult_t *state);
 #define NCCL_HEAD_OF_(type) sizeof(type), NCCL_API_MAGIC, NCCL_VERSION_CODE
 #define NCCL_FOUR_UNSET_ INT_MIN, INT_MIN, INT_MIN, INT_MIN
 
-/* allfold acts on `blocking` and `maxCTAs`. */
+/* docs/compatibility.md says which fields allfold acts on. */
 typedef struct ncclConfig_v23100 {
   NCCL_HEAD_;
   int blocking, cgaClusterSize, minCTAs, maxCTAs;
