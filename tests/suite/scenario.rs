@@ -144,6 +144,10 @@ impl Scenario {
 
     /// The part of one worker.
     pub fn run(&self, worker: Worker) -> Result<()> {
+        // These keep many threads busy, and must not starve a scenario beside them that has a time to keep.
+        if ["every_", "direct_results", "mix", "scale"].iter().any(|it| self.title.starts_with(it)) {
+            rustix::process::nice(5)?;
+        }
         let mut world = World::new(worker, self.start.ranks_per_thread)?;
         // Otherwise a trial whose driver has failed to load would pass, on host ranks.
         let is_hidden = std::env::var_os("CUDA_VISIBLE_DEVICES").is_some_and(|it| it.is_empty());

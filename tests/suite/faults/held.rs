@@ -45,15 +45,29 @@ fn sum_until_a_kill(world: &mut World, replays: bool) -> Result<()> {
             signal(std::process::id(), Signal::KILL)
         });
     }
-    expect_a_trap(std::iter::repeat_with(sum).collect())
+    match std::iter::repeat_with(sum).collect::<Result<()>>() {
+        // Rank 1 has given all its data for one call, whose sum is right. The next is refused.
+        Err(error) if !replays && error.to_string().contains("has died") => Ok(()),
+        outcome => expect_a_trap(outcome),
+    }
 }
 
 pub fn replays_end_in_a_trap(world: &mut World) -> Result<()> {
     sum_until_a_kill(world, true)
 }
 
-pub fn calls_end_in_a_trap(world: &mut World) -> Result<()> {
+pub fn calls_end_in_a_trap_or_are_refused(world: &mut World) -> Result<()> {
     sum_until_a_kill(world, false)
+}
+
+/// Rank 1 is killed when the others have made their call, and before it has made its own.
+pub fn a_call_that_lacks_data_ends_in_a_trap(world: &mut World) -> Result<()> {
+    let team = world.connect()?;
+    let staged = team.stage(Operation::ALL_REDUCE, 256)?;
+    (team.rank() != 1).then(|| staged.enqueue()).transpose()?;
+    world.worker.barrier()?;
+    (team.rank() == 1).then(|| signal(std::process::id(), Signal::KILL)).transpose()?;
+    expect_a_trap(staged.verify())
 }
 
 pub fn a_mismatch_ends_in_a_trap(world: &mut World) -> Result<()> {

@@ -162,7 +162,8 @@ impl Catalogue {
             (scenario.rounds, scenario.with_kills) = (rounds, true);
         };
         add("fault_unasked_kill_in_replays", held::replays_end_in_a_trap, runs);
-        add("fault_unasked_kill_in_calls", held::calls_end_in_a_trap, 2);
+        add("fault_unasked_kill_in_calls", held::calls_end_in_a_trap_or_are_refused, 2);
+        add("fault_unasked_kill_before_a_call", held::a_call_that_lacks_data_ends_in_a_trap, 1);
         add("fault_unasked_mismatch", held::a_mismatch_ends_in_a_trap, 1);
         self.on = before;
         self.add("fault_held_until_told", processes(2), held::until_the_program_acts).with(&[SOON]);

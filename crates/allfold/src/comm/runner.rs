@@ -19,6 +19,8 @@ pub struct Runner {
     /// The name of what joins its hosts, unless that is NVLink alone.
     pub transport: Option<String>,
     pub remote: RemoteLinks,
+    /// What a CPU rank's barrier sums.
+    barrier: AtomicU8,
     state: Mutex<RunnerState>,
 }
 
@@ -29,7 +31,7 @@ pub(crate) struct RunnerState {
 }
 
 pub(crate) enum Engine {
-    Host { executor: cpu::Executor, barrier: AtomicU8, _resources: Arc<SharedResources> },
+    Host { executor: cpu::Executor, _resources: Arc<SharedResources> },
     Gpu(Box<GpuEngine>),
 }
 
@@ -52,6 +54,7 @@ impl Runner {
             gpu_bytes: resources.gpu_bytes(),
             transport: resources.transport.clone(),
             remote,
+            barrier: AtomicU8::new(0),
             state: RunnerState { engine, choices: Choices::default() }.into(),
         }
     }
@@ -73,7 +76,7 @@ impl Runner {
     /// A zero in the rank's memory, for a barrier to sum.
     pub fn barrier_byte(&self) -> *mut u8 {
         match &self.lock().engine {
-            Engine::Host { barrier, .. } => barrier.as_ptr(),
+            Engine::Host { .. } => self.barrier.as_ptr(),
             Engine::Gpu(gpu) => gpu.executor.barrier_address() as *mut u8,
         }
     }

@@ -303,7 +303,7 @@ impl Init<'_, '_> {
         let Some((context, stream)) = self.gpu else {
             // SAFETY: the shared resources hold the memory of the routes.
             let executor = unsafe { cpu::Executor::new(connectors) };
-            return Ok(Engine::Host { executor, barrier: 0.into(), _resources: shared_resources });
+            return Ok(Engine::Host { executor, _resources: shared_resources });
         };
         let (rank, is_shared, word) = (self.identity.rank, agreement.sharers > 1, &self.abort.word);
         let executor =
