@@ -11,6 +11,7 @@ use super::roots::Roots;
 use super::secret;
 use crate::environment::{bad_setting, environment};
 use crate::net::contact::{Contact, ListenAddress, Name, digest};
+use crate::net::explained;
 use crate::net::wire::{MAGIC, encode};
 
 /// Names a communicator that is about to form. One process makes it and passes it to the ranks.
@@ -40,7 +41,7 @@ impl UniqueId {
     /// Makes a fresh id. Unless it is `networked`, its ranks must be on this host, and open no port to meet.
     #[doc(hidden)]
     pub fn fresh(networked: bool) -> io::Result<Self> {
-        Ok(Self::of_root(Roots::get()?.create(networked)?))
+        Roots::get().and_then(|it| it.create(networked)).map(Self::of_root).map_err(explained)
     }
 
     pub(crate) fn of_root(root: Contact) -> Self {
@@ -63,7 +64,7 @@ impl UniqueId {
     /// The id of the job of this name, all of whose ranks are on this host. It needs no key file: they meet at an
     /// abstract socket, where the kernel vouches for the user of each side.
     pub(crate) fn of_local_job(job: &str) -> io::Result<Self> {
-        let mut place = ListenAddress::here(Name::default())?;
+        let mut place = ListenAddress::here(Name::default()).map_err(explained)?;
         place.socket = digest(job.as_bytes(), &[&place.user.to_le_bytes()]);
         Ok(Self::agreed(job, place, environment("ALLFOLD_SECRET").unwrap_or_default().as_bytes()))
     }

@@ -10,6 +10,11 @@ pub fn explain(error: &io::Error) -> String {
     }
 }
 
+/// For an error that a program may show as it is.
+pub(crate) fn explained(error: io::Error) -> io::Error {
+    if lacks_descriptors(&error) { io::Error::other(explain(&error)) } else { error }
+}
+
 pub(super) fn lacks_descriptors(error: &io::Error) -> bool {
     error.raw_os_error() == Some(rustix::io::Errno::MFILE.raw_os_error())
 }

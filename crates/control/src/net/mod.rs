@@ -30,6 +30,7 @@ pub use self::contact::{Contact, digest};
 pub use self::dial::DialMode;
 pub(crate) use self::dial::OCCUPIED;
 pub use self::endpoint::{Endpoint, EndpointEvent};
+pub(crate) use self::errors::explained;
 pub(crate) use self::errors::is_silence;
 pub use self::errors::{explain, is_refusal};
 pub use self::handshake::Hello;
