@@ -7,6 +7,8 @@ mod network;
 mod parent;
 mod routing;
 mod scratch;
+#[cfg(test)]
+mod tests;
 mod timer;
 
 use allfold_cuda::relax_capture_mode;

@@ -56,7 +56,7 @@ pub fn outcome<T>(step: Step<T>) -> Result<std::result::Result<T, String>> {
 }
 
 /// Gives each rank's value, if all have one.
-fn gather<T: Serialize + DeserializeOwned>(
+fn gather<T: Serialize + DeserializeOwned + 'static>(
     own: std::result::Result<T, impl Display>,
     bootstrap: &mut Bootstrap,
 ) -> Step<Vec<T>> {

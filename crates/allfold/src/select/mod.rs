@@ -30,6 +30,8 @@ use allfold_plugins::tuner::Tuner;
 use allfold_transports::{BufferClass, Layout, Traffic};
 
 use self::cluster::Cluster;
+#[cfg(test)]
+pub use self::cluster::Description;
 use self::model::Tables;
 use self::programs::Programs;
 pub use self::selection::{BufferPath, Choice, Mapped, Outline, Path, Request, Schedule, Selection};

@@ -17,8 +17,8 @@ use super::socket::Socket;
 /// Starts ids and connections. The last byte is the version of the control messages.
 pub const MAGIC: &[u8; 8] = b"allfold\x05";
 
-/// The limit on a frame between ranks that have shown each other the secret.
-const MAX_FRAME: usize = 64 << 20;
+/// The limit on a frame between ranks that have shown each other the secret. In the largest job, a round of init may have 8 KiB for each rank.
+pub const MAX_FRAME: usize = 1 << 30;
 
 pub fn encode(value: &impl Serialize) -> Vec<u8> {
     postcard::to_stdvec(value).expect("control messages are plain data")

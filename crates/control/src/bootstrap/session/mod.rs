@@ -6,6 +6,7 @@
 mod descriptors;
 mod progress;
 
+use std::any::Any;
 use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -55,7 +56,11 @@ pub struct Bootstrap<'a> {
     has_left: bool,
     aborted: &'a dyn Fn() -> bool,
     progress: Progress,
+    simulated: Option<(usize, Adapt<'a>)>,
 }
+
+/// Makes a simulated rank's value out of a real one's. It is also told that rank, and the bytes of the value.
+pub type Adapt<'a> = &'a dyn Fn(&mut dyn Any, usize, usize);
 
 impl<'a> Bootstrap<'a> {
     /// Waits for all ranks, which must pass the same ids. Every wait ends with [`Error::Aborted`] once
@@ -92,6 +97,7 @@ impl<'a> Bootstrap<'a> {
             has_left: false,
             aborted,
             progress,
+            simulated: None,
         };
         bootstrap.contacts = bootstrap.all_gather(bootstrap.endpoint.contact().clone())?;
         bootstrap.agreed = None;
@@ -142,13 +148,28 @@ impl<'a> Bootstrap<'a> {
         Ok(())
     }
 
+    /// For tests of large jobs. Later rounds give values for so many ranks, and those that are not there repeat the real ones in turn.
+    pub fn simulate(&mut self, ranks: usize, adapt: Adapt<'a>) {
+        self.simulated = Some((ranks, adapt));
+    }
+
+    fn decode_all<T: DeserializeOwned + Any>(&self, values: &[Vec<u8>]) -> io::Result<Vec<T>> {
+        let (ranks, adapt) = self.simulated.unwrap_or((values.len(), &|_, _, _| {}));
+        let of_rank = |(rank, bytes): (usize, &Vec<u8>)| {
+            let mut value = decode(bytes)?;
+            adapt(&mut value, rank, bytes.len());
+            Ok(value)
+        };
+        (0..ranks).zip(values.iter().cycle()).map(of_rank).collect()
+    }
+
     /// Offers a value, and returns every rank's in rank order.
-    pub fn all_gather<T: Serialize + DeserializeOwned>(&mut self, value: T) -> Result<Vec<T>> {
+    pub fn all_gather<T: Serialize + DeserializeOwned + Any>(&mut self, value: T) -> Result<Vec<T>> {
         let mut values = self.member.offer(encode(&value));
         let mut round = || loop {
             self.act()?;
             if let Some(values) = values.take() {
-                return Ok(values.iter().map(|value| decode(value)).collect::<io::Result<_>>()?);
+                return Ok(self.decode_all(&values)?);
             }
             if let Some(event) = self.next_event()? {
                 values = self.member.handle(event)?;
