@@ -99,7 +99,9 @@ pub fn every_algorithm(world: &mut World) -> Result<()> {
     let serves = |algorithm: Algorithm, it| algorithm.plan(it, &two_hosts, 0).is_some();
     Algorithm::ALL
         .into_iter()
-        .filter(|&it| Collective::all(0).iter().any(|&any| serves(it, any)))
+        .filter(|&it| {
+            Collective::all(0).iter().any(|&any| serves(it, any) && it.runs_as(any, &two_hosts) == it)
+        })
         .try_for_each(|algorithm| {
             set("NCCL_ALGO", algorithm.name());
             let team = world.connect()?;

@@ -2,7 +2,7 @@
 
 use allfold::{BufferPath, Collective, DataType};
 use allfold_harness::{Case, Operation, Operator};
-use allfold_plan::Algorithm;
+use allfold_plan::{Algorithm, Host, Placement};
 use anyhow::{Context, Result, ensure};
 
 use crate::catalogue::{A_HOST_EACH, Catalogue, PROTOCOLS, UNEQUAL, two_processes_of};
@@ -35,8 +35,8 @@ impl Catalogue {
             .logs("rank 8 runs AllGather with algorithm OneShot, protocol Simple, path zero-copy-results");
         self.add("default_paths", two_processes_of(8), default_paths)
             .across(Network::Loopback, A_HOST_EACH)
-            .logs("rank 0 runs AllReduce with algorithm HalvingDoubling, protocol LL, path copies")
-            .logs("rank 15 runs AllReduce with algorithm HalvingDoubling, protocol LL, path copies")
+            .logs("rank 0 runs AllReduce with algorithm Tree, protocol LL, path copies")
+            .logs("rank 15 runs AllReduce with algorithm Tree, protocol LL, path copies")
             .logs("rank 0 runs AllGather with algorithm RailShot, protocol Simple, path zero-copy-results")
             .logs("rank 15 runs AllGather with algorithm RailShot, protocol Simple, path zero-copy-results");
     }
@@ -90,7 +90,13 @@ fn flags_within_hosts(world: &mut World) -> Result<()> {
 /// Every algorithm on windows, where each pair finds out for itself whether its results are direct. It needs Simple.
 fn direct_results(world: &mut World) -> Result<()> {
     let (bytes, is_one_host) = (world.scaled(1 << 20), world.rank_order);
-    for algorithm in Algorithm::ALL.into_iter().filter(|&it| !it.multicasts() && it != Algorithm::Pairwise) {
+    let hosts = if is_one_host { vec![vec![0, 1, 2, 3]] } else { vec![vec![0, 1], vec![2, 3]] };
+    let placement = Placement::new(hosts.into_iter().map(Host::plain).collect());
+    let has_own_plans = |it: &Algorithm| {
+        it.plan(Collective::AllReduce, &placement, 0).is_some()
+            && it.runs_as(Collective::AllReduce, &placement) == *it
+    };
+    for algorithm in Algorithm::ALL.into_iter().filter(has_own_plans) {
         set("NCCL_ALGO", algorithm.name());
         world.rank_order = is_one_host && algorithm.is_all_pairs();
         let plain = world.connect()?;

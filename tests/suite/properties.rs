@@ -39,7 +39,10 @@ pub fn every_call(world: &mut World) -> Result<()> {
 pub fn every_algorithm(world: &mut World) -> Result<()> {
     let placement = Placement::flat(world.ranks);
     let applies = |algorithm: Algorithm, collective| algorithm.plan(collective, &placement, 0).is_some();
-    for algorithm in Algorithm::ALL.into_iter().filter(|&it| applies(it, Collective::AllReduce)) {
+    // Here `Tree` would repeat the sweep of `TwoShot`.
+    for algorithm in
+        Algorithm::ALL.into_iter().filter(|&it| applies(it, Collective::AllReduce) && it != Algorithm::Tree)
+    {
         set("NCCL_ALGO", algorithm.name());
         // What the algorithm cannot run would only repeat the first sweep.
         let is_wanted = |operation| match operation {

@@ -43,6 +43,11 @@ impl Catalogue {
         if !on_gpus {
             add(7, Some(A_HOST_EACH), &[TREE], false);
         }
+        self.add(TITLE, processes(5), tree_is_batch_invariant)
+            .across(Network::Loopback, &[0, 1, 2, 0, 3])
+            .with(&[TREE])
+            .logs("algorithm RecursiveDoubling")
+            .logs("algorithm Tree");
     }
 }
 

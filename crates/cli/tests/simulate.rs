@@ -171,22 +171,22 @@ fn a_skeleton_is_filled_by_its_classes_or_with_a_gpu_under_each_switch() {
 }
 
 #[test]
-fn the_nics_of_a_host_carry_equal_shares_among_2048_hosts() {
+fn all_nics_of_2048_hosts_carry_equal_shares() {
     const SIZE: u64 = 1 << 30;
-    // With the buffers that leave the host that sends the least, and the one that sends the most.
-    for (collective, algorithm, buffers) in
-        [("all_reduce", "Ring", [2, 2]), ("all_reduce", "Tree", [1, 3]), ("alltoall", "", [8, 8])]
+    // With the sixteenths of a buffer that leave a host.
+    for (collective, algorithm, sixteenths) in
+        [("all_reduce", "Ring", 32), ("all_reduce", "Tree", 37), ("alltoall", "", 128)]
     {
         let text = simulate(
             &[("NCCL_ALGO", algorithm)],
             &[collective, "--hosts", "2048", "--sizes", "1G", "--json"],
         );
         let report: Value = serde_json::from_str(&text.unwrap()).unwrap();
-        for (field, buffers) in ["least_nic_bytes", "nic_bytes"].into_iter().zip(buffers) {
+        for field in ["least_nic_bytes", "nic_bytes"] {
             let nics: Vec<u64> = serde_json::from_value(report["predictions"][0][field].clone()).unwrap();
-            let share = buffers * SIZE / 8;
+            let share = sixteenths * SIZE / 16 / 8;
             assert!(
-                nics.len() == 8 && nics.iter().all(|it| it.abs_diff(share) < share / 20),
+                nics.len() == 8 && nics.iter().all(|it| it.abs_diff(share) < share / 25),
                 "{algorithm} {field}: {nics:?}"
             );
         }

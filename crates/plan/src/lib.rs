@@ -20,7 +20,7 @@ mod wiring;
 mod zero_copy;
 
 pub use algorithms::Algorithm;
-pub use checker::{Fault, Report, check, check_on, check_out_of_place};
+pub use checker::{Fault, Report, check, check_on, check_out_of_place, have_one_order};
 pub use collective::Collective;
 pub use cost::{ChannelModel, Cost, Slicing};
 pub use placement::{Host, Placement};

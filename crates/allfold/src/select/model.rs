@@ -24,6 +24,8 @@ const OF_WARP: (f64, f64, f64) = (0.3, 0.0, 5.0);
 const OF_BLOCK: (f64, f64) = (1.0, 3.0);
 /// Rank order is given up only for a gain that is beyond the model's error.
 const RANK_ORDER_BONUS: f64 = 1.1;
+/// Between domains rank order suits only the smallest all-reduces. So they keep to the tree's order where that costs little.
+const TREE_ORDER_BONUS: f64 = 1.05;
 /// Of two ways that the links bound alike, the one that moves less through the GPU's memory wins. So this share of its blocks' time is
 /// added, if each way gives a channel several slices.
 const BLOCK_TIME_SHARE: f64 = 0.05;
@@ -117,19 +119,32 @@ impl Selector {
             options.extend(classes.map(|class| self.price(collective, algorithm, class)));
         }
         let best = |row| {
-            let slicing = |it: &Priced| self.slicing(collective, least_bytes(row), it);
-            let is_long = options.iter().map(slicing).all(|it| it.slices > it.channels);
-            let share = if is_long { BLOCK_TIME_SHARE } else { 0.0 };
-            let time = |it: &Priced| {
-                let slicing = slicing(it);
-                let time = it.cost.time(slicing) + share * it.cost.block_time(slicing);
-                if it.algorithm.keeps_rank_order(collective) { time } else { time * RANK_ORDER_BONUS }
-            };
-            let best =
-                options.iter().min_by(|a, b| time(a).total_cmp(&time(b))).expect("some algorithm applies");
+            let best = self.fastest(collective, least_bytes(row), &options);
             (best.algorithm, best.class.protocol)
         };
         (0..ROWS).map(best).collect()
+    }
+
+    fn fastest<'a>(&self, collective: Collective, bytes: usize, options: &[&'a Priced]) -> &'a Priced {
+        let slicings = Vec::from_iter(options.iter().map(|it| self.slicing(collective, bytes, it)));
+        let share = if slicings.iter().all(|it| it.slices > it.channels) { BLOCK_TIME_SHARE } else { 0.0 };
+        let has_a_tree = collective == Collective::AllReduce && self.agreement.domains > 1;
+        let time = |(it, slicing): (&&'a Priced, Slicing)| {
+            let handicap = match it.algorithm {
+                it if has_a_tree => {
+                    if it.sums_as_tree() {
+                        1.0
+                    } else {
+                        TREE_ORDER_BONUS
+                    }
+                }
+                it if it.keeps_rank_order(collective) => 1.0,
+                _ => RANK_ORDER_BONUS,
+            };
+            (*it, handicap * (it.cost.time(slicing) + share * it.cost.block_time(slicing)))
+        };
+        let timed = options.iter().zip(slicings).map(time);
+        timed.min_by(|a, b| a.1.total_cmp(&b.1)).expect("some algorithm applies").0
     }
 
     fn price(&self, collective: Collective, algorithm: Algorithm, class: &BufferClass) -> &Priced {

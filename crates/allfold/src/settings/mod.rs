@@ -179,6 +179,10 @@ impl Choices {
             let mut mask = 0;
             for word in words(list.trim_start_matches('^'), ',') {
                 match (find(known, word), find(&Self::FOREIGN, word)) {
+                    // For small calls it gives the tree's bits in half the hops.
+                    (Some(at), _) if known[at] == Algorithm::Tree.name() => {
+                        mask |= 1 << at | 1 << Algorithm::RecursiveDoubling as usize
+                    }
                     (Some(at), _) => mask |= 1 << at,
                     (None, Some(_)) => log::info!("{variable} names {word}, which allfold does not have"),
                     (None, None) => return Err(unknown(word, known)),
@@ -223,14 +227,18 @@ pub(crate) mod tests {
             ":ring,tree",
             "allreduce::ring,tree:",
         ] {
-            assert_eq!(allowed(text, Collective::AllReduce), ["Ring", "Tree"], "{text:?}");
+            assert_eq!(
+                allowed(text, Collective::AllReduce),
+                ["Ring", "Tree", "RecursiveDoubling"],
+                "{text:?}"
+            );
         }
         assert_eq!(
             allowed("^OneShot, twoshot", Collective::AllReduce),
             allowed("", Collective::AllReduce)[2..]
         );
         assert_eq!(allowed("", Collective::AllGather).len(), Algorithm::ALL.len());
-        assert_eq!(allowed("ring;allreduce:tree", Collective::AllReduce), ["Tree"]);
+        assert_eq!(allowed("ring;allreduce:tree", Collective::AllReduce), ["Tree", "RecursiveDoubling"]);
         assert_eq!(allowed("ring;allreduce:tree", Collective::Broadcast(3)), ["Ring"]);
     }
 

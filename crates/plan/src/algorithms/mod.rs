@@ -38,6 +38,7 @@ algorithms! {
     HalvingDoubling in halving_doubling,
     Nvls in nvls,
     Pairwise in pairwise,
+    RecursiveDoubling in recursive_doubling,
 }
 
 struct Definition {
@@ -80,6 +81,11 @@ impl Algorithm {
     /// Whether every reduction of the collective takes all contributions at once, in rank order.
     pub fn keeps_rank_order(self, collective: Collective) -> bool {
         !collective.reduces() || self.is_all_pairs()
+    }
+
+    /// Whether its all-reduce between hosts gives the bits that `Tree` gives.
+    pub fn sums_as_tree(self) -> bool {
+        matches!(self, Self::Tree | Self::HalvingDoubling | Self::RecursiveDoubling)
     }
 
     /// Whether data goes straight from each rank to those that need it. The others pass it along few links.

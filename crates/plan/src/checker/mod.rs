@@ -57,20 +57,30 @@ pub fn check(collective: Collective, plans: &[Plan]) -> Result<Report, Fault> {
 
 /// Likewise on these hosts. They matter only to barriers and multicast operands, which each span one.
 pub fn check_on(placement: &Placement, collective: Collective, plans: &[Plan]) -> Result<Report, Fault> {
-    check_with(placement, collective, plans, true)
+    check_with(placement, collective, plans, true).map(|it| it.0)
 }
 
 /// For plans on one host that are only run with separate buffers.
 pub fn check_out_of_place(collective: Collective, plans: &[Plan]) -> Result<Report, Fault> {
-    check_with(&Placement::flat(plans.len()), collective, plans, false)
+    check_with(&Placement::flat(plans.len()), collective, plans, false).map(|it| it.0)
 }
 
+/// Whether two sets of plans are right, and reduce all their chunks alike.
+pub fn have_one_order(collective: Collective, plans: &[Plan], others: &[Plan]) -> bool {
+    let order = |plans: &[Plan]| {
+        let (report, result) = check_with(&Placement::flat(plans.len()), collective, plans, false).ok()?;
+        report.one_order.then_some(result)
+    };
+    order(plans).zip(order(others)).is_some_and(|(a, b)| a.is_reduced_like(&b))
+}
+
+/// Also gives one of the results.
 fn check_with(
     placement: &Placement,
     collective: Collective,
     plans: &[Plan],
     also_in_place: bool,
-) -> Result<Report, Fault> {
+) -> Result<(Report, Value), Fault> {
     let (ranks, parts) = (plans.len(), collective.parts(plans.len()));
     let chunks = if parts > 1 { parts } else { plans[0].chunks };
     if let Some(rank) = plans.iter().position(|plan| plan.chunks != chunks) {
@@ -146,7 +156,7 @@ impl Call<'_> {
 }
 
 /// Compares every output with what the collective asks for, and with that of the other ranks.
-fn judge(call: Call, memory: &Memory) -> Result<Report, Fault> {
+fn judge(call: Call, memory: &Memory) -> Result<(Report, Value), Fault> {
     let mut rank_order = true;
     let mut first_seen = HashMap::default();
     for rank in 0..call.ranks {
@@ -177,5 +187,6 @@ fn judge(call: Call, memory: &Memory) -> Result<Report, Fault> {
         }
     }
     let results: Vec<_> = first_seen.into_values().collect();
-    Ok(Report { rank_order, one_order: results.iter().all(|it| it.is_reduced_like(results[0])) })
+    let one_order = results.iter().all(|it| it.is_reduced_like(results[0]));
+    Ok((Report { rank_order, one_order }, results.first().map_or(Value::Unwritten, |&it| it.clone())))
 }

@@ -3,4 +3,5 @@
 pub(crate) mod all_pairs;
 pub(crate) mod chain;
 pub(crate) mod forest;
+pub(crate) mod hypercube;
 pub(crate) mod rails;

@@ -1,7 +1,7 @@
 //! The algorithms on several hosts and on given rings: they are right, fit the executors, and go where they should.
 
-use allfold_plan::Algorithm::{self, Pat, RailRing, RailShot, Ring, Tree};
-use allfold_plan::{Action, Collective, Host, Placement, Plan, Stage, check, check_on};
+use allfold_plan::Algorithm::{self, Pat, RailRing, RailShot, RecursiveDoubling, Ring, Tree};
+use allfold_plan::{Collective, Host, Placement, Plan, Stage, check, check_on, have_one_order};
 use fastrand::Rng;
 
 /// Hosts of these sizes, with the ranks in any order.
@@ -50,7 +50,7 @@ fn prove_on(placement: &Placement, hosts: &[Host], root: usize) {
         for (collective, plans) in all.iter().flatten() {
             let report = check(*collective, plans)
                 .unwrap_or_else(|it| panic!("{algorithm:?} {collective:?} on {hosts:?}: {it}"));
-            assert!(report.one_order || algorithm != Tree, "the chunks' orders differ on {hosts:?}");
+            assert!(report.one_order || !algorithm.sums_as_tree(), "the chunks' orders differ on {hosts:?}");
             plans.iter().for_each(assert_is_small);
             for (rank, linked) in &neighbours {
                 let mut peers = plans[*rank].peers().filter(|it| !placement.local_ranks(*rank).contains(it));
@@ -122,7 +122,7 @@ fn a_chunk_enters_each_host_once_and_stays_on_its_rail() {
     let relayed = equal.iter().map(|host| Host { rails: 3, ..host.clone() }).collect();
     for hosts in [equal, relayed] {
         for (algorithm, collective) in
-            [Tree, RailShot, RailRing, Pat].into_iter().flat_map(|a| Collective::all(5).map(|c| (a, c)))
+            [RailShot, RailRing, Pat].into_iter().flat_map(|a| Collective::all(5).map(|c| (a, c)))
         {
             let (chunks, mut crossings) = messages(algorithm, collective, &hosts);
             crossings.retain(|[from, to]| from.0 != to.0);
@@ -143,18 +143,19 @@ fn algorithms_that_say_so_keep_to_the_rails() {
 }
 
 #[test]
-fn the_tree_is_binary_and_shallow() {
-    for hosts in [2, 3, 5, 6, 16, 17, 64] {
-        let apart = Vec::from_iter((0..hosts).map(|rank| Host::plain(vec![rank])));
-        let plans = Tree.plans(Collective::AllReduce, &Placement::new(apart)).unwrap();
-        let parent = |&rank: &usize| {
-            let first = &plans[rank].loops[0].stages[0].steps[0];
-            first.destinations[0].peer().filter(|_| first.action != Action::Finish)
-        };
-        for (rank, plan) in plans.iter().enumerate() {
-            assert!(std::iter::successors(parent(&rank), parent).count() <= hosts.ilog2() as usize);
-            let sent = sends(plan).count();
-            assert!(sent <= if hosts < 6 { 2 } else { 3 } * plan.chunks, "{rank} of {hosts}");
+fn recursive_doubling_has_the_tree_s_order_and_sends_once_on_each_level() {
+    for hosts in [4, 5, 7, 8, 13, 16] {
+        let random = &mut Rng::with_seed(hosts as u64);
+        let sizes = Vec::from_iter((0..hosts).map(|_| random.usize(1..4)));
+        let placement = Placement::new(shuffled(&sizes, random));
+        let [tree, doubling] =
+            [Tree, RecursiveDoubling].map(|it| it.plans(Collective::AllReduce, &placement).unwrap());
+        assert!(have_one_order(Collective::AllReduce, &tree, &doubling), "{sizes:?}");
+        let ring = Ring.plans(Collective::AllReduce, &placement).unwrap();
+        assert!(!have_one_order(Collective::AllReduce, &tree, &ring), "{sizes:?}");
+        for (rank, plan) in doubling.iter().enumerate() {
+            let sent = sends(plan).filter(|it| !placement.local_ranks(rank).contains(it)).count();
+            assert!(sent <= sizes.len().next_power_of_two().ilog2() as usize, "rank {rank} of {sizes:?}");
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use allfold_plan::Algorithm::{self, HalvingDoubling, Pairwise, RailRing, Ring, Tree};
+use allfold_plan::Algorithm::{self, HalvingDoubling, Pairwise, RailRing, RecursiveDoubling, Ring};
 use allfold_plan::Collective::{self, AllGather, AllReduce, AllToAll, Broadcast, Reduce, ReduceScatter};
 use allfold_plan::{
     ChannelModel, Cost, Host, Medium, Operand, Placement, Plan, Sample, Samples, Slicing, Step, Wire, Wiring,
@@ -34,10 +34,10 @@ pub fn size(algorithm: Algorithm, collective: Collective, ranks: usize) -> usize
 }
 
 #[test]
-fn plans_of_rings_and_trees_stop_growing() {
+fn plans_of_rings_stop_growing() {
     let all = [AllReduce, AllGather, ReduceScatter, Broadcast(9), Reduce(9)];
-    for (algorithm, collectives) in [(Ring, &all[..]), (RailRing, &all), (Tree, &all[..1])] {
-        for &collective in collectives {
+    for algorithm in [Ring, RailRing] {
+        for collective in all {
             let sizes @ [small, medium, large] = [64, 1024, 16_384].map(|it| size(algorithm, collective, it));
             // Eight hosts are too few for the loops of some rings, which repeat every two hosts.
             let is_bounded = large <= medium && medium <= 2 * small;
@@ -112,11 +112,6 @@ fn a_sample_of_the_plans_of_16384_ranks_fit_together() {
 }
 
 #[test]
-fn the_tree_of_16384_ranks_is_right() {
-    assert!(check(AllReduce, &Tree.plans(AllReduce, &cluster(16_384, false)).unwrap()).unwrap().one_order);
-}
-
-#[test]
 fn a_cost_from_samples_is_within_a_tenth_of_that_from_all_plans() {
     let placement = cluster(512, false);
     let path = |from: usize, to: usize| {
@@ -134,7 +129,7 @@ fn a_cost_from_samples_is_within_a_tenth_of_that_from_all_plans() {
     };
     let cost = |sample: &Sample| Cost::new(sample, &Wiring::new(sample.pairs(), path), model);
     for (algorithm, collective) in [
-        (Tree, AllReduce),
+        (RecursiveDoubling, AllReduce),
         (HalvingDoubling, AllReduce),
         (RailRing, AllGather),
         (RailRing, Broadcast(0)),
