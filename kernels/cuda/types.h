@@ -35,7 +35,7 @@ enum class Operator : u8 { Sum, Product, Min, Max };
 enum class Scaling : u8 { None, Average, Immediate, Indirect };
 enum class Role : u8 { Opening, Fallback, Other, Transfer, Put };
 enum class Command : u64 { Wait, GiveUp, Trap };
-enum class End : u8 { Receiver, Sender, SenderToProxy };
+enum class End : u8 { Receiver, Sender, SenderToProxy, SenderToCollNet };
 enum Trade : u8 { ANNOUNCES = 1, HEARS = 2, ZERO_COPY = 4, SAME_OFFSETS = 8 };
 
 // The offsets of the words of the abort page, of a window guard, and of a rank's line of the gates.
@@ -63,7 +63,7 @@ struct Task {
   Protocol protocol;
   Operator op;
   Scaling scaling;
-  u8 integer, trade;
+  u8 element, trade;
   Role role;
 };
 

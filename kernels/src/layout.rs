@@ -119,7 +119,7 @@ impl Connector {
     }
 
     pub fn sends_to_proxy(&self) -> bool {
-        self.end == End::SenderToProxy as u8
+        self.end >= End::SenderToProxy as u8
     }
 }
 
@@ -131,10 +131,26 @@ pub enum End {
     /// A proxy forwards the messages, and must know how much of a slot to take. So a word for each slot follows `post`, and
     /// gets the length of the message before the count is published.
     SenderToProxy,
+    /// Likewise, but the proxy has the network sum the messages of all hosts. After the lengths comes a [`SliceLabel`] for each slot.
+    SenderToCollNet,
 }
 
-/// In [`Task::integer`].
+/// What a proxy must know of a slice to have it summed. A graph hides its calls from the host, so only the executor can tell.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct SliceLabel {
+    /// As in [`Task::element`].
+    pub element: u8,
+    /// Whether the call has no further slice.
+    pub is_last: u8,
+    pub channels: u16,
+    /// The high half of the call's op tag.
+    pub digest: u32,
+}
+
+/// In [`Task::element`].
 pub const IS_SIGNED: u8 = 1;
+pub const IS_BFLOAT: u8 = 2;
 
 /// A plan bound to buffers and connectors.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -175,8 +191,8 @@ pub struct Task {
     pub protocol: u8,
     pub operator: u8,
     pub scaling: u8,
-    /// The bits of an element, plus [`IS_SIGNED`] for a signed integer.
-    pub integer: u8,
+    /// The bits of an element, plus [`IS_SIGNED`] or [`IS_BFLOAT`].
+    pub element: u8,
     /// Some of [`ANNOUNCES`], [`HEARS`], [`ZERO_COPY`] and [`SAME_OFFSETS`].
     pub trade: u8,
     pub role: u8,

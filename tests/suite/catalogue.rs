@@ -161,6 +161,7 @@ impl Catalogue {
 
     fn for_any_rank(&mut self) {
         self.for_plugins();
+        self.for_collnet();
         self.for_links_without_shared_memory();
         self.for_configs();
         self.for_sparse_jobs();
@@ -273,6 +274,7 @@ impl Catalogue {
         machine.peer_memory = true;
         self.on = On::Emulated("peer_memory", machine);
         self.for_plugins_on_gpu_memory();
+        self.for_collnet_on_gpu_memory();
         self.on_soft_roce("every_collective", 3, every).with(&[ANYWHERE, SPARSE]).logs("through GPU memory");
         self.on_soft_roce("failover", 2, failover::two_outages)
             .with(&[ANYWHERE, ONE_PORT])

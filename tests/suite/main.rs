@@ -5,6 +5,7 @@ mod bad_input;
 mod bootstrap;
 mod catalogue;
 mod cluster;
+mod collnet;
 mod configs;
 mod copy_engines;
 mod differential;

@@ -162,9 +162,18 @@ pub fn build((name, value): Variable, folder: &Path) -> Result<()> {
         ("small", "-DMAX_BYTES=4096"),
         ("few", "-DMAX_CONNECTIONS=2"),
         ("mute", "-DNEVER_CONNECTS=1"),
+        ("sums", "-DCOLLNET=1"),
+        ("errs", "-DCOLLNET=2"),
+        ("splits", "-DCOLLNET=3"),
+        ("older", "-DCOLLNET=4"),
     ];
-    let flags = variants.into_iter().filter(|it| it.0 == variant).map(|it| it.1);
+    let flags = Vec::from_iter(
+        variants.into_iter().filter(|it| variant.split('-').any(|word| word == it.0)).map(|it| it.1),
+    );
     let source = match kind.as_str() {
+        "net" if flags.iter().any(|it| it.contains("COLLNET")) => {
+            concat!(include_str!("../plugins/net.c"), include_str!("../plugins/collnet.c"))
+        }
         "net" => include_str!("../plugins/net.c"),
         "tuner" => include_str!("../plugins/tuner.c"),
         "profiler" => include_str!("../plugins/profiler.c"),
@@ -173,7 +182,17 @@ pub fn build((name, value): Variable, folder: &Path) -> Result<()> {
     let path = folder.join(kind).with_extension("c");
     std::fs::write(&path, source)?;
     let mut compiler = Command::new("cc");
-    compiler.args(["-shared", "-fPIC", "-Wall", "-Werror", &format!("-DVERSION={version}")]).args(flags);
+    compiler
+        .args([
+            "-shared",
+            "-fPIC",
+            "-Wall",
+            "-Werror",
+            "-O",
+            "-D_GNU_SOURCE",
+            &format!("-DVERSION={version}"),
+        ])
+        .args(flags);
     ensure!(
         compiler.arg(path).args(["-pthread", "-ldl", "-o"]).arg(folder.join(file)).status()?.success(),
         "a plugin does not compile"

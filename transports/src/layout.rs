@@ -292,13 +292,16 @@ impl Layout {
         self.classes.iter().map(|class| class.queues.channels * class.connector_pitch).sum()
     }
 
-    /// A rank's table, with the connectors to some peers. Those to itself are never used.
+    /// A rank's table, with the connectors to some peers. Those to itself are only for CollNet.
     pub fn table(&self, routes: impl Iterator<Item = (usize, Route)>) -> Vec<Connector> {
         let mut table = vec![Connector::default(); self.connector_count()];
-        for (index, pair) in routes.flat_map(|(peer, route)| self.connectors(peer, route)) {
-            table[index..][..2].copy_from_slice(&pair);
-        }
+        routes.for_each(|(peer, route)| Self::fill(&mut table, &self.connectors(peer, route)));
         table
+    }
+
+    /// Puts pairs of connectors into their places.
+    pub fn fill(table: &mut [Connector], pairs: &[(usize, [Connector; 2])]) {
+        pairs.iter().for_each(|(index, pair)| table[*index..][..2].copy_from_slice(pair));
     }
 
     /// The connectors from and to a peer for each link, with their place in the table.

@@ -1,6 +1,7 @@
 //! Element types and reductions, and the form in which the executors take them.
 
-use allfold_kernels::{Operator, Scaling};
+use allfold_kernels::{IS_BFLOAT, IS_SIGNED, Operator, Scaling};
+use allfold_transports::net::collnet::Summand;
 
 /// The type of a buffer's elements. Those that NCCL has come first, in its order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,6 +46,16 @@ impl DataType {
             Self::I32 | Self::U32 | Self::F32 => 4,
             Self::I64 | Self::U64 | Self::F64 => 8,
         }
+    }
+
+    /// As in [`allfold_kernels::Task::element`].
+    pub(crate) fn code(self) -> u8 {
+        let kind = match self {
+            Self::I8 | Self::I16 | Self::I32 | Self::I64 => IS_SIGNED,
+            Self::Bf16 => IS_BFLOAT,
+            _ => 0,
+        };
+        8 * self.size() as u8 + kind
     }
 }
 
@@ -105,7 +116,14 @@ impl Arithmetic {
 
     /// Whether an NVSwitch can do it.
     pub fn suits_a_switch(&self) -> bool {
-        self.is_plain_sum() && matches!(self.data_type, DataType::F32 | DataType::F16 | DataType::Bf16)
+        self.summand().is_some()
+    }
+
+    /// Its type, if it is a sum that a switch may offer.
+    pub fn summand(&self) -> Option<Summand> {
+        Summand::of_code(self.data_type.code()).filter(|_| {
+            self.is_plain_sum() && matches!(self.data_type, DataType::F32 | DataType::F16 | DataType::Bf16)
+        })
     }
 
     /// Whether it divides every contribution by their number before it adds them.

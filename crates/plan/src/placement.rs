@@ -54,6 +54,8 @@ pub struct Placement {
     pub(crate) rings: Vec<Vec<usize>>,
     /// Whether the ranks of each host share multicast memory.
     pub multicasts: bool,
+    /// Whether the network can sum on each rail.
+    pub has_collnet: bool,
     /// Whether a rank has links only to some others.
     pub is_sparse: bool,
     /// For each rank.
@@ -75,6 +77,7 @@ impl Placement {
             rings: (0..rings).map(|number| join_rings(&hosts, number)).collect(),
             hosts,
             multicasts: false,
+            has_collnet: false,
             is_sparse: host_numbers.len() > DENSE_RANKS,
             host_numbers,
         }
@@ -92,7 +95,15 @@ impl Placement {
             rings: it.rings.iter().map(renumbered).collect(),
         };
         let part = Self::new(self.hosts[..count].iter().map(host).collect());
-        (Self { multicasts: self.multicasts, is_sparse: self.is_sparse, ..part }, ranks)
+        (
+            Self {
+                multicasts: self.multicasts,
+                has_collnet: self.has_collnet,
+                is_sparse: self.is_sparse,
+                ..part
+            },
+            ranks,
+        )
     }
 
     /// One host, with its ring in rank order.
@@ -117,6 +128,12 @@ impl Placement {
     /// The ranks of a rank's host.
     pub fn local_ranks(&self, rank: usize) -> &[usize] {
         &self.hosts[self.host_of(rank)].ranks
+    }
+
+    /// The ranks of a rank's rail, host by host, if it is on one that every host has.
+    pub fn rail_of(&self, rank: usize) -> Option<Vec<usize>> {
+        let rail = self.local_ranks(rank)[..self.rails()].iter().position(|&it| it == rank)?;
+        Some(self.hosts.iter().map(|host| host.ranks[rail]).collect())
     }
 
     pub(crate) fn host_of(&self, rank: usize) -> usize {

@@ -25,8 +25,9 @@ impl Sample {
 
     pub(crate) fn remote_messages(&self) -> [Vec<f64>; 2] {
         let of_rank = |&rank: &usize| {
-            let is_remote =
-                |it: &(usize, usize)| self.placement.host_of(it.0) != self.placement.host_of(rank);
+            let is_remote = |it: &(usize, usize)| {
+                it.0 == rank || self.placement.host_of(it.0) != self.placement.host_of(rank)
+            };
             self.plans[rank].messages().filter(is_remote).map(|it| it.1).sum::<usize>() as f64
         };
         let mut hosts = Vec::from_iter(

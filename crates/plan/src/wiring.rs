@@ -110,7 +110,7 @@ impl Wiring {
         for (from, to) in pairs {
             let Entry::Vacant(place) = places.entry((from, to)) else { continue };
             let mut sum = Path::default();
-            for (key, wire) in if from == to { Vec::new() } else { path(from, to) } {
+            for (key, wire) in path(from, to) {
                 sum.wires.push(*numbers.entry(key).or_insert_with(|| {
                     wires.push(wire);
                     wires.len() - 1

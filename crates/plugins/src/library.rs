@@ -18,6 +18,8 @@ pub(crate) struct Kind {
 
 /// It is never unloaded: a plugin may leave threads and handlers behind, even one that has failed to start.
 pub(crate) struct Library {
+    /// By which it was found.
+    pub name: String,
     pub version: u32,
     table: usize,
 }
@@ -59,7 +61,7 @@ impl Kind {
         Err(causes)
     }
 
-    fn open(&self, name: &str) -> io::Result<Library> {
+    pub fn open(&self, name: &str) -> io::Result<Library> {
         let library = ManuallyDrop::new(self.find(name).map_err(io::Error::other)?);
         let find = |version| {
             // SAFETY: only the symbol's address is taken.
@@ -74,7 +76,7 @@ impl Kind {
                 versions.end()
             ))
         };
-        found.map(|(version, table)| Library { version, table }).ok_or_else(lacks)
+        found.map(|(version, table)| Library { name: name.into(), version, table }).ok_or_else(lacks)
     }
 
     /// A name is a file's, or else the suffix of one.

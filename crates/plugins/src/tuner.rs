@@ -17,7 +17,8 @@ const KIND: Kind = Kind {
 };
 
 /// The rows of [`Costs`] that allfold has an algorithm for, by its name.
-pub const ALGORITHMS: [(usize, &str); 4] = [(0, "Tree"), (1, "Ring"), (4, "NVLS"), (6, "PAT")];
+pub const ALGORITHMS: [(usize, &str); 5] =
+    [(0, "Tree"), (1, "Ring"), (2, "CollNetDirect"), (4, "NVLS"), (6, "PAT")];
 /// Marks an algorithm and a protocol that cannot serve.
 pub const IGNORED: f32 = -1.0;
 

@@ -11,7 +11,7 @@ const REASONS: &[(&str, &[&str])] = &[
         &["ASYNC_ERROR_HANDLING", "BLOCKING_WAIT", "DESYNC_DEBUG", "ENABLE_TIMING"],
     ),
     ("allfold's NVLS has no setting but NCCL_NVLS_ENABLE", &["NVLS"]),
-    ("allfold does not use CollNet", &["COLLNET", "IGNORE_COLLNET"]),
+    ("allfold's CollNet has no setting but NCCL_COLLNET_ENABLE", &["COLLNET", "IGNORE_COLLNET"]),
     ("allfold takes NVLink domains from NVML, and only NCCL_MNNVL_ENABLE applies", &["MNNVL"]),
     ("allfold has no device API", &["GIN_", "GDAKI_", "DEV_API_", "LSA_"]),
     ("`allfold status` takes the place of RAS, and needs no setting", &["RAS_"]),

@@ -15,6 +15,7 @@ pub const SETTINGS: &[(&str, &str)] = &[
     ("ALLFOLD_TUNING_FILE", ""),
     ("NCCL_ALGO", ""),
     ("NCCL_BUFFSIZE", ""),
+    ("NCCL_COLLNET_ENABLE", "0"),
     ("NCCL_COMM_BLOCKING", ""),
     ("NCCL_COMM_ID", ""),
     ("NCCL_CONF_FILE", ""),

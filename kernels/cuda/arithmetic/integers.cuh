@@ -18,7 +18,7 @@ struct Integer {
   static DEVICE Word decode(Word bits) { return bits; }
   static DEVICE Word encode(Word value) { return value; }
   static DEVICE Word weight(const Task&) { return 1; }
-  static DEVICE bool is_signed(const Task& task) { return task.integer & IS_SIGNED; }
+  static DEVICE bool is_signed(const Task& task) { return task.element & IS_SIGNED; }
 
   // The end of an average: the wrapped sum is divided toward zero. `mask` has the element's bits.
   static DEVICE Word toward_zero(const Task& task, Word sum, Word mask) {
@@ -45,7 +45,7 @@ struct Long : Integer<u64> {
 
 // Integers of 8, 16 or 32 bits, as the task says. Those of a word are reduced at once, so they take no more registers than it does.
 struct Packed : Integer<u32> {
-  static DEVICE u32 bits(const Task& task) { return task.integer & ~IS_SIGNED; }
+  static DEVICE u32 bits(const Task& task) { return task.element & ~IS_SIGNED; }
   // All bits of the first element, the lowest bit of each, and the highest. A condition here would become a branch at every use.
   static DEVICE u32 mask(const Task& task) { return ~0u >> (32 - bits(task)); }
   static DEVICE u32 ones(const Task& task) {

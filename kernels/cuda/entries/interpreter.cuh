@@ -157,7 +157,7 @@ DEVICE bool run_stage(const Task& task, const Team& team, Stage stage, u32 round
 
   team.each(stage.operands(), [&](u32 index) {
     const Operand operand = stage.operand(index);
-    if (operand.is_link()) release_slot<Format>(team.links[operand.link()], team.locations[index].count, team.locations[index].bytes);
+    if (operand.is_link()) release_slot<Format>(team.links[operand.link()], task, team.locations[index].count, team.locations[index].bytes, offset);
     if (guards) end_writes(guard(index));
   });
   return true;

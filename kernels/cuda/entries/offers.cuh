@@ -39,7 +39,7 @@ DEVICE Course trade_offers(const Task& task, const Team& team, Program program, 
       const u64 slot = acquire_slot<Simple>(to, task, true);
       stopped = slot == 0;
       store_slot(!stopped, slot - sizeof(Vector), words);
-      if (!stopped) release_slot<Simple>(to, to.count, 0);
+      if (!stopped) release_slot<Simple>(to, task, to.count, 0, 0);
     });
   }
   if (!(task.trade & HEARS)) return team.sync_any(stopped) ? Course::Aborts : Course::Ends;
@@ -58,7 +58,7 @@ DEVICE Course trade_offers(const Task& task, const Team& team, Program program, 
     const u64 input = mapped_address(own.input, peer, theirs.low), output = mapped_address(own.output, peer, theirs.high);
     if (input != 0 && output != 0) from.mapped = task.trade & ZERO_COPY ? input : task.output, to.mapped = output;
     (to.mapped != 0 ? agrees : declines) = true;
-    if (!stopped) release_slot<Simple>(from, from.count, 0);
+    if (!stopped) release_slot<Simple>(from, task, from.count, 0, 0);
   });
   if (team.sync_any(stopped)) return Course::Aborts;
   if (!(task.trade & ZERO_COPY)) return team.sync_any(agrees) ? Course::Maps : Course::Copies;

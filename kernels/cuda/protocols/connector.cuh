@@ -49,14 +49,19 @@ DEVICE u64 acquire_slot(Connector& connector, const Task& task, bool has_op_tag)
   return slot + LINE_BYTES;
 }
 
-// Follows every access to the slot of the message with this `count`, which has `bytes` of data.
+// Follows every access to the slot of the message with this `count`, which has `bytes` of data from the slice at `offset`.
 template <class Format>
-DEVICE void release_slot(const Connector& connector, u64 count, u32 bytes) {
+DEVICE void release_slot(const Connector& connector, const Task& task, u64 count, u32 bytes, u64 offset) {
   // A credit needs no fence: every load from the slot has returned, since its value was used.
   if (connector.end == End::Receiver) return store_relaxed(connector.post, count);
   if (has_flags<Format>(connector)) return;
   const u64 length = connector.post + sizeof(u64) * (1 + (u32(count - 1) & (connector.depth - 1)));
-  if (connector.end == End::SenderToProxy) store_relaxed(length, LINE_BYTES + bytes);
+  if (connector.end >= End::SenderToProxy) store_relaxed(length, LINE_BYTES + bytes);
+  if (connector.end == End::SenderToCollNet) {
+    // It is a `SliceLabel`.
+    const u32 is_last = offset + task.slice >= task.span;
+    store_relaxed(length + sizeof(u64) * connector.depth, task.op_tag >> 32 << 32 | u32(task.channels) << 16 | is_last << 8 | task.element);
+  }
   release_fence();
   store_relaxed(connector.post, count);
 }

@@ -4,6 +4,8 @@ use std::io;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use allfold_kernels::SliceLabel;
+
 use crate::layout::{FIRST_COUNT, LINE};
 use crate::{Layout, Route};
 
@@ -101,16 +103,30 @@ impl Mirror {
 
     /// Takes the slots that the executor has filled. They stay as they are until their credits come.
     pub fn take_messages(&mut self, mut take: impl FnMut(Message)) {
-        for (index, queue) in self.queues.iter_mut().enumerate() {
-            let ready = self.counters[1] + queue.offsets[0];
-            for count in queue.sent..word(ready).load(Ordering::Acquire) {
-                let bytes =
-                    word(ready + size_of::<u64>() as u64 * (1 + count % queue.slots)).load(Ordering::Relaxed);
-                take(queue.message(index, count, queue.slot_bytes.min(bytes as usize)));
-                queue.sent = count + 1;
-                self.moved[1] += 1;
+        for index in 0..self.queues.len() {
+            while let Some(message) = self.take_message(index) {
+                take(message);
             }
         }
+    }
+
+    fn take_message(&mut self, index: usize) -> Option<Message> {
+        let queue = &mut self.queues[index];
+        let (ready, count) = (self.counters[1] + queue.offsets[0], queue.sent);
+        (word(ready).load(Ordering::Acquire) > count).then(|| {
+            let bytes =
+                word(ready + size_of::<u64>() as u64 * (1 + count % queue.slots)).load(Ordering::Relaxed);
+            queue.sent += 1;
+            self.moved[1] += 1;
+            queue.message(index, count, queue.slot_bytes.min(bytes as usize))
+        })
+    }
+
+    /// The next of one queue of a link to CollNet.
+    pub fn take_labelled(&mut self, index: usize) -> Option<(Message, SliceLabel)> {
+        let Queue { offsets, slots, sent, .. } = self.queues[index];
+        let label = self.counters[1] + offsets[0] + size_of::<u64>() as u64 * (1 + slots + sent % slots);
+        self.take_message(index).map(|it| (it, bytemuck::cast(word(label).load(Ordering::Relaxed))))
     }
 
     /// Takes the numbers of slots that the executor has read, by queue. Less than half a queue can wait.

@@ -5,6 +5,7 @@
 //! stripe: a share of the channels, with one NIC and a connection to each peer that it has had to talk to.
 
 mod buffers;
+pub mod collnet;
 pub mod fabric;
 mod failover;
 mod mirror;
@@ -25,6 +26,7 @@ use std::time::Duration;
 use allfold_control::net::Socket;
 use allfold_control::net::wire::Cipher;
 use allfold_cuda::{Context, Stream};
+use allfold_kernels::Connector;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 pub use self::buffers::Buffers;
@@ -36,6 +38,9 @@ pub use self::signals::Unconnected;
 pub use self::staging::Staging;
 pub use self::tcp::Tcp;
 use crate::Direction;
+
+/// Pairs of connectors, each with its place in the rank's table.
+pub type Connectors = Vec<(usize, [Connector; 2])>;
 
 /// A connection fails when its peer leaves, which is no fault. Its socket has this long to say that the peer has left.
 const GRACE: Duration = Duration::from_secs(1);

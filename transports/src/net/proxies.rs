@@ -9,13 +9,13 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use allfold_control::health::Health;
 use allfold_control::net::{BackgroundThread, BackgroundThreads, Contact, Endpoint};
-use allfold_kernels::Connector;
 
+use super::collnet::{Rail, Reducer};
 use super::mirror::Mirror;
 use super::nics::WireSource;
 use super::proxy::{Pace, Proxy};
 use super::signals::{IS_EXITING, NewLinks, Signals, Unconnected};
-use super::{Buffers, Nics, near};
+use super::{Buffers, Connectors, Nics, near};
 use crate::{AbortWord, Error, Layout, Traffic};
 
 /// What one proxy needs.
@@ -26,9 +26,6 @@ pub struct Stripe {
     /// Those near its NIC.
     pub cpus: Option<Vec<usize>>,
 }
-
-/// Pairs of connectors, each with its place in the rank's table.
-type Connectors = Vec<(usize, [Connector; 2])>;
 
 /// A rank's watchdog has started before its proxies, so at exit it announces the leave after them.
 static THREADS: BackgroundThreads = BackgroundThreads::new("allfold-proxy", finish_all);
@@ -145,6 +142,22 @@ impl Proxies {
             (Vec::from_iter(links.iter().map(|&(peer, traffic)| (peer, of(traffic)))), self.lock());
         let connectors = self.add(&mut known, &peers, has_kernels)?;
         known.opened.extend(links);
+        Ok(connectors)
+    }
+
+    /// Makes the rank's wide link to itself, which leads through the network. The context must be current.
+    pub fn open_collnet(&self, rail: Rail, layout: &Layout) -> Result<Connectors, Error> {
+        let (link, mut known) = ([(self.rank, Arc::new(layout.proxied(&[Traffic::Wide])))], self.lock());
+        let (context, on_gpu) =
+            (known.source.nics.context, known.source.nics.reach_gpu && rail.reaches_gpus());
+        let buffers = near(self.cpus.0.as_deref(), self.cpus.1, || Buffers::new(&link, context, on_gpu))?;
+        // SAFETY: the buffers are dropped after the thread has ended.
+        let (reducer, connectors) = unsafe { Reducer::new(rail, &buffers) }.map_err(Error::Network)?;
+        known.buffers.push(buffers);
+        known.opened.insert((self.rank, Traffic::Wide));
+        let signals = &self.waker.0[self.waker.stripe([self.rank; 2], 0)];
+        signals.setup().reducer = Some(reducer);
+        signals.wake();
         Ok(connectors)
     }
 

@@ -7,6 +7,7 @@ use allfold_control::net::Bell;
 use serde::{Deserialize, Serialize};
 
 use super::Mirror;
+use super::collnet::Reducer;
 use super::failover::Wires;
 use crate::Traffic;
 
@@ -39,6 +40,7 @@ pub(super) struct NewLinks {
 pub(super) struct Setup {
     /// Those that the proxy has yet to take.
     pub new: Vec<NewLinks>,
+    pub reducer: Option<Reducer>,
     /// Of those that it has. An error's text follows the rank's name.
     pub unconnected: Result<Option<Unconnected>, String>,
 }
@@ -55,7 +57,13 @@ impl Signals {
     /// The bell is that of the proxy's endpoint.
     pub fn new(bell: Arc<Bell>) -> Self {
         let (woken, asleep, closing) = Default::default();
-        Self { woken, asleep, closing, bell, setup: Setup { new: Vec::new(), unconnected: Ok(None) }.into() }
+        Self {
+            woken,
+            asleep,
+            closing,
+            bell,
+            setup: Setup { new: Vec::new(), reducer: None, unconnected: Ok(None) }.into(),
+        }
     }
 
     pub fn wake(&self) {

@@ -83,6 +83,12 @@ impl Builder {
         self
     }
 
+    /// Lets a net plugin sum between hosts, unless `NCCL_COLLNET_ENABLE` is set. It holds if all ranks say so.
+    pub fn collnet(mut self, is_on: bool) -> Self {
+        self.0.options.collnet = is_on;
+        self
+    }
+
     /// Gives its RDMA packets a traffic class, and below 16 the same service level, unless `NCCL_IB_TC` and `NCCL_IB_SL` are set.
     pub fn traffic_class(mut self, class: u8) -> Self {
         self.0.options.traffic_class = Some(class);

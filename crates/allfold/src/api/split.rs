@@ -79,6 +79,11 @@ impl Split {
         Self { builder: self.builder.traffic_class(class), ..self }
     }
 
+    /// Replaces what the parent got from [`Builder::collnet`].
+    pub fn collnet(self, is_on: bool) -> Self {
+        Self { builder: self.builder.collnet(is_on), ..self }
+    }
+
     /// Replaces what the parent got from [`Builder::zero_ctas`].
     pub fn zero_ctas(self, is_on: bool) -> Self {
         Self { builder: self.builder.zero_ctas(is_on), ..self }

@@ -18,8 +18,8 @@ use allfold_transports::{Direction, Gate, Layout, Traffic, connector_index};
 use super::joiner::Joiner;
 use super::network::Networking;
 use super::routing::{Routed, Routing};
-use super::scratch;
 use super::timer::PhaseTimer;
+use super::{collnet, scratch};
 use crate::comm::Comm;
 use crate::comm::lineage::Lineage;
 use crate::comm::mailbox::Mailbox;
@@ -255,14 +255,25 @@ impl Init<'_, '_> {
             layout: layout.clone(),
             fabric,
         };
-        let selector = Selector::agree(findings, self.bootstrap)?;
+        let mut selector = Selector::agree(findings, self.bootstrap)?;
         let mut connectors = selector.layout().table(routes.into_iter());
-        if let Some(uplink) = uplink {
+        if let Some(mut uplink) = uplink {
             self.resources.transport = Some(uplink.means.clone());
-            let peers = selector.remote_links_at_init();
+            let (peers, plugin) = (selector.remote_links_at_init(), uplink.plugin.take());
             let proxies =
                 uplink.start(&peers, &self.abort.word, &self.health, &mut connectors, self.bootstrap)?;
-            self.resources.proxies = Some(proxies.into());
+            let proxies = self.resources.proxies.insert(proxies.into());
+            if agreement.asks_for_collnet {
+                let member = collnet::Member {
+                    job,
+                    plugin,
+                    rail: selector.rail(),
+                    context,
+                    timeout: self.health.host_timeout(),
+                };
+                selector.network_sums =
+                    member.join(proxies, selector.layout(), &mut connectors, self.bootstrap)?;
+            }
         }
         Ok((selector, connectors))
     }

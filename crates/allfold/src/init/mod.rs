@@ -1,5 +1,6 @@
 //! Makes a rank's share of a communicator, together with the other ranks.
 
+mod collnet;
 mod connect;
 mod encryption;
 pub mod joiner;

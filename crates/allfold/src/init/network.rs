@@ -58,6 +58,8 @@ pub struct Uplink<'a> {
     networking: Networking<'a>,
     /// The transport's name.
     pub means: String,
+    /// If one is used, with the name of the rank's first device.
+    pub plugin: Option<(Arc<Net>, String)>,
     nics: Nics,
     names: Vec<String>,
 }
@@ -97,9 +99,10 @@ impl<'a> Networking<'a> {
         ports.truncate(stripes);
 
         let network = Network { rdma: uses_rdma, speed: self.slowest_domain(&nics) };
-        let names = nics[self.job.rank].iter().take(stripes).map(|nic| nic.0.clone()).collect();
+        let names: Vec<_> = nics[self.job.rank].iter().take(stripes).map(|nic| nic.0.clone()).collect();
         let tcp = if self.settings.encrypts { "encrypted TCP" } else { "TCP" };
         let means = plugin
+            .as_ref()
             .map_or(if uses_rdma { "RDMA" } else { tcp }.into(), |it| format!("the plugin {}", it.name));
         let key = self
             .settings
@@ -119,7 +122,14 @@ impl<'a> Networking<'a> {
             key,
             context,
         };
-        Ok(Uplink { means, network, networking: self, nics, names })
+        Ok(Uplink {
+            means,
+            plugin: plugin.zip(names.first().cloned()),
+            network,
+            networking: self,
+            nics,
+            names,
+        })
     }
 
     /// One thread cannot fill a fast NIC, so the proxies of a host get up to half of its cores. A large job has fewer,
@@ -238,7 +248,7 @@ impl Uplink<'_> {
         let (count, stripes) = (nics.stripes, endpoints.into_iter().enumerate().map(stripe).collect());
         let (proxies, connectors) =
             Proxies::start(nics, (stripes, settings.ignores_affinity), peers, abort, health)?;
-        connectors.iter().for_each(|(index, pair)| table[*index..][..2].copy_from_slice(pair));
+        Layout::fill(table, &connectors);
         await_connections(&proxies, &means, health.host_timeout(), bootstrap)?;
         let place = if proxies.gpu_bytes() > 0 { "GPU" } else { "host" };
         log::info!(

@@ -8,7 +8,8 @@ use allfold_exec::gpu::{scratch_bytes, sum_by_switch};
 use allfold_transports::BufferClass;
 
 use crate::error::Result;
-use crate::registry::multicast::{self, Member, Step, agree};
+use crate::registry::multicast::Member;
+use crate::state::consensus::{self, Step, agree};
 use crate::state::resources::Resources;
 
 type Vector = [f32; 4];
@@ -33,7 +34,7 @@ pub(super) fn set_up(
         resources.kept.push(Arc::new((bound, memory)));
         Ok(addresses)
     };
-    let outcome = multicast::outcome(attempt())?;
+    let outcome = consensus::outcome(attempt())?;
     match &outcome {
         _ if member.rank != 0 => {}
         Ok(_) => log::info!("NVLS has passed its test"),

@@ -3,15 +3,12 @@
 //! The driver's calls wait for each other, and a rank that went on alone would hang. So the ranks agree after each step, and all
 //! end with the memory or none does.
 
-use std::fmt::Display;
 use std::os::fd::AsFd;
 
 use allfold_control::Bootstrap;
 use allfold_cuda::{AddressRange, Context, Exported, Multicast};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 
-use crate::error::{Error, Result};
+use crate::state::consensus::{Step, agree, gather};
 
 /// One of the communicator's ranks, which have a GPU each.
 #[derive(Clone)]
@@ -29,45 +26,6 @@ pub struct Bound {
     /// The multicast addresses.
     pub range: AddressRange,
     _object: Multicast,
-}
-
-/// Why a set-up has ended early.
-pub enum Stop {
-    /// All ranks have the same reason, and go on without.
-    Declined(String),
-    Failed(Error),
-}
-
-impl From<allfold_control::Error> for Stop {
-    fn from(error: allfold_control::Error) -> Self {
-        Self::Failed(error.into())
-    }
-}
-
-pub type Step<T> = std::result::Result<T, Stop>;
-
-/// The inner error says why the ranks have declined.
-pub fn outcome<T>(step: Step<T>) -> Result<std::result::Result<T, String>> {
-    match step {
-        Ok(value) => Ok(Ok(value)),
-        Err(Stop::Declined(why)) => Ok(Err(why)),
-        Err(Stop::Failed(error)) => Err(error),
-    }
-}
-
-/// Gives each rank's value, if all have one.
-fn gather<T: Serialize + DeserializeOwned + 'static>(
-    own: std::result::Result<T, impl Display>,
-    bootstrap: &mut Bootstrap,
-) -> Step<Vec<T>> {
-    let all = bootstrap.all_gather(own.map_err(|why| why.to_string()))?.into_iter().enumerate();
-    all.map(|(rank, it)| it.map_err(|why| Stop::Declined(format!("on rank {rank}, {why}")))).collect()
-}
-
-/// Gives this rank's value, if all have one. It is also a barrier.
-pub fn agree<T>(own: std::result::Result<T, impl Display>, bootstrap: &mut Bootstrap) -> Step<T> {
-    gather(own.as_ref().map(drop), bootstrap)?;
-    Ok(own.ok().expect("no rank has failed"))
 }
 
 impl Member {

@@ -250,10 +250,14 @@ impl Cluster {
 
     pub fn path(&self, from: usize, to: usize) -> Vec<(WireKey, Wire)> {
         let ((host, sender), (other, receiver)) = (self.places[from], self.places[to]);
-        if host == other {
-            let wires = &self.hosts[host].paths[sender][receiver];
-            return wires.iter().map(|&(number, wire)| (WireKey::InHost(host, number), wire)).collect();
+        if host != other {
+            return self.path_through_network(from, to);
         }
+        let wires = self.hosts[host].paths[sender][receiver].iter().filter(|_| from != to);
+        wires.map(|&(number, wire)| (WireKey::InHost(host, number), wire)).collect()
+    }
+
+    pub fn path_through_network(&self, from: usize, to: usize) -> Vec<(WireKey, Wire)> {
         let network @ Network { rdma, speed } = self.network.expect("hosts are joined by a network");
         let medium = if rdma { Medium::Rdma } else { Medium::Tcp };
         let in_all = assumed_speed(network).or(speed).expect("a speed is known or assumed");

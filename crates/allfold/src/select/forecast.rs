@@ -141,6 +141,7 @@ impl Selector {
             settings,
             cluster.with_multicast(multicasts),
         );
+        selector.network_sums = [agreement.asks_for_collnet && rdma; 3];
         selector.drop_long_programs(selector.long_programs());
         Ok(selector)
     }

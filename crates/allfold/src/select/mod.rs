@@ -27,6 +27,7 @@ use allfold_kernels::Protocol;
 use allfold_plan::{Algorithm, Collective};
 use allfold_plugins::Job;
 use allfold_plugins::tuner::Tuner;
+use allfold_transports::net::collnet::Summand;
 use allfold_transports::{BufferClass, Layout, Traffic};
 
 use self::cluster::Cluster;
@@ -54,6 +55,8 @@ pub struct Selector {
     cluster: Cluster,
     programs: Programs,
     has_rings_in_rank_order: bool,
+    /// For each summand, whether CollNet has it. Init sets that before the first call.
+    pub network_sums: [bool; 3],
     tables: Arc<Tables>,
     table: Table,
     tuner: Option<Tuner>,
@@ -77,20 +80,11 @@ enum Doer {
     Interpreter,
     AnyKernel,
     SwitchToo,
-}
-
-impl Doer {
-    fn of(arithmetic: Option<Arithmetic>) -> Self {
-        match arithmetic {
-            Some(it) if it.scales_input() => Self::Interpreter,
-            Some(it) if !it.suits_a_switch() => Self::AnyKernel,
-            _ => Self::SwitchToo,
-        }
-    }
+    NetworkToo,
 }
 
 fn is_plain(arithmetic: Option<Arithmetic>) -> bool {
-    Doer::of(arithmetic) > Doer::Interpreter
+    !arithmetic.is_some_and(|it| it.scales_input())
 }
 
 impl Selector {
@@ -118,7 +112,7 @@ impl Selector {
         cluster: Cluster,
     ) -> Self {
         let mut placement = cluster.placement();
-        placement.is_sparse = agreement.is_sparse;
+        (placement.is_sparse, placement.has_collnet) = (agreement.is_sparse, agreement.asks_for_collnet);
         let layout =
             if placement.is_sparse { remote::sparse_layout(&layout, &placement, rank) } else { layout };
         let programs = Programs::new(placement, rank, layout.clone());
@@ -129,6 +123,7 @@ impl Selector {
             settings,
             cluster,
             has_rings_in_rank_order: programs.placement.has_rings_in_rank_order(),
+            network_sums: [false; 3],
             programs,
             tables: Arc::default(),
             table: Table::default(),
@@ -274,10 +269,21 @@ impl Selector {
         algorithm.runs_as(collective, &self.programs.placement).keeps_rank_order(collective)
     }
 
+    /// With no arithmetic, it is as for a sum of float32.
+    fn doer(&self, arithmetic: Option<Arithmetic>) -> Doer {
+        match arithmetic.map_or(Some(Summand::F32), |it| it.summand()) {
+            _ if !is_plain(arithmetic) => Doer::Interpreter,
+            Some(summand) if self.network_sums[summand as usize] => Doer::NetworkToo,
+            Some(_) if self.programs.placement.multicasts => Doer::SwitchToo,
+            _ => Doer::AnyKernel,
+        }
+    }
+
     /// Whether an algorithm has a plan for the collective, and can do its arithmetic in a protocol that is allowed.
     fn applies(&self, collective: Collective, algorithm: Algorithm, doer: Doer) -> bool {
         self.may_serve(collective, algorithm)
-            && (doer == Doer::SwitchToo || !algorithm.multicasts())
+            && (doer >= Doer::SwitchToo || !algorithm.multicasts())
+            && (doer == Doer::NetworkToo || algorithm != Algorithm::CollNet)
             && self.protocols_of(collective, algorithm).next().is_some()
             && self.programs.collective(collective, algorithm).is_some()
     }

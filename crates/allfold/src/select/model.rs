@@ -50,7 +50,7 @@ pub struct Tables {
     /// Then by algorithm. Empty if it does not apply.
     prices: [[OnceLock<Vec<Priced>>; Algorithm::ALL.len()]; Collective::COUNT],
     /// Then by what can do the arithmetic.
-    choices: [[OnceLock<Table>; 3]; Collective::COUNT],
+    choices: [[OnceLock<Table>; Doer::NetworkToo as usize + 1]; Collective::COUNT],
 }
 
 impl Tables {
@@ -84,10 +84,7 @@ impl Selector {
         bytes: usize,
         arithmetic: Option<Arithmetic>,
     ) -> (Algorithm, &BufferClass) {
-        // Without multicast memory one table serves for both.
-        let doer = Some(Doer::of(arithmetic))
-            .filter(|&it| it < Doer::SwitchToo || self.programs.placement.multicasts);
-        let doer = doer.unwrap_or(Doer::AnyKernel);
+        let doer = self.doer(arithmetic);
         let table = &self.tables.choices[collective.index()][doer as usize];
         let (algorithm, protocol) = table.get_or_init(|| self.tabulate(collective, doer))[row(bytes)];
         (algorithm, self.class(collective, algorithm, protocol, is_plain(arithmetic)))
@@ -131,6 +128,8 @@ impl Selector {
         let has_a_tree = collective == Collective::AllReduce && self.agreement.domains > 1;
         let time = |(it, slicing): (&&'a Priced, Slicing)| {
             let handicap = match it.algorithm {
+                // It was asked for.
+                Algorithm::CollNet => 1.0 / TREE_ORDER_BONUS,
                 it if has_a_tree => {
                     if it.sums_as_tree() {
                         1.0
@@ -151,7 +150,11 @@ impl Selector {
         let prices = self.tables.prices[collective.index()][algorithm as usize].get_or_init(|| {
             let samples = self.samples(collective, algorithm);
             let wiring = |it: &Sample| {
-                Wiring::new(it.pairs(), |from, to| self.cluster.path(it.ranks[from], it.ranks[to]))
+                Wiring::new(it.pairs(), |from, to| match [it.ranks[from], it.ranks[to]] {
+                    // Only CollNet has such a link.
+                    [from, to] if from == to => self.cluster.path_through_network(from, to),
+                    [from, to] => self.cluster.path(from, to),
+                })
             };
             let (wirings, chunks) =
                 (Vec::from_iter(samples.iter().map(wiring)), self.program(collective, algorithm).chunks());

@@ -4,7 +4,7 @@ use allfold_exec::Arithmetic;
 use allfold_plan::{Algorithm, Collective};
 use allfold_plugins::tuner::{ALGORITHMS, IGNORED, Tuner};
 
-use super::{Doer, Selector};
+use super::Selector;
 use crate::error::{Result, ensure};
 use crate::op::config::{AlgoConfig, CollConfig};
 use crate::op::work::Work;
@@ -17,7 +17,7 @@ impl Selector {
         arithmetic: Option<Arithmetic>,
     ) -> impl Iterator<Item = AlgoConfig> {
         let applies = move |&it: &Algorithm| {
-            self.is_asked_for(collective, it) && self.applies(collective, it, Doer::of(arithmetic))
+            self.is_asked_for(collective, it) && self.applies(collective, it, self.doer(arithmetic))
         };
         let protocols =
             move |it| self.protocols_of(collective, it).map(move |protocol| AlgoConfig::new(it, protocol));

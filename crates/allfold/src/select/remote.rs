@@ -25,6 +25,10 @@ impl Selector {
         !self.cluster.share_a_domain(self.programs.rank, peer)
     }
 
+    pub fn rail(&self) -> Option<Vec<usize>> {
+        self.programs.placement.rail_of(self.programs.rank)
+    }
+
     /// Each peer with the layout of their links. A sparse job has none until they are used.
     pub fn remote_links_at_init(&self) -> Vec<(usize, Arc<Layout>)> {
         use Traffic::{Collective, PointToPoint, Tagged, Wide};
@@ -49,6 +53,7 @@ impl Selector {
                 channels: it.partition.channels(),
             })
         });
-        links.filter(|link| self.is_remote(link.peer))
+        // A link to the rank itself is CollNet's.
+        links.filter(|link| self.is_remote(link.peer) || link.peer == self.programs.rank)
     }
 }

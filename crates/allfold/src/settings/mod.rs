@@ -32,6 +32,8 @@ pub struct Settings {
     pub shared_memory: bool,
     /// Whether NVLS may be used.
     pub multicast: bool,
+    /// Whether CollNet may, if anyone said.
+    pub collnet: Option<bool>,
     /// Whether ranks may share a GPU, if the user said.
     pub sharing: Option<bool>,
     pub orders_graphs: bool,
@@ -62,6 +64,7 @@ pub struct Options {
     pub reproducible: bool,
     pub implicit_order: bool,
     pub zero_ctas: bool,
+    pub collnet: bool,
     pub traffic_class: Option<u8>,
     pub timeout: Option<Duration>,
 }
@@ -73,6 +76,7 @@ impl Settings {
         }
         self.reproducible |= options.reproducible && environment("ALLFOLD_REPRODUCIBLE").is_none();
         self.implicit_order.get_or_insert(options.implicit_order);
+        self.collnet.get_or_insert(options.collnet);
         self.zero_ctas.get_or_insert(options.zero_ctas);
         self.failure.timeout = self.failure.timeout.or(options.timeout);
         self
@@ -106,6 +110,7 @@ impl Settings {
             p2p: variables.switch("NCCL_P2P_DISABLE") != Some(true),
             shared_memory: flag("NCCL_SHM_DISABLE")? != Some(true),
             multicast: variables.integer("NCCL_NVLS_ENABLE") == Some(1),
+            collnet: variables.switch("NCCL_COLLNET_ENABLE"),
             sharing: flag("NCCL_MULTI_RANK_GPU_ENABLE")?,
             orders_graphs: variables.switch("NCCL_GRAPH_MIXING_SUPPORT") != Some(false),
             implicit_order: flag("NCCL_LAUNCH_ORDER_IMPLICIT")?,
@@ -152,7 +157,7 @@ pub struct Choices {
 
 impl Choices {
     /// Algorithms that NCCL has and allfold lacks.
-    pub const FOREIGN: [&str; 3] = ["CollNetChain", "CollNetDirect", "NVLSTree"];
+    pub const FOREIGN: [&str; 2] = ["CollNetChain", "NVLSTree"];
 
     fn parse(variable: &str, text: String, known: &[&str]) -> Result<Self> {
         let find = |names: &[&str], word: &str| names.iter().position(|name| name.eq_ignore_ascii_case(word));

@@ -148,6 +148,8 @@ pub struct Agreement {
     pub asks_for_ring: bool,
     /// Whether all ranks have `NCCL_NVLS_ENABLE=1`, and a GPU each in domains of several ranks.
     pub asks_for_multicast: bool,
+    /// Whether all ranks want CollNet, in several domains, and all or none have a GPU.
+    pub asks_for_collnet: bool,
     /// Whether all ranks have the zero-CTA policy, and their kernels run at once in one domain.
     pub uses_copy_engines: bool,
     /// Whether all GPUs are known to have NVLinks.
@@ -183,6 +185,7 @@ impl Agreement {
             asks_for_ring: !algorithms.text.is_empty()
                 && algorithms.allows(Some(Collective::AllReduce), Algorithm::Ring as usize),
             asks_for_multicast: false,
+            asks_for_collnet: false,
             uses_copy_engines: false,
             has_nvlink: infos.iter().all(|it| it.nvlink_speed > Some(0.0)),
             block_speed: infos.iter().map(RankInfo::block_speed).fold(f64::INFINITY, f64::min),
@@ -241,6 +244,9 @@ impl Agreement {
             && (agreement.host_ranks, agreement.sharers) == (0, 1)
             && sizes().all(|size| size > 1)
             && !agreement.is_sparse;
+        agreement.asks_for_collnet = infos.iter().all(|it| it.settings.collnet == Some(true))
+            && agreement.domains > 1
+            && [0, ranks].contains(&agreement.host_ranks);
         let processes: HashSet<_> = infos.iter().flat_map(|info| info.time_sliced).collect();
         agreement.time_sliced = has_one_host && agreement.sharers > 1 && processes.len() == ranks;
         agreement.uses_copy_engines = infos.iter().all(|it| it.settings.zero_ctas == Some(true))

@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering;
 
 use allfold_kernels::Connector;
 use allfold_transports::{BufferClass, Direction, connector_index};
+use bytemuck::Zeroable;
 
 use super::{counter, has_slot, release, slot};
 
@@ -46,7 +47,7 @@ impl Fragments {
         counter(start + 8).store(envelope.bytes as u64, Ordering::Relaxed);
         // SAFETY: the slot is this rank's until it is released, and holds that much.
         unsafe { rest.as_ptr().copy_to((start as usize + class.op_tag_bytes) as *mut u8, bytes) };
-        release(connector, class.queues.slots, class.op_tag_bytes + bytes);
+        release(connector, class.queues.slots, class.op_tag_bytes + bytes, Zeroable::zeroed);
         Some(bytes)
     }
 
@@ -66,7 +67,7 @@ impl Fragments {
         let data =
             unsafe { std::slice::from_raw_parts((start as usize + class.op_tag_bytes) as *const u8, length) };
         let result = take(Envelope { tag, bytes: bytes as usize }, data);
-        release(connector, class.queues.slots, 0);
+        release(connector, class.queues.slots, 0, Zeroable::zeroed);
         Some(result)
     }
 }

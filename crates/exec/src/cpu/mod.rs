@@ -15,9 +15,9 @@ mod stage;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use allfold_kernels::{Connector, OpTag};
+use allfold_kernels::{Connector, End, OpTag, SliceLabel};
 use allfold_plan::Loop;
-use allfold_transports::BufferClass;
+use allfold_transports::{BufferClass, Layout};
 use smallvec::SmallVec;
 
 pub use self::backoff::Backoff;
@@ -109,7 +109,7 @@ impl Executor {
     /// # Safety
     /// As for [`Self::new`].
     pub unsafe fn connect(&mut self, pairs: &[(usize, [Connector; 2])]) {
-        pairs.iter().for_each(|(index, pair)| self.connectors[*index..][..2].copy_from_slice(pair));
+        Layout::fill(&mut self.connectors, pairs);
     }
 
     /// Runs the next stage of each channel whose slots are there, and says whether there was any.
@@ -148,7 +148,13 @@ impl Executor {
             unsafe {
                 stage::run(&run.task, stage, round, *slice, channel, &mut self.copiers[*first_connector..])
             };
-            connectors().for_each(|connector| release(&mut channel[connector], slots, bytes));
+            let label = || SliceLabel {
+                element: run.task.arithmetic.map_or(0, |it| it.data_type.code()),
+                is_last: ((*slice + 1) * partition.slice >= partition.stride).into(),
+                channels: partition.channels as u16,
+                digest: (op_tag.0 >> 32) as u32,
+            };
+            connectors().for_each(|connector| release(&mut channel[connector], slots, bytes, label));
             let senders = connectors().map(|it| &channel[it]).filter(|it| it.sends());
             senders.for_each(|connector| prefetch::<true>(slot(connector, class), bytes));
             advanced = true;
@@ -168,10 +174,14 @@ impl Executor {
 }
 
 /// No chunk has more `bytes` in the slice.
-fn release(connector: &mut Connector, slots: usize, bytes: usize) {
+fn release(connector: &mut Connector, slots: usize, bytes: usize, label: impl Fn() -> SliceLabel) {
     if connector.sends_to_proxy() {
         let length = connector.post + size_of::<u64>() as u64 * (1 + connector.count % slots as u64);
         counter(length).store(bytes as u64, Ordering::Relaxed);
+        if connector.end == End::SenderToCollNet as u8 {
+            counter(length + (size_of::<u64>() * slots) as u64)
+                .store(bytemuck::cast(label()), Ordering::Relaxed);
+        }
     }
     connector.count = connector.count.wrapping_add(1);
     counter(connector.post).store(connector.count, Ordering::Release);

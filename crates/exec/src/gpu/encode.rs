@@ -1,14 +1,13 @@
 //! Tasks as the kernels read them.
 
 use allfold_kernels::{
-    self as device, ALL_PAIRS_RANKS, Claim, IS_IPC, IS_SIGNED, Offer, Offers, Protocol, Role,
-    transfer_op_count,
+    self as device, ALL_PAIRS_RANKS, Claim, IS_IPC, Offer, Offers, Protocol, Role, transfer_op_count,
 };
 use allfold_transports::Traffic;
 use bytemuck::Zeroable;
 
 use super::Executor;
-use crate::{Arithmetic, DataType, Task};
+use crate::Task;
 
 /// A rank's work for one call.
 #[derive(Clone, Copy)]
@@ -84,10 +83,6 @@ impl Job<'_> {
 impl Executor {
     pub(super) fn encode(&self, task: &Task, role: Role) -> device::Task {
         let Task { program, class, partition, input, output, arithmetic, op_tag, .. } = *task;
-        let integer = |Arithmetic { data_type, .. }| {
-            let is_signed = matches!(data_type, DataType::I8 | DataType::I16 | DataType::I32 | DataType::I64);
-            8 * data_type.size() as u8 + if is_signed { IS_SIGNED } else { 0 }
-        };
         device::Task {
             input,
             output,
@@ -112,7 +107,7 @@ impl Executor {
             protocol: class.protocol as u8,
             operator: arithmetic.map_or(0, |arithmetic| arithmetic.operator as u8),
             scaling: arithmetic.map_or(0, |arithmetic| arithmetic.scaling as u8),
-            integer: arithmetic.map_or(0, integer),
+            element: arithmetic.map_or(0, |arithmetic| arithmetic.data_type.code()),
             role: role as u8,
             ..Zeroable::zeroed()
         }

@@ -30,6 +30,7 @@ pub struct Config {
     pub max_ctas: Option<NonZeroUsize>,
     pub implicit_order: bool,
     pub zero_ctas: bool,
+    pub collnet: bool,
     pub traffic_class: Option<u8>,
     /// Of one-sided calls: the contexts, and the signals in each.
     pub contexts: c_int,
@@ -42,6 +43,7 @@ impl Config {
         max_ctas: None,
         implicit_order: false,
         zero_ctas: false,
+        collnet: false,
         traffic_class: None,
         contexts: 1,
         signals: 1,
@@ -100,6 +102,7 @@ impl Config {
             max_ctas,
             implicit_order,
             zero_ctas,
+            collnet: field(56, 22700) == Some(1),
             traffic_class: field(44, 22600).and_then(|it| it.try_into().ok()),
             contexts,
             signals,

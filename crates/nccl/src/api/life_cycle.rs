@@ -35,7 +35,10 @@ fn prepare(
 
 pub(super) fn prepare_join(mut builder: Builder, config: Config) -> Result<NewComm> {
     builder = config.traffic_class.into_iter().fold(builder, Builder::traffic_class);
-    builder = builder.implicit_launch_order(config.implicit_order).zero_ctas(config.zero_ctas);
+    builder = builder
+        .implicit_launch_order(config.implicit_order)
+        .zero_ctas(config.zero_ctas)
+        .collnet(config.collnet);
     if let Some(ctas) = config.max_ctas {
         builder = builder.max_ctas(ctas);
     }
@@ -112,7 +115,10 @@ unsafe fn split(comm: Comm, color: c_int, key: c_int, newcomm: *mut Comm, config
         return group::jobs(vec![Job::new(vec![parent], || Ok(_ = split.join()?))]);
     }
     split = config.traffic_class.into_iter().fold(split, |split, class| split.traffic_class(class));
-    split = split.implicit_launch_order(config.implicit_order).zero_ctas(config.zero_ctas);
+    split = split
+        .implicit_launch_order(config.implicit_order)
+        .zero_ctas(config.zero_ctas)
+        .collnet(config.collnet);
     if let Some(ctas) = config.max_ctas {
         split = split.max_ctas(ctas);
     }

@@ -39,6 +39,7 @@ algorithms! {
     Nvls in nvls,
     Pairwise in pairwise,
     RecursiveDoubling in recursive_doubling,
+    CollNet in collnet,
 }
 
 struct Definition {

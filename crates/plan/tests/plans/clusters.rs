@@ -1,7 +1,8 @@
 //! The algorithms on several hosts and on given rings: they are right, fit the executors, and go where they should.
 
 use allfold_plan::Algorithm::{self, Pat, RailRing, RailShot, RecursiveDoubling, Ring, Tree};
-use allfold_plan::{Collective, Host, Placement, Plan, Stage, check, check_on, have_one_order};
+use allfold_plan::Operand::{Link, Output, Partial, PartialOutput};
+use allfold_plan::{Action, Collective, Host, Placement, Plan, Stage, Step, check, check_on, have_one_order};
 use fastrand::Rng;
 
 /// Hosts of these sizes, with the ranks in any order.
@@ -136,7 +137,8 @@ fn a_chunk_enters_each_host_once_and_stays_on_its_rail() {
 #[test]
 fn algorithms_that_say_so_keep_to_the_rails() {
     let hosts = shuffled(&[4; 6], &mut Rng::with_seed(1));
-    for algorithm in Algorithm::ALL.into_iter().filter(|it| it.keeps_to_rails()) {
+    for algorithm in Algorithm::ALL.into_iter().filter(|&it| it.keeps_to_rails() && it != Algorithm::CollNet)
+    {
         let sent = Collective::all(5).map(|it| messages(algorithm, it, &hosts).1).concat();
         assert!(!sent.is_empty() && sent.iter().all(|[from, to]| from.0 == to.0 || from.1 == to.1));
     }
@@ -214,4 +216,36 @@ fn nvls_is_the_inner_level_on_equal_hosts() {
     }
     let unequal = Placement::new(shuffled(&[3, 2], &mut Rng::with_seed(1))).with_multicast(true);
     assert!(Algorithm::Nvls.plans(Collective::AllReduce, &unequal).is_none());
+}
+
+/// In the network's place, each gateway sends its sum to the others of its rail, and adds them all.
+#[test]
+fn collnet_is_right_if_the_network_sums_on_each_rail() {
+    for seed in 0..20 {
+        let random = &mut Rng::with_seed(seed);
+        let sizes = Vec::from_iter((0..random.usize(2..6)).map(|_| random.usize(1..6)));
+        let mut placement = Placement::new(irregular(shuffled(&sizes, random), random));
+        assert!(Algorithm::CollNet.plans(Collective::AllReduce, &placement).is_none());
+        placement.has_collnet = true;
+        let lower = |(rank, plan): (usize, Plan)| {
+            let rail = placement.rail_of(rank).unwrap_or_default();
+            let step = |mut step: Step| {
+                let (chunk, each) = (step.chunk, || rail.iter().copied());
+                if step.destinations == [Link(rank)] {
+                    step.destinations =
+                        each().map(|it| if it == rank { Output(chunk) } else { Link(it) }).collect();
+                } else if step.sources == [Link(rank)] {
+                    step.sources = each()
+                        .map(|it| if it == rank { PartialOutput(chunk) } else { Partial(it) })
+                        .collect();
+                    step.action = Action::Finish;
+                }
+                step
+            };
+            Plan::new(plan.chunks, plan.stages().map(|stage| stage.steps.into_iter().map(step).collect()))
+        };
+        let plans = Algorithm::CollNet.plans(Collective::AllReduce, &placement).unwrap();
+        check(Collective::AllReduce, &Vec::from_iter(plans.into_iter().enumerate().map(lower)))
+            .unwrap_or_else(|it| panic!("{sizes:?}: {it}"));
+    }
 }

@@ -1,4 +1,4 @@
-//! The table of a net plugin. From v6 to v12 its functions keep their places, and some change their arguments.
+//! The tables of a net plugin. From v6 to v12, or from v8 for CollNet, their functions keep their places, and some change their arguments.
 
 #![allow(non_snake_case)]
 
@@ -17,6 +17,11 @@ pub type OnEvent = extern "C" fn(*mut Handle, c_int, Handle, i64, Handle) -> c_i
 forms! {
     Init { init_v6(Logger) init_v10(Logger, OnEvent) init_v11(&mut Handle, u64, *mut Config, Logger, OnEvent) }
     Listen { listen_v6(c_int, *mut Address, &mut Handle) listen_v11(Handle, c_int, *mut Address, &mut Handle) }
+    CollInit { init_v8(Logger) init_v11(&mut Handle, u64, Logger) }
+    AllReduce {
+        iallreduce_v8(Handle, u64, u64, c_int, c_int, c_int, Handle, Handle, &mut Handle)
+        iallreduce_v9(Handle, u64, u64, usize, c_int, c_int, Handle, Handle, &mut Handle)
+    }
     Accept { accept_v6(Handle, &mut Handle) accept_v7(Handle, &mut Handle, *mut Handle) }
     Register { regMr_v6(Handle, u64, c_int, c_int, &mut Handle) regMr_v8(Handle, u64, usize, c_int, &mut Handle) }
     Connect {
@@ -62,6 +67,33 @@ pub struct Table {
 pub struct TableV11 {
     start: Table,
     unused: [usize; 3],
+    pub finalize: function!(Handle),
+}
+
+#[repr(C)]
+pub struct CollTable {
+    pub name: *const c_char,
+    pub init: CollInit,
+    pub devices: function!(&mut c_int),
+    pub getProperties: function!(c_int, &mut Properties),
+    pub listen: Listen,
+    pub connect: function!(*mut *mut Address, c_int, c_int, Handle, &mut Handle),
+    pub reduceSupport: function!(c_int, c_int, &mut c_int),
+    pub regMr: function!(Handle, u64, usize, c_int, &mut Handle),
+    pub regMrDmaBuf: function!(Handle, u64, usize, c_int, u64, c_int, &mut Handle),
+    pub deregMr: function!(Handle, Handle),
+    pub iallreduce: AllReduce,
+    unused: [usize; 2],
+    pub iflush: function!(Handle, u64, c_int, Handle, &mut Handle),
+    pub test: function!(Handle, &mut c_int, &mut c_int),
+    pub closeColl: function!(Handle),
+    pub closeListen: function!(Handle),
+}
+
+#[repr(C)]
+pub struct CollTableV11 {
+    start: CollTable,
+    unused: usize,
     pub finalize: function!(Handle),
 }
 
@@ -113,6 +145,9 @@ mod tests {
         assert_offsets!(Table: init 8, devices 16, getProperties 24, listen 32, connect 40, accept 48, regMr 56);
         assert_offsets!(Table: regMrDmaBuf 64, deregMr 72, isend 80, irecv 88, iflush 96, test 104, closeSend 112);
         assert_offsets!(Table: closeRecv 120, closeListen 128);
+        assert_offsets!(CollTable: listen 32, connect 40, reduceSupport 48, regMr 56, regMrDmaBuf 64, deregMr 72);
+        assert_offsets!(CollTable: iallreduce 80, iflush 104, test 112, closeColl 120, closeListen 128);
+        assert_offsets!(CollTableV11: finalize 144);
         assert_offsets!(TableV11: finalize 160);
         assert_offsets!(Basics<0>: pointers 24, megabits 28, max_connections 40, offload 48);
         assert_offsets!(Basics<1>: pointers 24, megabits 32, max_connections 44, offload 52);

@@ -11,7 +11,7 @@ use super::Net;
 use super::abi::{Address, Handle};
 use crate::call;
 
-const HOST: c_int = 1;
+pub(super) const HOST: c_int = 1;
 pub(super) const GPU: c_int = 2;
 pub(super) const DMABUF: c_int = 4;
 
@@ -157,7 +157,7 @@ pub struct Link {
 }
 
 /// A send, a receive or a flush that is under way.
-pub struct Request(Handle);
+pub struct Request(pub(super) Handle);
 
 impl Link {
     /// Sends so many bytes, or receives at most so many. `None` means "not now".

@@ -4,6 +4,7 @@
 //! plugin may wait for all running kernels when a link is opened or closed.
 
 mod abi;
+pub mod collnet;
 mod link;
 
 use std::cell::UnsafeCell;
@@ -109,21 +110,26 @@ impl Net {
     }
 
     fn describe(&self, device: c_int) -> io::Result<Device> {
-        // SAFETY: zeros are right for every field, and each form is read in its versions.
-        unsafe {
-            let mut properties: Properties = std::mem::zeroed();
-            call!(self.table() => getProperties(device, &mut properties))?;
-            Ok(match self.library.version {
-                12.. => Device::new(properties.v12.basics, properties.v12.max_bytes),
-                9.. => Device::new(properties.v9.basics, properties.v9.max_bytes),
-                8 => Device::new(properties.v8, 0),
-                _ => Device::new(properties.v7, 0),
-            })
-        }
+        // SAFETY: only stores its result.
+        Device::read(self.library.version, |it| unsafe { call!(self.table() => getProperties(device, it)) })
     }
 }
 
 impl Device {
+    fn read(version: u32, fill: impl FnOnce(&mut Properties) -> io::Result<()>) -> io::Result<Self> {
+        // SAFETY: zeros are right for every field, and each form is read in its versions.
+        unsafe {
+            let mut properties: Properties = std::mem::zeroed();
+            fill(&mut properties)?;
+            Ok(match version {
+                12.. => Self::new(properties.v12.basics, properties.v12.max_bytes),
+                9.. => Self::new(properties.v9.basics, properties.v9.max_bytes),
+                8 => Self::new(properties.v8, 0),
+                _ => Self::new(properties.v7, 0),
+            })
+        }
+    }
+
     /// A limit of 0 is none.
     unsafe fn new<const FLAGS: usize>(basics: Basics<FLAGS>, max_bytes: usize) -> Self {
         let Basics { name, pointers, megabits, max_connections, offload, .. } = basics;

@@ -25,8 +25,9 @@ use self::calls::Call;
 pub(super) use self::pace::Pace;
 use self::pace::{EAGERNESS, LONG_SLEEP};
 use self::peers::Peer;
+use super::collnet::Reducer;
 use super::failover::{Way, Wires};
-use super::signals::Signals;
+use super::signals::{IS_EXITING, Signals};
 use super::{Connection, Wire};
 use crate::{AbortWord, Direction, Traffic, connector_index};
 
@@ -44,6 +45,7 @@ pub(super) struct Proxy {
     next_idle: usize,
     /// For each lot of buffers. They all have the same ports.
     wires: Vec<Wires>,
+    reducer: Option<Reducer>,
     endpoint: Endpoint,
     /// By rank.
     contacts: Vec<Contact>,
@@ -94,6 +96,7 @@ impl Proxy {
             busy,
             next_idle,
             wires,
+            reducer: None,
             endpoint,
             contacts,
             early,
@@ -144,6 +147,10 @@ impl Proxy {
             {
                 std::thread::sleep(LONG_SLEEP);
             }
+        }
+        // To close its group may wait for kernels, and a process may exit while one waits.
+        if IS_EXITING.load(Ordering::SeqCst) {
+            std::mem::forget(self.reducer.take());
         }
         if ![Way::Own, Way::Spare].iter().all(|&way| self.wire(way).can_close()) {
             std::mem::forget((states, self.wires));

@@ -53,6 +53,7 @@ impl Proxy {
             self.wires.push(wires);
             self.is_awaited |= is_awaited;
         }
+        self.reducer = setup.reducer.take().or(self.reducer.take());
         if self.is_awaited {
             setup.unconnected = Ok(self.count_unconnected(states));
         }
@@ -86,6 +87,10 @@ impl Proxy {
     /// Looks at the busy peers, and at `all` others or the next few.
     pub(super) fn advance(&mut self, states: &mut [State], all: bool) -> io::Result<bool> {
         let mut moved = false;
+        if let Some(reducer) = &mut self.reducer {
+            moved = reducer.advance()?;
+            self.health.count(self.health.rank(), std::mem::take(&mut reducer.mirror.moved));
+        }
         for at in 0..self.busy.len() {
             moved |= self.advance_peer(self.busy[at], states)?;
         }

@@ -14,6 +14,7 @@ use super::description::Descriptions;
 use super::team::Team;
 use crate::error::Result;
 use crate::registry::{memory, multicast};
+use crate::state::consensus;
 use crate::state::resources::{self, GraphOwner};
 
 /// The inner error says why there is no window. All ranks get the same.
@@ -199,7 +200,7 @@ fn bind_to_multicast(
     let bound = member
         .granularity(bytes, bootstrap)
         .and_then(|granule| member.bind(start, bytes / granule * granule, bootstrap));
-    Ok(multicast::outcome(bound)?
+    Ok(consensus::outcome(bound)?
         .inspect_err(|why| log::info!("NVLS on the window goes through the scratch: {why}"))
         .ok())
 }
