@@ -207,7 +207,7 @@ NCCL_CALL_(PutSignal, const void *from, size_t count, ncclDataType_t, int peer, 
 NCCL_CALL_(Signal, int peer, int signal, int context, unsigned flags, ncclComm_t, cudaStream_t);
 NCCL_CALL_(WaitSignal, int count, ncclWaitSignalDesc_t *, ncclComm_t, cudaStream_t);
 
-/* ---- These decline. ---- */
+/* ---- Encryption between hosts. ---- */
 
 typedef enum { NCCL_ENCRYPTION_MODE_NONE, NCCL_ENCRYPTION_MODE_PSK } ncclEncryptionMode_t;
 typedef struct ncclEncryptionConfig_v23200 { NCCL_HEAD_; int mode; const char *psk; } ncclEncryptionConfig_t;

@@ -53,7 +53,7 @@ DEVICE u64 load_late_count(u64 address) {
   return count;
 }
 
-// Multicast, for float32. driver.c maps the part of each rank 4 GiB after that of the one before.
+// Multicast, for float32. driver.c maps the part of each rank 512 MiB after that of the one before.
 
 #undef LOAD_SUM_IF
 #undef STORE_ALL_IF
@@ -66,12 +66,12 @@ DEVICE void sum_in_a_loop(bool wanted, u64 address, Vector& value) {
     float4 part;
     asm volatile("ld.relaxed.sys.global.v4.f32 {%0, %1, %2, %3}, [%4];"
                  : "=f"(part.x), "=f"(part.y), "=f"(part.z), "=f"(part.w)
-                 : "l"(address + (rank << 32)));
+                 : "l"(address + (rank << 29)));
     sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
   }
   memcpy(&value, &sum, sizeof sum);
 }
 
 DEVICE void store_in_a_loop(bool wanted, u64 address, Vector value) {
-  for (u64 rank = 0; rank < bed.ranks; rank++) STORE_IF("st.relaxed.sys.global.v2.u64", wanted, address + (rank << 32), value);
+  for (u64 rank = 0; rank < bed.ranks; rank++) STORE_IF("st.relaxed.sys.global.v2.u64", wanted, address + (rank << 29), value);
 }

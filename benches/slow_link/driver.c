@@ -67,13 +67,13 @@ typedef struct {
 
 static Object objects[16];
 static size_t objects_made;
-static __thread int has_just_bound;
 
 static Object* object_of(u64 handle) { return handle - (u64)objects < sizeof objects ? (Object*)handle : NULL; }
 static Object* new_object(void) { return &objects[objects_made++ % 16]; }
 
 static void map(u64 address, u64 bytes, u64 part) {
   const int read_and_write_on_gpu_0[] = {1, 0, 3};
+  REAL(cuMemUnmap, address, bytes);
   MUST(cuMemMap, address, bytes, 0ul, part, 0ul);
   MUST(cuMemSetAccess, address, bytes, read_and_write_on_gpu_0, 1ul);
 }
@@ -131,19 +131,13 @@ int cuMemImportFromShareableHandle(u64* handle, u64 descriptor, unsigned kind) {
 }
 
 int cuMulticastBindAddr(Object* object, u64, u64 address, u64 bytes) {
-  MUST(cuMemUnmap, address, bytes);
   map(address, bytes, object->parts[number("RANK")]);
-  return has_just_bound = 1, 0;
+  return 0;
 }
 
-// allfold reserves an object's addresses right after it has bound.
-int cuMemAddressReserve(u64* address, u64 bytes, u64 alignment, u64 wish, u64 flags) {
-  if (has_just_bound) bytes = (u64)GPUS << 32, has_just_bound = 0;
-  return REAL(cuMemAddressReserve, address, bytes, alignment, wish, flags);
-}
-
+// allfold leaves 4 GiB of addresses to an object.
 int cuMemMap(u64 address, u64 bytes, u64 offset, u64 handle, u64 flags) {
   if (!object_of(handle)) return REAL(cuMemMap, address, bytes, offset, handle, flags);
-  for (u64 rank = 0; rank < number("WORLD_SIZE"); rank++) map(address + (rank << 32), bytes, object_of(handle)->parts[rank]);
+  for (u64 rank = 0; rank < number("WORLD_SIZE"); rank++) map(address + (rank << 29), bytes, object_of(handle)->parts[rank]);
   return 0;
 }

@@ -18,7 +18,7 @@ const MODES: [(&str, &str); 2] = [(", eager", ""), GRAPH];
 type Measure = fn(&Setting) -> Result<Vec<Series>>;
 
 /// A row keeps its number, so new ones go at the end.
-pub const ALL: [(&str, &[Need], Measure); 21] = [
+pub const ALL: [(&str, &[Need], Measure); 22] = [
     ("float32 all-reduce", &[Mps, Nccl], all_reduce),
     ("Windows", &[Mps, Nccl], windows),
     ("Other calls", &[Mps, Nccl], other_calls),
@@ -40,6 +40,7 @@ pub const ALL: [(&str, &[Need], Measure); 21] = [
     ("A matrix product beside an all-gather", &[Mps, Nccl, Torch], overlap),
     ("Two hosts of four ranks", &[Mps, Nccl], two_hosts),
     ("The first call after a rest", &[Mps, Nccl], after_a_rest),
+    ("The settings for batch-invariant sums", &[Mps, Nccl], batch_invariant),
 ];
 
 fn all(runs: impl IntoIterator<Item = Run>) -> Result<Vec<Point>> {
@@ -289,4 +290,16 @@ fn ctas(setting: &Setting) -> Result<Vec<Series>> {
     let run = |label: &str| setting.beside_nccl(label, 2, "--sizes 256M --rounds 3");
     let capped = ["4", "8", "16"].map(|ctas| run(&format!(", {ctas} CTAs")).with("NCCL_MAX_CTAS", ctas));
     Ok(vec![Series::new("", all(capped.into_iter().chain([run(", no cap").without("NCCL_MAX_CTAS")]))?)])
+}
+
+/// Rows of 4,096 elements of bfloat16, in batches of 1 to 4,096.
+fn batch_invariant(setting: &Setting) -> Result<Vec<Series>> {
+    let variables = [("NCCL_ALGO", "allreduce:tree"), ("NCCL_MAX_NCHANNELS", "1")];
+    let flags = "-d bfloat16 --sizes 8K,128K,2M,32M --rounds 3";
+    let runs = [4, 8].map(|ranks| setting.alone(GRAPH.0, ranks, &format!("{flags} {}", GRAPH.1)));
+    let runs = runs.map(|run| variables.iter().fold(run, |run, (name, value)| run.with(name, value)));
+    Ok(vec![
+        Series::new("one host", beside_nccl(setting, runs)?).least(1.5),
+        Series::new("two hosts of two ranks", setting.over_tcp("", 2, flags, &variables)?).least(1.5),
+    ])
 }

@@ -355,8 +355,10 @@ pub struct AbortPage {
     pub clash: AtomicU64,
     /// The word at [`CLOSED_BY`], if that has kept a task from writing.
     pub closed_by: AtomicU64,
+    /// Not 0 once the command is to give up. The barriers of the program's own kernels poll its low half.
+    pub is_released: AtomicU64,
     /// The host writes what follows at each tick.
-    rest_of_line: [u8; LINE_BYTES - 32],
+    rest_of_line: [u8; LINE_BYTES - 40],
     /// A kernel that waits writes these again and again, and a gate's does once: the op count of [`Role::Opening`], the high
     /// half of its op tag above a word that is odd and changes with that of [`Role::Other`], and the index of its own op count.
     pub wait: [AtomicU64; 3],

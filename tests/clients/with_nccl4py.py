@@ -76,10 +76,9 @@ def one_sided(comms):
 
 
 def life_cycle(comms):
-    for comm in comms:
-        comm.suspend()
-        assert comm.get_mem_stat(nccl.NcclCommMemStat.GPU_MEM_SUSPENDED) == 1
-        comm.resume()
+    each(comms, lambda comm, _: comm.suspend())
+    assert [comm.get_mem_stat(nccl.NcclCommMemStat.GPU_MEM_SUSPENDED) for comm in comms] == [1, 1]
+    each(comms, lambda comm, _: comm.resume())
     turned = each(comms, lambda comm, rank: comm.split(color=0, key=-rank))
     assert [comm.rank for comm in turned] == [1, 0]
     check(turned, "split", lambda comm, *two: comm.broadcast(*two, root=0), [INPUTS[1]] * 2)

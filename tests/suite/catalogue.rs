@@ -164,6 +164,7 @@ impl Catalogue {
         self.for_collnet();
         self.for_links_without_shared_memory();
         self.for_configs();
+        self.for_suspension();
         self.for_sparse_jobs();
         self.for_one_sided_calls();
         let two_by_two = two_processes_of(2);
@@ -285,6 +286,7 @@ impl Catalogue {
 
     fn for_gpus(&mut self) {
         self.for_windows();
+        self.for_device_api();
         self.for_copy_engines();
         self.for_ipc();
         self.for_paths();

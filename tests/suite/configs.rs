@@ -1,4 +1,4 @@
-//! Algorithms and protocols that a call's config or a tuning table asks for, and suspension. The profiler plugin shows what ran.
+//! Algorithms and protocols that a call's config or a tuning table asks for. The profiler plugin shows what ran.
 
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::ptr::null;
@@ -10,9 +10,9 @@ use nccl::code::{ARGUMENT, SUCCESS, USAGE};
 use crate::catalogue::{Catalogue, TWO_BY_TWO};
 use crate::faults::ends_soon;
 use crate::plugins::{PROFILER, refuses};
+use crate::raw;
 use crate::scenario::{Network, On, processes};
 use crate::world::{LIBRARY, Member, World, assert_fails, set, state};
-use crate::{ok, raw};
 
 const INT32: c_int = 2;
 const UNSET: c_int = c_int::MIN;
@@ -30,7 +30,6 @@ impl Catalogue {
             .across(Network::Loopback, TWO_BY_TWO)
             .with(&[PROFILER])
             .logs("by PAT SIMPLE");
-        self.add("suspension", processes(2), suspension);
         self.add("table", processes(4), table)
             .with(&[PROFILER])
             .logs("has Ring_Simple for AllReduce, which does not reduce in rank order")
@@ -154,29 +153,6 @@ fn records_its_event(world: &mut World, Member { comm, rank, site, .. }: &Member
     site.synchronize()?;
     assert!(event.is_done()?);
     Ok(())
-}
-
-fn suspension(world: &mut World) -> Result<()> {
-    let team = world.connect()?;
-    let member = &team.members[0];
-    let statistics = || {
-        let mut values = [9; 4];
-        (0..)
-            .zip(&mut values)
-            .try_for_each(|(at, value)| LIBRARY.check(raw!(ncclCommMemStats(member.comm, at, value))))
-            .map(|()| values)
-    };
-    let [.., bytes] = statistics()?;
-    assert_eq!((statistics()?, bytes > 0), ([0, 0, bytes, bytes], member.site.gpu().is_some()));
-    assert_fails(raw!(ncclCommMemStats(member.comm, 4, &mut 0)), ARGUMENT, "stat is 4");
-    assert_fails(raw!(ncclCommResume(member.comm)), USAGE, "not suspended");
-    ok!(ncclCommSuspend(member.comm, 1));
-    assert_eq!(statistics()?[1], 1);
-    assert_fails(raw!(ncclCommSuspend(member.comm, 1)), USAGE, "is suspended");
-    assert_fails(sum(member, team.ranks, 1, config(c"", UNSET, true))?, USAGE, "is suspended");
-    ok!(ncclCommResume(member.comm));
-    world.check_all_reduce(&team)?;
-    team.destroy()
 }
 
 /// Only rank 1 has the file.

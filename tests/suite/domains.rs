@@ -8,7 +8,7 @@ use emulator::{Link, Machine, Refusal};
 use crate::catalogue::{A_HOST_EACH, Catalogue, TWO_BY_TWO, two_processes_of};
 use crate::scenario::{Network, On, Scenario, Start, processes};
 use crate::world::{World, set};
-use crate::{life_cycle, network, one_sided, properties, windows};
+use crate::{device_api, life_cycle, network, one_sided, properties, suspension, windows};
 
 const FALLS_BACK: &str = "the hosts of an NVLink domain use the network";
 
@@ -33,6 +33,8 @@ impl Catalogue {
             in_rank_order(world, windows::serve_all_pairs_calls)
         });
         self.on_hosts("split", processes(4), life_cycle::split);
+        self.on_hosts("suspension", processes(4), suspension::keeps_graphs_and_messages);
+        self.on_hosts("device_api", processes(4), device_api::every_layout);
         self.on_hosts("joined_by_network", processes(4), are_joined_by_the_network)
             .with(&[("NCCL_MNNVL_ENABLE", "0")]);
         self.on_hosts("encryption", processes(4), one_rank_asks_for_encryption)

@@ -16,7 +16,15 @@ pub fn trials() -> Vec<Trial> {
     let compare = move || are_those_of_nccl(&reference.unwrap_or_default().join("nccl-2.32-symbols.txt"));
     let cuda = headers::cuda_include();
     let lacks_cuda = cuda.is_none();
+    let (releases, toolkit) = (std::env::var_os("ALLFOLD_TEST_NCCL_HEADERS"), cuda.clone());
+    let lacks_headers = lacks_cuda || releases.is_none();
+    let compare_layouts = move || {
+        let mut folders = std::env::split_paths(releases.as_deref().unwrap_or_default());
+        folders.try_for_each(|it| headers::device_layout_agrees(&it, toolkit.as_deref().unwrap_or(&it)))
+    };
     vec![
+        Trial::test("exports::device_layouts_agree", move || Ok(compare_layouts()?))
+            .with_ignored_flag(lacks_headers),
         Trial::test("exports::allfold_h_agrees", || Ok(headers::allfold_h_agrees(&all_names()?)?)),
         Trial::test("exports::cuda_h_agrees", move || Ok(headers::cuda_h_agrees(&cuda.unwrap_or_default())?))
             .with_ignored_flag(lacks_cuda),

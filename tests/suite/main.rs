@@ -8,6 +8,7 @@ mod cluster;
 mod collnet;
 mod configs;
 mod copy_engines;
+mod device_api;
 mod differential;
 mod domains;
 mod encryption;
@@ -33,6 +34,7 @@ mod scale;
 mod scenario;
 mod site_settings;
 mod staged;
+mod suspension;
 mod windows;
 mod world;
 

@@ -11,7 +11,7 @@ use crate::scenario::{Network, On, REPRODUCIBLE, Start, Variable, one_thread, pr
 use crate::staged::Staged;
 use crate::windows::in_a_window;
 use crate::world::{Team, World, capture, launch};
-use crate::{faults, network};
+use crate::{device_api, faults, network, suspension};
 
 const ENABLED: Variable = ("NCCL_NVLS_ENABLE", "1");
 const FORCED: [Variable; 2] = [ENABLED, ("NCCL_ALGO", "NVLS")];
@@ -28,6 +28,8 @@ impl Catalogue {
                 .logs("NVLS has passed its test");
             self.add("windows", start, on_windows).with(&FORCED);
         }
+        self.add("device_api", processes(3), device_api::multimem).with(&[ENABLED]);
+        self.add("suspension", processes(3), suspension::keeps_graphs_and_messages).with(&FORCED);
         self.add("replays", processes(3), replays).with(&FORCED);
         self.add("fault_kill", processes(4), a_death_is_survived).with(&FORCED).with_kills = true;
         self.add("unused", processes(3), sums_do_without).with(&FORCED[1..]);

@@ -67,6 +67,7 @@ impl AbortWord {
     pub fn command(&self, command: Command) {
         let next = |old| (old != Command::GiveUp as u64).then_some(command as u64);
         _ = self.words().command.fetch_update(Ordering::SeqCst, Ordering::SeqCst, next);
+        self.words().is_released.fetch_or((command == Command::GiveUp).into(), Ordering::SeqCst);
         self.gate.get().into_iter().for_each(Gate::open);
     }
 

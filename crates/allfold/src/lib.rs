@@ -88,6 +88,8 @@ pub use state::identity::Location;
 
 // What follows serves libnccl.so.2 and the command, and may change in any release.
 #[doc(hidden)]
+pub use api::device::DeviceResources;
+#[doc(hidden)]
 pub use api::uneven::Uneven;
 #[doc(hidden)]
 pub use api::window::WindowRegistration;

@@ -61,14 +61,13 @@ impl Multicast {
         unsafe { call!(cuMulticastAddDevice(self.object.0, self.context.device().0)) }
     }
 
-    /// Makes shareable memory this GPU's part, and maps the object. It blocks for good unless all devices have been added.
-    pub fn bind(&mut self, address: u64, bytes: usize) -> Result<AddressRange> {
+    /// Makes shareable memory this GPU's part, and maps the object into a range. It blocks for good unless all devices have been added.
+    pub fn bind(&mut self, address: u64, bytes: usize, range: &AddressRange, offset: usize) -> Result<()> {
         let _entered = self.context.enter()?;
         // SAFETY: the driver checks the range.
         unsafe { call!(cuMulticastBindAddr(self.object.0, 0, address, bytes, 0)) }?;
         self.bound_bytes = bytes;
-        let mut range = AddressRange::reserve(self.context, bytes)?;
-        range.map(0, bytes, &self.object, &[self.context.device()]).map(|()| range)
+        range.map(offset, bytes, &self.object, &[self.context.device()])
     }
 }
 

@@ -1,8 +1,10 @@
 //! Device memory that is passed by descriptor or by fabric handle, and the ranges of addresses that it is mapped at.
 //! Unlike `cuMemFree`, no call here waits for running kernels, so a range must outlive those that use it.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::sync::{Mutex, MutexGuard};
 
 use crate::driver::{Result, call, fetch};
 use crate::sys::{self, AccessDescription, AllocationProperties, Location};
@@ -28,6 +30,28 @@ pub enum Exported<'a> {
 pub(crate) struct Physical(pub u64);
 
 impl Physical {
+    /// Also gives its size, which is whole granules.
+    fn create(context: Context, bytes: usize, handle_kinds: u32, serves_rdma: bool) -> Result<(Self, usize)> {
+        let _entered = context.enter()?;
+        let properties = AllocationProperties {
+            kind: sys::CU_MEM_ALLOCATION_TYPE_PINNED,
+            handle_kinds,
+            location: context.device().into(),
+            windows_only: 0,
+            compression: 0,
+            serves_rdma,
+            unused: [0; 6],
+        };
+        // SAFETY: only stores its result.
+        let granule = unsafe {
+            fetch!(cuMemGetAllocationGranularity(&properties, sys::CU_MEM_ALLOC_GRANULARITY_RECOMMENDED))
+        }?;
+        let bytes = bytes.checked_next_multiple_of(granule).unwrap_or(usize::MAX);
+        // SAFETY: as above.
+        let handle = unsafe { fetch!(cuMemCreate(bytes, &properties, 0)) };
+        Ok((Self(handle.map_err(|error| context.explain_shortage(bytes, error))?), bytes))
+    }
+
     /// That around an address, with its addresses.
     fn around(address: u64) -> Result<(Range<u64>, Self)> {
         let (mut start, mut bytes) = (0, 0);
@@ -91,7 +115,8 @@ impl Drop for Physical {
 pub struct AddressRange {
     address: u64,
     bytes: usize,
-    mapped: Vec<(u64, usize)>,
+    /// The bytes of each mapping, by its address.
+    mapped: Mutex<BTreeMap<u64, usize>>,
     context: Context,
 }
 
@@ -100,7 +125,7 @@ impl AddressRange {
         let _entered = context.enter()?;
         // SAFETY: only stores its result.
         let address = unsafe { fetch!(cuMemAddressReserve(bytes, 0, 0, 0)) }?;
-        Ok(Self { address, bytes, mapped: Vec::new(), context })
+        Ok(Self { address, bytes, mapped: Mutex::default(), context })
     }
 
     /// New memory for a program's buffers. It can be [exported](export), and is open to every device that can reach it.
@@ -122,6 +147,12 @@ impl AddressRange {
         Self::create(context, bytes, handle_kinds(with_fabric), false, &[context.device()])
     }
 
+    /// Gives such a range new memory after it was [unmapped](Self::unmap).
+    pub fn refill_for_links(&self, with_fabric: bool) -> Result<()> {
+        let (memory, _) = Physical::create(self.context, self.bytes, handle_kinds(with_fabric), false)?;
+        self.map(0, self.bytes, &memory, &[self.context.device()])
+    }
+
     fn create(
         context: Context,
         bytes: usize,
@@ -129,53 +160,42 @@ impl AddressRange {
         serves_rdma: bool,
         users: &[Device],
     ) -> Result<Self> {
-        let _entered = context.enter()?;
-        let properties = AllocationProperties {
-            kind: sys::CU_MEM_ALLOCATION_TYPE_PINNED,
-            handle_kinds,
-            location: context.device().into(),
-            windows_only: 0,
-            compression: 0,
-            serves_rdma,
-            unused: [0; 6],
-        };
-        // SAFETY: only stores its result.
-        let granule = unsafe {
-            fetch!(cuMemGetAllocationGranularity(&properties, sys::CU_MEM_ALLOC_GRANULARITY_RECOMMENDED))
-        }?;
-        let bytes = bytes.checked_next_multiple_of(granule).unwrap_or(usize::MAX);
-        // SAFETY: as above.
-        let handle = unsafe { fetch!(cuMemCreate(bytes, &properties, 0)) };
-        let memory = Physical(handle.map_err(|error| context.explain_shortage(bytes, error))?);
-        let mut range = Self::reserve(context, bytes)?;
+        let (memory, bytes) = Physical::create(context, bytes, handle_kinds, serves_rdma)?;
+        let range = Self::reserve(context, bytes)?;
         range.map(0, bytes, &memory, users).map(|()| range)
     }
 
+    fn mapped(&self) -> MutexGuard<'_, BTreeMap<u64, usize>> {
+        self.mapped.lock().expect("nothing panics under this lock")
+    }
+
     /// Maps the `bytes` that any process has exported, for this range's device.
-    pub fn import(&mut self, offset: usize, bytes: usize, exported: Exported) -> Result<()> {
+    pub fn import(&self, offset: usize, bytes: usize, exported: Exported) -> Result<()> {
         let _entered = self.context.enter()?;
         self.map(offset, bytes, &Physical::import(exported)?, &[self.context.device()])
     }
 
-    pub(crate) fn map(
-        &mut self,
-        offset: usize,
-        bytes: usize,
-        memory: &Physical,
-        users: &[Device],
-    ) -> Result<()> {
+    pub(crate) fn map(&self, offset: usize, bytes: usize, memory: &Physical, users: &[Device]) -> Result<()> {
         assert!(offset + bytes <= self.bytes, "a mapping lies within its range");
-        let address = self.address + offset as u64;
+        let (_entered, address) = (self.context.enter()?, self.address + offset as u64);
         // SAFETY: the addresses are ours, and the driver refuses any that are mapped.
         unsafe { call!(cuMemMap(address, bytes, 0, memory.0, 0)) }?;
-        self.mapped.push((address, bytes));
+        self.mapped().insert(address, bytes);
         set_access(address, bytes, users)
+    }
+
+    /// Ends the mapping that starts there, if there is one. The addresses stay reserved.
+    pub fn unmap(&self, offset: usize) {
+        if let Some((address, bytes)) = self.mapped().remove_entry(&(self.address + offset as u64)) {
+            // SAFETY: the mapping is ours.
+            self.context.clean_up(|| unsafe { call!(cuMemUnmap(address, bytes)) });
+        }
     }
 
     /// Lets another context's device use what is mapped.
     pub fn open_to(&self, user: Context) -> Result<()> {
         let _entered = user.enter()?;
-        self.mapped.iter().try_for_each(|&(address, bytes)| set_access(address, bytes, &[user.device()]))
+        self.mapped().iter().try_for_each(|(&address, &bytes)| set_access(address, bytes, &[user.device()]))
     }
 
     pub fn bytes(&self) -> usize {
@@ -203,7 +223,7 @@ impl Drop for AddressRange {
     fn drop(&mut self) {
         // SAFETY: the range and its mappings are ours.
         self.context.clean_up(|| unsafe {
-            self.mapped.iter().try_for_each(|&(address, bytes)| call!(cuMemUnmap(address, bytes)))?;
+            self.mapped().iter().try_for_each(|(&address, &bytes)| call!(cuMemUnmap(address, bytes)))?;
             call!(cuMemAddressFree(self.address, self.bytes))
         });
     }

@@ -15,6 +15,7 @@ mod runtime;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use abi::boundary::code;
+pub use abi::device::{DEVICE_LAYOUTS, DeviceLayout, Resource, Team, TeamRequirement, USES_RUNTIME_VERSION};
 pub use abi::types::{Comm, DATA_TYPES, Header, Id, OWN_TYPES, REDUCTIONS, Stream, VERSION, type_code};
 pub use api::*;
 

@@ -13,7 +13,7 @@ const REASONS: &[(&str, &[&str])] = &[
     ("allfold's NVLS has no setting but NCCL_NVLS_ENABLE", &["NVLS"]),
     ("allfold's CollNet has no setting but NCCL_COLLNET_ENABLE", &["COLLNET", "IGNORE_COLLNET"]),
     ("allfold takes NVLink domains from NVML, and only NCCL_MNNVL_ENABLE applies", &["MNNVL"]),
-    ("allfold has no device API", &["GIN_", "GDAKI_", "DEV_API_", "LSA_"]),
+    ("allfold's device API has no settings, and no GIN", &["GIN_", "GDAKI_", "DEV_API_", "LSA_"]),
     ("`allfold status` takes the place of RAS, and needs no setting", &["RAS_"]),
     (
         "allfold chooses the blocks of each call, and only a cap can be set: NCCL_MAX_CTAS",

@@ -74,19 +74,20 @@ macro_rules! calls {
 #[allow(dead_code)]
 mod sys;
 
-fn compile(include: &Path, mode: &str, source: &str) -> Result<String> {
+fn compile(includes: &[&Path], mode: &str, source: &str) -> Result<String> {
     let mut file = tempfile::NamedTempFile::new()?;
     file.write_all(source.as_bytes())?;
     let mut compiler = Command::new("c++");
-    compiler.args(["-std=c++17", "-Werror=pointer-arith", "-xc++", mode, "-I"]).args([include, file.path()]);
+    compiler.args(["-std=c++17", "-Werror=pointer-arith", "-xc++", mode]).arg(file.path());
+    compiler.args(includes.iter().flat_map(|it| [Path::new("-I"), it]));
     let output = compiler.stdin(Stdio::null()).output().context("c++")?;
     ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     Ok(String::from_utf8(output.stdout)?)
 }
 
-fn assert_all(include: &Path, opening: &str, claims: &[String]) -> Result<()> {
+fn assert_all(includes: &[&Path], opening: &str, claims: &[String]) -> Result<()> {
     let lines: String = claims.iter().map(|claim| format!("static_assert({claim}, {claim:?});\n")).collect();
-    compile(include, "-fsyntax-only", &format!("{opening}\n{PRELUDE}\n{lines}")).map(drop)
+    compile(includes, "-fsyntax-only", &format!("{opening}\n{PRELUDE}\n{lines}")).map(drop)
 }
 
 /// The folder of cuda.h, in the toolkit that `CUDA_HOME` names or that ci/setup has installed.
@@ -120,13 +121,81 @@ pub fn cuda_h_agrees(include: &Path) -> Result<()> {
         }
     }
     // Otherwise macros turn some names into those of later versions of the call.
-    assert_all(include, "#define __CUDA_API_VERSION_INTERNAL\n#include <cuda.h>", &claims)
+    assert_all(&[include], "#define __CUDA_API_VERSION_INTERNAL\n#include <cuda.h>", &claims)
+}
+
+/// `nccl` is the folder of NVIDIA's headers of any release.
+pub fn device_layout_agrees(nccl: &Path, cuda: &Path) -> Result<()> {
+    let macros = compile(&[nccl, cuda], "-E", "#include <nccl.h>\nNCCL_VERSION_CODE")?;
+    let version: u32 = macros.split_whitespace().last().unwrap_or_default().parse()?;
+    let layout = nccl::DeviceLayout::of(version).with_context(|| format!("NCCL {version} has no layout"))?;
+    let mut claims = vec![
+        format!("sizeof(ncclDevComm) == {}", layout.bytes),
+        "sizeof(ncclDevCommWindowTable) == 97 * 8".into(),
+    ];
+    let mut lie = |name: &str, fields: &[(&str, Option<usize>)]| {
+        claims.extend(
+            fields.iter().filter_map(|&(field, at)| Some(format!("offsetof({name}, {field}) == {}", at?))),
+        );
+    };
+    let since = |first: u32, at: usize| (version >= first).then_some(at);
+    lie(
+        "ncclDevComm",
+        &[
+            ("rank", Some(layout.rank)),
+            ("lsaRank", Some(layout.rank + 12)),
+            ("windowTable", Some(layout.rank + 24)),
+            ("resourceWindow", Some(layout.rank + 32)),
+            ("resourceWindow_inlined.lsaFlatBase", Some(layout.base)),
+            ("resourceWindow_inlined.stride4G", Some(layout.pitch)),
+            ("resourceWindow_inlined.mcOffset4K", Some(layout.pitch + 4)),
+            ("lsaMultimem", Some(layout.multimem)),
+            ("lsaBarrier", Some(layout.multimem + 8)),
+            ("abortFlag", layout.abort_flag),
+            ("hybridLsaBarrier", layout.hybrid_barrier),
+        ],
+    );
+    let start = since(22900, 16).unwrap_or(0);
+    let mut asked = vec![
+        ("teamRequirementsList", Some(8)),
+        ("lsaMultimem", Some(16)),
+        ("lsaBarrierCount", Some(layout.barrier_counts.0)),
+        ("barrierCount", layout.barrier_counts.1),
+        ("useRuntimeVersion", since(23100, nccl::USES_RUNTIME_VERSION)),
+    ];
+    let unmet = "ginForceEnable ginSignalCount ginCounterCount railGinBarrierCount ginConnectionType worldGinBarrierCount cftCaps cftBarrierCount";
+    asked.extend(unmet.split(' ').zip(layout.unmet).map(|(field, (at, _))| (field, Some(*at))));
+    lie(
+        "ncclDevCommRequirements",
+        &Vec::from_iter(asked.into_iter().map(|(field, at)| (field, at.map(|at| start + at)))),
+    );
+    lie("ncclDevResourceRequirements", &[("outBufferHandle", Some(offset_of!(nccl::Resource, handle)))]);
+    lie("ncclTeamRequirements", &[("outMultimemHandle", Some(offset_of!(nccl::TeamRequirement, handle)))]);
+    lie(
+        "ncclWindow_vidmem",
+        &[
+            ("lsaFlatBase", Some(8)),
+            ("stride4G", Some(24)),
+            ("mcOffset4K", Some(28)),
+            ("lsaPeerDelta4G", since(23204, 96)),
+        ],
+    );
+    lie(
+        "ncclCommProperties",
+        &[
+            ("deviceApiSupport", since(22900, 32)),
+            ("nLsaTeams", since(22905, 40)),
+            ("devCommRuntimeVersionSize", since(23100, 136)),
+        ],
+    );
+    let opening = "#include <nccl.h>\n#include <nccl_device/impl/comm__types.h>\n#if __has_include(<nccl_device/host.h>)\n#include <nccl_device/host.h>\n#endif";
+    assert_all(&[nccl, cuda], opening, &claims).with_context(|| format!("NCCL {version}"))
 }
 
 /// `exported` is all that the library has.
 pub fn allfold_h_agrees(exported: &BTreeSet<String>) -> Result<()> {
     let (include, opening) = (Path::new(ROOT).join("include"), "#include <allfold.h>");
-    let text = compile(&include, "-E", opening)?;
+    let text = compile(&[&include], "-E", opening)?;
     let called = text.split('(').filter_map(|before| before.rsplit(|it: char| !it.is_alphanumeric()).next());
     let declared: BTreeSet<_> =
         called.filter(|name| ["nccl", "pnccl", "allfold"].iter().any(|it| name.starts_with(it))).collect();
@@ -165,5 +234,5 @@ pub fn allfold_h_agrees(exported: &BTreeSet<String>) -> Result<()> {
         fits("ncclGetVersion", &[<*mut u64>::sizes()]),
     ];
     claims.extend(wrong.map(|claim| format!("!{claim}")));
-    assert_all(&include, opening, &claims)
+    assert_all(&[&include], opening, &claims)
 }

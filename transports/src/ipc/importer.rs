@@ -130,7 +130,7 @@ fn map(
         return ImportedMemory::new(context, IpcHandle(request.handle))
             .map(|it| (it.address(), Box::new(it) as _));
     };
-    let mut range = AddressRange::reserve(context, request.bytes)?;
+    let range = AddressRange::reserve(context, request.bytes)?;
     range.import(0, request.bytes, allfold_cuda::Exported::Descriptor(descriptor.as_fd()))?;
     Ok((range.address(), Box::new(range)))
 }

@@ -58,6 +58,11 @@ pub enum Sharing {
 }
 
 impl Offer {
+    /// Whether its arena can give up its memory and keep its address.
+    pub fn can_be_released(&self) -> bool {
+        self.handle.is_none()
+    }
+
     /// If so, the one's owner needs no descriptor to reach the other.
     pub fn is_in_process_of(&self, other: &Self) -> bool {
         self.process == other.process
@@ -138,7 +143,7 @@ impl Arena {
     /// with its descriptor.
     pub fn reach(&self, offer: &Offer, descriptor: Option<OwnedFd>) -> Result<PeerArena, String> {
         let import = |exported: Exported| {
-            let mut range = AddressRange::reserve(self.context, offer.bytes)?;
+            let range = AddressRange::reserve(self.context, offer.bytes)?;
             range.import(0, offer.bytes, exported).map(|()| PeerArena::Imported(range))
         };
         let reached = match (descriptor, &offer.handle) {
@@ -152,6 +157,58 @@ impl Arena {
             (Some(descriptor), None) => import(Exported::Descriptor(descriptor.as_fd())),
             (Some(descriptor), Some(handle)) => ImportedMemory::new(self.context, IpcHandle(handle.clone()?))
                 .map(|memory| PeerArena::Legacy(memory, descriptor)),
+        };
+        reached.map_err(|error| error.to_string())
+    }
+
+    fn range(&self) -> &AddressRange {
+        let Memory::Shareable(range) = &self.memory else { unreachable!("legacy memory is not released") };
+        range
+    }
+
+    /// Gives its contents. Nothing may write them meanwhile, and the context must be current.
+    pub fn save(&self, stream: Stream) -> Result<Vec<u8>, Error> {
+        let mut contents = vec![0; self.bytes()];
+        // SAFETY: both ranges have that size, and the copy is over before either can end.
+        unsafe { stream.copy(contents.as_mut_ptr() as u64, self.address(), self.bytes()) }?;
+        Ok(stream.synchronize().map(|()| contents)?)
+    }
+
+    /// Its memory is freed once the peers have released it too.
+    pub fn release(&self) {
+        self.range().unmap(0);
+    }
+
+    /// Gives it new memory with what was saved, and gives the offer and the descriptor of that. The context must be current.
+    pub fn restore(&self, contents: &[u8], stream: Stream) -> Result<(Offer, OwnedFd), Error> {
+        assert_eq!(contents.len(), self.bytes());
+        let (context, address, mut offer) = (self.context, self.address(), self.offer());
+        self.range().refill_for_links(offer.fabric.is_ok())?;
+        // SAFETY: both ranges have that size, and the copy is over before either can end.
+        unsafe { stream.copy(address, contents.as_ptr() as u64, contents.len()) }?;
+        stream.synchronize()?;
+        if let Ok(handle) = &mut offer.fabric {
+            *handle = allfold_cuda::export_to_fabric(context, address)?.1;
+        }
+        Ok((offer, allfold_cuda::export(context, address)?.1))
+    }
+
+    /// Maps a peer's arena where it was before both were released. The offer and the descriptor are as for [`Self::reach`].
+    pub fn reach_again(
+        &self,
+        peer: &PeerArena,
+        offer: &Offer,
+        descriptor: Option<OwnedFd>,
+    ) -> Result<(), String> {
+        let reached = match (peer, &descriptor) {
+            (PeerArena::Sibling(sibling), _) => sibling.open_to(self.context),
+            (PeerArena::Imported(range), Some(it)) => {
+                range.import(0, offer.bytes, Exported::Descriptor(it.as_fd()))
+            }
+            (PeerArena::Imported(range), None) => {
+                range.import(0, offer.bytes, Exported::Fabric(offer.fabric.as_ref()?))
+            }
+            (PeerArena::Legacy(..), _) => unreachable!("legacy memory is not released"),
         };
         reached.map_err(|error| error.to_string())
     }
@@ -197,4 +254,13 @@ pub enum PeerArena {
     Imported(AddressRange),
     /// The descriptor is closed after the mapping, which tells the owner.
     Legacy(ImportedMemory, OwnedFd),
+}
+
+impl PeerArena {
+    /// A sibling releases its own.
+    pub fn release(&self) {
+        if let Self::Imported(range) = self {
+            range.unmap(0);
+        }
+    }
 }

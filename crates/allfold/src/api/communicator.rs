@@ -63,7 +63,7 @@ impl Communicator {
         self.0.identity.location()
     }
 
-    /// The bytes of GPU memory that this rank has allocated. They do not change after init.
+    /// The bytes of GPU memory that this rank has allocated for its links.
     pub fn gpu_bytes(&self) -> usize {
         self.0.runner.gpu_bytes()
     }

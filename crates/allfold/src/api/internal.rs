@@ -1,9 +1,14 @@
 //! What libnccl.so.2, the command and the tests ask of a communicator. It may change in any release.
 
+use std::time::Duration;
+
+use allfold_cuda::relax_capture_mode;
 use allfold_plan::Collective;
 
 use super::communicator::Communicator;
 use crate::error::Result;
+use crate::init::joiner::Joiner;
+use crate::init::suspension;
 use crate::op::config::AlgoConfig;
 use crate::registry::ipc::IpcRegistration;
 use crate::select::Choice;
@@ -35,6 +40,31 @@ impl Communicator {
     /// For the tests: how many of this rank's calls have made no copy, and the op count of its collectives.
     pub fn counts(&self) -> Result<[u64; 2]> {
         self.0.runner.counts()
+    }
+
+    /// For `ncclCommMemStats`: those of its GPU bytes that a suspension frees.
+    pub fn suspendable_bytes(&self) -> usize {
+        let arenas = self.0.runner.arenas();
+        if arenas.can_be_released { arenas.bytes() } else { 0 }
+    }
+
+    /// For `ncclCommSuspend` and `ncclCommResume`, which all ranks must call in one order. The result waits for the others, if any has
+    /// memory to free. The caller must let no call or graph run on a suspended rank.
+    pub fn prepare_suspension(&self, suspends: bool) -> Result<impl FnOnce() -> Result<()> + use<>> {
+        let comm = self.0.clone();
+        let joiner = comm
+            .runner
+            .arenas()
+            .can_be_released
+            .then(|| Joiner::child_of_all(&comm, self.ranks()))
+            .transpose()?;
+        let change = if suspends { suspension::suspend } else { suspension::resume };
+        Ok(move || match joiner {
+            Some(joiner) => joiner.with_bootstrap(joiner.ranks, |it| {
+                relax_capture_mode(|| change(&comm, &comm.runner.arenas(), it))
+            }),
+            None => comm.monitor.synchronize_within(Duration::MAX).map(drop),
+        })
     }
 
     /// For `ncclCommRegister`. `None` if the buffer gains nothing.

@@ -7,6 +7,7 @@ pub mod communicator;
 #[cfg(feature = "cudarc")]
 mod cudarc;
 pub mod data;
+pub mod device;
 pub mod element;
 pub mod group;
 mod internal;

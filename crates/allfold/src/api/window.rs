@@ -34,18 +34,7 @@ impl Communicator {
     ///
     /// It fails if no host has two of the ranks.
     pub fn local_window<T: bytemuck::Pod>(&self, length: usize) -> Result<Window<T>> {
-        let (registration, bytes) = (self.registration(0..0)?, length.saturating_mul(size_of::<T>()));
-        let mapped = registration.with_bootstrap(|bootstrap| {
-            let memory = relax_capture_mode(|| Memory::zeros(self.0.identity.context, bytes.max(1)))?;
-            let start = memory.as_ptr() as u64;
-            self.0.registry.windows.map(
-                registration.number,
-                start..start + bytes as u64,
-                Some(memory),
-                bootstrap,
-            )
-        })?;
-        mapped.map_err(|why| ErrorKind::Usage.error(format!("there can be no window: {why}")))
+        self.registration(0..0)?.allocate(length.saturating_mul(size_of::<T>()))
     }
 
     /// Prepares a window of the caller's memory within each host, which every rank must do in the same order.
@@ -70,7 +59,7 @@ impl Communicator {
         self.0.registry.windows.team().is_ok_and(|team| team.is_everyone())
     }
 
-    fn registration(&self, buffer: Range<u64>) -> Result<WindowRegistration> {
+    pub(super) fn registration(&self, buffer: Range<u64>) -> Result<WindowRegistration> {
         let joiner = Joiner::child_of_all(&self.0, self.ranks())?;
         Ok(WindowRegistration {
             joiner,
@@ -97,6 +86,16 @@ impl WindowRegistration {
         Ok(mapped
             .inspect_err(|why| log::info!("the buffer gets no window, and calls on it make copies: {why}"))
             .ok())
+    }
+
+    /// Likewise for new zeros, in place of its buffer.
+    pub(super) fn allocate<T>(self, bytes: usize) -> Result<Window<T>> {
+        let mapped = self.with_bootstrap(|bootstrap| {
+            let memory = relax_capture_mode(|| Memory::zeros(self.comm.identity.context, bytes.max(1)))?;
+            let start = memory.as_ptr() as u64;
+            self.comm.registry.windows.map(self.number, start..start + bytes as u64, Some(memory), bootstrap)
+        })?;
+        mapped.map_err(|why| ErrorKind::Usage.error(format!("there can be no window: {why}")))
     }
 
     /// All ranks know since init whether there can be windows, so they need no bootstrap to refuse one.

@@ -1,7 +1,7 @@
 //! What runs a rank's calls.
 
 use std::sync::atomic::AtomicU8;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use allfold_exec::cpu;
 use allfold_exec::gpu::{Executor, ImplicitOrder, Launch, Order};
@@ -11,6 +11,7 @@ use super::choices::Choices;
 use super::remote::RemoteLinks;
 use crate::error::Result;
 use crate::registry::ipc::IpcRegistration;
+use crate::state::arenas::Arenas;
 use crate::state::resources::{Resources, SharedResources};
 
 pub struct Runner {
@@ -19,6 +20,7 @@ pub struct Runner {
     /// The name of what joins its hosts, unless that is NVLink alone.
     pub transport: Option<String>,
     pub remote: RemoteLinks,
+    arenas: Weak<Arenas>,
     /// What a CPU rank's barrier sums.
     barrier: AtomicU8,
     state: Mutex<RunnerState>,
@@ -54,6 +56,7 @@ impl Runner {
             gpu_bytes: resources.gpu_bytes(),
             transport: resources.transport.clone(),
             remote,
+            arenas: Arc::downgrade(&resources.arenas),
             barrier: AtomicU8::new(0),
             state: RunnerState { engine, choices: Choices::default() }.into(),
         }
@@ -68,6 +71,10 @@ impl Runner {
         self.gpu_bytes + self.remote.gpu_bytes()
     }
 
+    pub fn arenas(&self) -> Arc<Arenas> {
+        self.arenas.upgrade().expect("the engine keeps the resources")
+    }
+
     /// Only the threads that call on this rank compete for it.
     pub fn lock(&self) -> MutexGuard<'_, RunnerState> {
         self.state.lock().expect("no call has panicked")
@@ -79,6 +86,12 @@ impl Runner {
             Engine::Host { .. } => self.barrier.as_ptr(),
             Engine::Gpu(gpu) => gpu.executor.barrier_address() as *mut u8,
         }
+    }
+
+    /// For a GPU rank, that of a word that ends the waits of the program's own kernels.
+    pub fn release_address(&self) -> Option<u64> {
+        let Engine::Gpu(gpu) = &self.lock().engine else { return None };
+        Some(gpu.executor.release_address())
     }
 
     /// How many calls have made no copy, and the op count of the collectives. They must all have run.

@@ -70,7 +70,8 @@ pub fn connect(joiner: &Joiner, bootstrap: &mut Bootstrap, mut timer: PhaseTimer
     let by_fabric = infos[rank].clique.is_some();
     let domain =
         Vec::from_iter((0..ranks).filter(|&it| routed.fabric.domains[it] == routed.fabric.domains[rank]));
-    let member = context.map(|context| multicast::Member { rank, domain, context, by_fabric });
+    let member =
+        context.map(|context| multicast::Member { rank, domain, context, by_fabric, space: Arc::default() });
     let scratch = init.make_scratch(&routed, member.as_ref())?;
     routed.fabric.multicasts = scratch.is_some();
     let (agreement, job) = (routed.agreement, init.job(routed.agreement));
@@ -90,7 +91,8 @@ pub fn connect(joiner: &Joiner, bootstrap: &mut Bootstrap, mut timer: PhaseTimer
     let registry = Registry {
         windows: Windows::new(
             team,
-            context,
+            &identity,
+            &abort.word,
             scratch.and(member).filter(|_| agreement.domains == 1),
             init.resources,
         ),
@@ -289,8 +291,15 @@ impl Init<'_, '_> {
             [Direction::Receive, Direction::Send].map(|it| connectors[connector_index(place, it)])
         };
         let (Identity { rank, context, .. }, health) = (self.identity, self.health.clone());
-        let guards =
-            Arc::new(Guards::new(rank, team.ranks(), context, first_channel, health, self.shared.clone()));
+        let guards = Arc::new(Guards::new(
+            rank,
+            team.ranks(),
+            context,
+            first_channel,
+            health,
+            Arc::downgrade(&self.resources.arenas),
+            self.shared.clone(),
+        ));
         self.abort.close_at_release(&guards);
         (team.into(), guards)
     }

@@ -2,12 +2,14 @@
 
 mod collnet;
 mod connect;
+mod descriptors;
 mod encryption;
 pub mod joiner;
 mod network;
 mod parent;
 mod routing;
 mod scratch;
+pub mod suspension;
 #[cfg(test)]
 mod tests;
 mod timer;

@@ -28,7 +28,7 @@ pub(super) fn set_up(
         let memory =
             agree(AddressRange::allocate_for_links(member.context, bytes, member.by_fabric), bootstrap)?;
         let bound = member.bind(memory.address(), bytes, bootstrap)?;
-        let addresses = [memory.address(), bound.range.address()];
+        let addresses = [memory.address(), bound.addresses.start];
         test(member, addresses, stream, bootstrap)?;
         resources.scratch_bytes = memory.bytes();
         resources.kept.push(Arc::new((bound, memory)));

@@ -9,7 +9,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
-use std::sync::{Arc, Once, mpsc};
+use std::sync::{Arc, Once, Weak, mpsc};
 use std::time::{Duration, Instant};
 
 use allfold_control::health::Health;
@@ -18,6 +18,7 @@ use allfold_exec::cpu::Backoff;
 use allfold_kernels::{CLOSED_BY, Connector, WRITERS};
 
 use crate::error::Result;
+use crate::state::arenas::Arenas;
 use crate::state::resources::SharedResources;
 
 /// A write takes milliseconds. This is for a host rank that is frozen in one, and for a driver that does not answer.
@@ -32,7 +33,8 @@ pub(crate) struct Guards {
     /// Whether peers may have mapped any of the rank's memory as a window.
     is_needed: AtomicBool,
     closed: Once,
-    /// It holds the inboxes.
+    arenas: Weak<Arenas>,
+    /// It holds those.
     _resources: Arc<SharedResources>,
 }
 
@@ -44,6 +46,7 @@ impl Guards {
         context: Option<Context>,
         connectors: impl Fn(usize) -> [Connector; 2],
         health: Arc<Health>,
+        arenas: Weak<Arenas>,
         shared_resources: Arc<SharedResources>,
     ) -> Self {
         let credits = |peer| {
@@ -59,6 +62,7 @@ impl Guards {
             health,
             is_needed: false.into(),
             closed: Once::new(),
+            arenas,
             _resources: shared_resources,
         }
     }
@@ -109,6 +113,12 @@ impl Guards {
 
     /// Gives a peer that has not ended its writes in time.
     fn mark_and_wait(&self) -> Result<Option<usize>> {
+        let arenas = self.arenas.upgrade().expect("the resources keep them");
+        // No rank of a suspended communicator writes, and it resumes only if all do.
+        let saved = arenas.saved();
+        if saved.is_some() {
+            return Ok(None);
+        }
         let _entered = self.context.map(Context::enter).transpose()?;
         let stream = self.context.map(OwnedStream::new).transpose()?;
         let copy = |stream: &OwnedStream, to, from| {

@@ -2,6 +2,7 @@
 
 pub mod abort;
 pub mod agreement;
+pub mod arenas;
 pub mod consensus;
 pub mod fabric;
 pub mod guard;

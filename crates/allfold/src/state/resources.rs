@@ -16,9 +16,9 @@ use allfold_cuda::{Context, Stream, relax_capture_mode};
 use allfold_exec::gpu::{Events, Executor};
 use allfold_transports::ipc::Importer;
 use allfold_transports::net::Proxies;
-use allfold_transports::p2p::{Arena, PeerArena};
 use allfold_transports::shm::HostView;
 
+use super::arenas::Arenas;
 use crate::error::Result;
 
 /// How long the last owner waits for the release. It goes on afterwards.
@@ -38,8 +38,8 @@ pub struct Resources {
     pub descriptors: Option<Reservation>,
     pub importer: Option<Importer>,
     pub executor: Option<Arc<Executor>>,
-    pub peers: Vec<PeerArena>,
-    pub arena: Option<Arc<Arena>>,
+    /// Others have them only weakly.
+    pub arenas: Arc<Arenas>,
     pub views: Vec<HostView>,
     /// Of the multicast scratch, which is among the kept.
     pub scratch_bytes: usize,
@@ -50,8 +50,7 @@ pub struct Resources {
 impl Resources {
     /// Without those of the proxies, which may grow.
     pub fn gpu_bytes(&self) -> usize {
-        let parts = [self.arena.as_ref().map(|it| it.bytes()), self.executor.as_ref().map(|it| it.bytes())];
-        parts.into_iter().flatten().sum::<usize>() + self.scratch_bytes
+        self.arenas.bytes() + self.executor.as_ref().map_or(0, |it| it.bytes()) + self.scratch_bytes
     }
 }
 

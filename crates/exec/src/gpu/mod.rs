@@ -14,7 +14,7 @@ mod shape;
 mod time_sliced;
 
 use allfold_cuda::{Context, DeviceMemory, OwnedStream, Shape, Stream};
-use allfold_kernels::{CommState, Connector, LINE_BYTES, WARP_THREADS};
+use allfold_kernels::{AbortPage, CommState, Connector, LINE_BYTES, WARP_THREADS};
 use allfold_transports::shm::HostView;
 use allfold_transports::{AbortWord, BufferClass, Gate};
 use bytemuck::Zeroable;
@@ -167,6 +167,11 @@ impl Executor {
         unsafe { stream.copy(&raw mut state as u64, self.state_address(), size_of::<CommState>()) }?;
         stream.synchronize()?;
         Ok(state)
+    }
+
+    /// That of [`AbortPage::is_released`].
+    pub fn release_address(&self) -> u64 {
+        self.abort.address() + std::mem::offset_of!(AbortPage, is_released) as u64
     }
 
     /// That of [`CommState::barrier`].

@@ -26,6 +26,8 @@ const FIELDS: [(&str, usize, u32, RangeInclusive<c_int>); 8] = [
 /// The fields that allfold acts on.
 #[derive(Clone, Copy)]
 pub struct Config {
+    /// The release that the program was compiled for, if it has given a config.
+    pub version: Option<u32>,
     pub blocking: bool,
     pub max_ctas: Option<NonZeroUsize>,
     pub implicit_order: bool,
@@ -39,6 +41,7 @@ pub struct Config {
 
 impl Config {
     pub const DEFAULT: Self = Self {
+        version: None,
         blocking: true,
         max_ctas: None,
         implicit_order: false,
@@ -98,6 +101,7 @@ impl Config {
         let implicit_order = field(96, 23100) == Some(1);
         let zero_ctas = field(60, 22700).is_some_and(|policy| policy & CTA_POLICY_ZERO != 0);
         Ok(Self {
+            version: Some(header.version),
             blocking: field(16, 21400) != Some(0),
             max_ctas,
             implicit_order,

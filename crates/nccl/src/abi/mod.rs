@@ -4,5 +4,6 @@
 pub mod boundary;
 pub mod coll_config;
 pub mod config;
+pub mod device;
 pub mod logging;
 pub mod types;

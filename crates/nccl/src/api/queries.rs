@@ -5,6 +5,7 @@ use std::ffi::{c_char, c_int};
 use allfold::{Communicator, Location};
 
 use crate::abi::boundary::{Result, out_pointer};
+use crate::abi::device::DeviceLayout;
 use crate::abi::types::{Comm, Header, VERSION};
 use crate::runtime::handle::Handle;
 
@@ -33,9 +34,14 @@ struct Properties {
     ranks: c_int,
     device: c_int,
     nvml_device: c_int,
-    device_api: [u8; 12],
+    has_device_api: bool,
+    has_multimem: bool,
+    no_gin: [u8; 6],
+    lsa_teams: c_int,
     has_one_sided_calls: bool,
-    later_features: [u8; 107],
+    later_features: [u8; 91],
+    device_comm_bytes: usize,
+    no_cft: [u8; 8],
 }
 
 exports! {
@@ -74,8 +80,18 @@ exports! {
         let header = unsafe { out_pointer("props", props.cast::<Header>())?.assume_init() };
         require!(header.magic == Header::MAGIC, USAGE, "props was not set up with NCCL_COMM_PROPERTIES_INITIALIZER");
         let [rank, ranks, device] = [communicator.rank(), communicator.ranks(), device(communicator)].map(|it| it as c_int);
-        let (has_one_sided_calls, device_api, later_features) = (communicator.maps_windows(), [0; 12], [0; 107]);
-        let properties = Properties { header, rank, ranks, device, nvml_device: -1, device_api, has_one_sided_calls, later_features };
+        let has_device_api = communicator.has_device_api() && DeviceLayout::of(header.version).is_some();
+        let properties = Properties {
+            header, rank, ranks, device, has_device_api,
+            nvml_device: -1,
+            has_multimem: has_device_api && communicator.multicast_base().is_some(),
+            no_gin: [0; 6],
+            lsa_teams: ranks / communicator.lsa_size() as c_int,
+            has_one_sided_calls: communicator.maps_windows(),
+            later_features: [0; 91],
+            device_comm_bytes: DeviceLayout::NEWEST.bytes,
+            no_cft: [0; 8],
+        };
         // SAFETY: no more is written than the caller's struct holds.
         unsafe { props.copy_from((&raw const properties).cast(), header.size.min(size_of::<Properties>())) };
         Ok(())

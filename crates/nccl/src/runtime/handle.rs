@@ -77,6 +77,14 @@ impl Handle {
         })
     }
 
+    /// The one that has a `ncclWindow_t`.
+    pub fn of_window(win: *mut c_void) -> Option<Arc<Self>> {
+        TABLE
+            .iter()
+            .filter_map(|place| lock(place).clone())
+            .find(|it| lock(&it.windows).contains_key(&win.addr()))
+    }
+
     /// Makes the handle invalid. The communicator ends with its last user.
     pub fn retire(&self) {
         lock(&TABLE[self.comm.0 % PLACES]).take_if(|handle| handle.comm == self.comm);

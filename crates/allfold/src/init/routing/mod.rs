@@ -99,7 +99,7 @@ impl Routing<'_, '_> {
 
     /// Once the domains have changed, the links have another layout. No kernel has used the old ones since their test.
     fn link_anew(self) -> Result<Routed> {
-        (self.resources.peers, self.resources.arena) = (Vec::new(), None);
+        self.resources.arenas = Default::default();
         let agreement = Agreement::reach(self.infos)?;
         self.link(agreement)
     }

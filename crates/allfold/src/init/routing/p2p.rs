@@ -1,7 +1,7 @@
 //! Maps the peers' arenas, and tests each link.
 
 use std::collections::BTreeMap;
-use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
 use allfold_exec::gpu::copy_words;
 use allfold_transports::p2p::{Arena, Offer, Sharing};
@@ -9,6 +9,7 @@ use allfold_transports::{Layout, Route, probe};
 
 use super::{Failure, Reach, Reaches, Routing, places, policy};
 use crate::error::Result;
+use crate::init::descriptors;
 use crate::state::identity::Identity;
 
 impl Routing<'_, '_> {
@@ -37,54 +38,27 @@ impl Routing<'_, '_> {
         let gpu = self.gpu.filter(|_| !peers.is_empty());
         let (arena, descriptor) =
             gpu.map(|(context, stream)| Arena::new(context, bytes, sharing, stream)).transpose()?.unzip();
-        self.resources.arena = arena.clone();
+        let arenas = Arc::get_mut(&mut self.resources.arenas).expect("init has not shared them yet");
+        arenas.own = arena.clone();
         let offers = self.bootstrap.all_gather(arena.as_ref().map(|arena| arena.offer()))?;
         let near =
             |rank: usize| Vec::from_iter(allowed.p2p_peers(rank).filter(|&peer| hosts[peer] == hosts[rank]));
-        let mut descriptors = self.pass_descriptors(descriptor, &offers, near)?;
+        let mut offered = offers.iter().flatten().peekable();
+        (arenas.near, arenas.can_be_released) =
+            (near(rank), offered.peek().is_some() && offered.all(Offer::can_be_released));
+        let mut descriptors = descriptors::pass(rank, descriptor, &offers, near, self.bootstrap)?;
         for peer in peers {
             let (arena, offer) = arena.as_ref().zip(offers[peer].as_ref()).expect("both ends have an arena");
             match arena.reach(offer, descriptors.remove(&peer)) {
                 Err(why) => _ = own.insert(peer, Reach::Failed(Failure::Unmapped(why))),
                 Ok(mapped) => {
                     routes.insert(peer, arena.route(layout, places(local, rank, peer), &mapped));
-                    self.resources.peers.push(mapped);
+                    arenas.peers.push((peer, mapped));
                 }
             }
         }
         own.extend(self.test_links(&routes)?);
         Ok((routes, Reaches(self.bootstrap.all_gather(own)?)))
-    }
-
-    /// Gives the descriptor of each peer in another process of this host.
-    fn pass_descriptors(
-        &mut self,
-        own: Option<OwnedFd>,
-        offers: &[Option<Offer>],
-        near: impl Fn(usize) -> Vec<usize>,
-    ) -> Result<BTreeMap<usize, OwnedFd>> {
-        let strangers = |rank: usize| {
-            near(rank).into_iter().filter(move |&peer| {
-                let both = offers[rank].as_ref().zip(offers[peer].as_ref());
-                both.is_some_and(|(a, b)| !a.is_in_process_of(b))
-            })
-        };
-        // Linux counts all of a user's descriptors that are in flight against one limit, often 1,024.
-        const SENDERS_AT_ONCE: usize = 8;
-        let turn_of = |rank: usize| {
-            strangers(rank)
-                .next()
-                .map(|_| strangers(rank).filter(|&peer| peer < rank).count() / SENDERS_AT_ONCE)
-        };
-        let (rank, turns) = (self.identity.rank, Vec::from_iter((0..offers.len()).map(turn_of)));
-        let (peers, mut received) = (Vec::from_iter(strangers(rank)), BTreeMap::new());
-        for turn in 0..turns.iter().flatten().max().map_or(0, |last| last + 1) {
-            let sent = own.as_ref().filter(|_| turns[rank] == Some(turn)).map(|it| (it, &peers[..]));
-            let senders: Vec<_> = peers.iter().copied().filter(|&peer| turns[peer] == Some(turn)).collect();
-            let descriptors = self.bootstrap.pass_descriptors(sent, &senders)?;
-            received.extend(senders.into_iter().zip(descriptors));
-        }
-        Ok(received)
     }
 
     /// Gives the peers whose links have failed, and why.

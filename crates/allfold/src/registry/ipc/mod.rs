@@ -44,7 +44,8 @@ impl Ipc {
         bootstrap: &mut Bootstrap,
     ) -> Result<Option<Self>> {
         let context = owner.context;
-        let siblings = resources.peers.iter().filter(|it| matches!(it, PeerArena::Sibling(_))).count();
+        let siblings =
+            resources.arenas.peers.iter().filter(|it| matches!(it.1, PeerArena::Sibling(_))).count();
         let all = bootstrap.all_gather((siblings, settings))?;
         if all.iter().all(|(siblings, it)| siblings + 1 == all.len() && it.in_process) {
             let readers = Readers::new(owner.abort);

@@ -3,15 +3,19 @@
 use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use allfold_control::Bootstrap;
-use allfold_cuda::{AddressRange, Context, Exported, FabricHandle, allocation_id, relax_capture_mode};
+use allfold_cuda::{
+    AddressRange, Context, DeviceMemory, Exported, FabricHandle, allocation_id, relax_capture_mode,
+};
 use allfold_exec::gpu::Events;
 use allfold_kernels::{OFFSET_BITS, Offer};
+use allfold_transports::AbortWord;
 use memmap2::MmapRaw;
 
-use super::description::Descriptions;
-use super::team::Team;
+use super::description::Blocks;
+use super::team::{MULTICAST_UNIT, Team};
 use crate::error::Result;
 use crate::registry::{memory, multicast};
 use crate::state::consensus;
@@ -24,9 +28,27 @@ pub type Outcome<T> = Result<std::result::Result<T, String>>;
 pub struct Gpu {
     pub context: Context,
     pub events: Arc<Events>,
-    pub descriptions: Arc<Descriptions>,
+    pub ranks: usize,
+    pub blocks: Arc<Blocks>,
+    pub users: Arc<UserKernels>,
     /// If the communicator has NVLS, and one domain.
     pub multicast: Option<multicast::Member>,
+}
+
+/// The program's own kernels that use a rank's windows. No event tells when those end.
+pub struct UserKernels {
+    pub may_exist: AtomicBool,
+    pub context: Context,
+    pub abort: AbortWord,
+}
+
+/// To drop it waits for all kernels of a context, as a free does.
+struct Drain(Context);
+
+impl Drop for Drain {
+    fn drop(&mut self) {
+        drop(DeviceMemory::new(self.0, 1));
+    }
 }
 
 pub struct Mapping {
@@ -51,8 +73,10 @@ struct Flat {
     pitch: u64,
     /// The multicast addresses of the start of all allocations, as far as they have any.
     multicast: Range<u64>,
-    description: u64,
+    /// The address of its description, and the first words there.
+    description: (u64, [u64; 4]),
     events: Arc<Events>,
+    users: Arc<UserKernels>,
 }
 
 /// The size of an allocation, where a buffer lies in it, and its handle for other hosts.
@@ -88,8 +112,7 @@ impl Mapping {
         let extents: Vec<_> = team.ranks().iter().flat_map(|&rank| extents[rank].clone()).collect();
 
         let spacing = team.spacing(extents.iter().fold(1, |most, extent| extent.0.max(most)));
-        let mut range =
-            gpu.map(|gpu| AddressRange::reserve(gpu.context, spacing.bytes as usize)).transpose()?;
+        let range = gpu.map(|gpu| AddressRange::reserve(gpu.context, spacing.bytes as usize)).transpose()?;
         let mut mapping = Self {
             buffer,
             parts: Vec::new(),
@@ -106,7 +129,7 @@ impl Mapping {
                 let exported = || {
                     handle.as_ref().map_or_else(|| Exported::Descriptor(passed().as_fd()), Exported::Fabric)
                 };
-                let start = match &mut range {
+                let start = match &range {
                     Some(range) => import(range, spacing.offset(owner), *size, exported()),
                     None => mapping.map_file(passed()),
                 };
@@ -130,18 +153,22 @@ impl Mapping {
                 .map(|it| bind_to_multicast(it, whole.start, least, bootstrap))
                 .transpose()?
                 .flatten();
-            let description = gpu
-                .descriptions
-                .make(gpu.context, team.describe(spacing, range.address() + start - whole.start))?;
+            let multicast = bound.as_ref().map_or(0..0, |it| it.addresses.clone());
+            let (offset, base) = (start - whole.start, gpu.multicast.as_ref().and_then(|it| it.space.base()));
+            let is_covered = offset.is_multiple_of(MULTICAST_UNIT)
+                && mapping.buffer.end - whole.start <= multicast.end - multicast.start;
+            let multicast_offset =
+                base.filter(|_| is_covered).map_or(0, |base| multicast.start - base + offset);
+            let words = team.describe(spacing, range.address() + offset, multicast_offset);
+            let description = gpu.blocks.describe(words, &team.distances(spacing, gpu.ranks))?;
             mapping.flat = Some(Flat {
                 number,
                 allocation: (whole.start, allocation_id(start)?),
                 base: spacing.base(range.address()),
                 pitch,
-                multicast: bound
-                    .as_ref()
-                    .map_or(0..0, |it| it.range.address()..it.range.address() + it.range.bytes() as u64),
-                description: description.address,
+                multicast,
+                description: (description.address, words),
+                users: gpu.users.clone(),
                 events: gpu.events.clone(),
             });
             mapping.memory.push(Box::new((bound, range, description)));
@@ -163,7 +190,12 @@ impl Mapping {
 
     /// What a `ncclWindow_t` is.
     pub fn handle(&self) -> usize {
-        self.flat.as_ref().map_or(self.id(), |flat| flat.description as usize)
+        self.flat.as_ref().map_or(self.id(), |flat| flat.description.0 as usize)
+    }
+
+    /// On a GPU, the first words of what that points to.
+    pub fn description(&self) -> Option<[u64; 4]> {
+        self.flat.as_ref().map(|flat| flat.description.1)
     }
 
     /// For a buffer that lies in this rank's part. `allocation` is the id of the memory that has its address now.
@@ -207,7 +239,7 @@ fn bind_to_multicast(
 
 /// Gives the address of the allocation's start.
 fn import(
-    range: &mut AddressRange,
+    range: &AddressRange,
     offset: u64,
     size: u64,
     exported: Exported,
@@ -218,7 +250,11 @@ fn import(
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        if let Some(Flat { events, .. }) = self.flat.take() {
+        if let Some(Flat { events, users, .. }) = self.flat.take() {
+            // A program that aborts cannot have waited for its kernels, which only now leave their barriers.
+            if users.may_exist.load(Ordering::Relaxed) && users.abort.is_raised() {
+                self.memory.insert(0, Box::new(Drain(users.context)));
+            }
             let is_idle = relax_capture_mode(|| events.latest.is_done().unwrap_or(true));
             resources::release(vec![events], std::mem::take(&mut self.memory), is_idle);
         }

@@ -11,17 +11,19 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use allfold_control::Bootstrap;
-use allfold_cuda::{Context, Stream, allocation_id, relax_capture_mode};
+use allfold_cuda::{Stream, allocation_id, relax_capture_mode};
 use allfold_kernels::{IS_IPC, OFFSET_BITS, Offer};
+use allfold_transports::AbortWord;
 
-use self::description::Descriptions;
+use self::description::{Blocks, Table};
 pub use self::mapping::Outcome;
-use self::mapping::{Gpu, Mapping};
-pub use self::team::Team;
+use self::mapping::{Gpu, Mapping, UserKernels};
+pub use self::team::{MULTICAST_UNIT, Team};
 use super::memory::Memory;
 use crate::error::{ErrorKind, Result, ensure};
 use crate::op::work::Work;
 use crate::state::guard::Guards;
+use crate::state::identity::Identity;
 use crate::state::resources::Resources;
 
 /// How many numbers windows can have.
@@ -85,6 +87,18 @@ impl<T> Window<T> {
         self.mapping.handle()
     }
 
+    /// On a GPU, the first words there.
+    #[doc(hidden)]
+    pub fn description(&self) -> Option<[u64; 4]> {
+        self.mapping.description()
+    }
+
+    /// The addresses at which this rank reaches the part of another, if it does.
+    #[doc(hidden)]
+    pub fn part(&self, rank: usize) -> Option<Range<u64>> {
+        self.team.place(rank).map(|place| self.mapping.parts[place].clone())
+    }
+
     pub(crate) fn window_offset(&self, offset: usize) -> WindowOffset {
         WindowOffset { mapping: self.mapping.id(), offset: offset.saturating_mul(size_of::<T>()) }
     }
@@ -94,6 +108,8 @@ impl<T> Drop for Window<T> {
     fn drop(&mut self) {
         if let Some(windows) = self.windows.upgrade() {
             windows.mappings().retain(|it| !Arc::ptr_eq(it, &self.mapping));
+            // That fails only in a context that runs no more kernels.
+            _ = windows.update_table();
         }
     }
 }
@@ -114,26 +130,55 @@ pub(crate) struct Windows {
     /// It is never cleared, because ranks drop a window each in its own time.
     has_had_one: AtomicBool,
     mappings: Mutex<Vec<Arc<Mapping>>>,
+    /// Once the program's kernels may search it.
+    table: Mutex<Option<Table>>,
 }
 
 impl Windows {
     /// The resources must have a GPU rank's events.
     pub fn new(
         team: std::result::Result<(Arc<Team>, Arc<Guards>), &'static str>,
-        context: Option<Context>,
+        &Identity { context, ranks, .. }: &Identity,
+        abort: &AbortWord,
         multicast: Option<super::multicast::Member>,
         resources: &mut Resources,
     ) -> Arc<Self> {
-        let (descriptions, registrations, has_had_one, mappings): (Arc<Descriptions>, _, _, _) =
-            Default::default();
-        resources.kept.push(descriptions.clone());
-        let gpu = context.zip(resources.events.clone()).map(|(context, events)| Gpu {
-            context,
-            events,
-            descriptions,
-            multicast,
+        let (registrations, has_had_one, mappings, table) = Default::default();
+        let gpu = context.zip(resources.events.clone()).map(|(context, events)| {
+            let (blocks, users) = (
+                Blocks::new(context, ranks),
+                UserKernels { may_exist: false.into(), context, abort: abort.clone() },
+            );
+            resources.kept.push(blocks.clone());
+            Gpu { context, events, ranks, blocks, users: users.into(), multicast }
         });
-        Arc::new(Self { team, gpu, registrations, has_had_one, mappings })
+        Arc::new(Self { team, gpu, registrations, has_had_one, mappings, table })
+    }
+
+    /// The base of their multicast addresses, if they have any.
+    pub fn multicast_base(&self) -> Option<u64> {
+        self.gpu.as_ref()?.multicast.as_ref()?.space.base()
+    }
+
+    /// Readies a GPU rank's windows for the program's own kernels, and gives the address of their table.
+    pub fn open_to_kernels(&self) -> Result<u64> {
+        let gpu = self.gpu.as_ref().expect("the caller has asked for a GPU");
+        gpu.users.may_exist.store(true, Ordering::Relaxed);
+        let address = match &mut *self.table() {
+            Some(table) => table.address(),
+            none => none.insert(relax_capture_mode(|| Table::new(&gpu.blocks))?).address(),
+        };
+        self.update_table().map(|()| address)
+    }
+
+    fn table(&self) -> MutexGuard<'_, Option<Table>> {
+        self.table.lock().expect("nothing panics under this lock")
+    }
+
+    fn update_table(&self) -> Result<()> {
+        let Some(table) = &mut *self.table() else { return Ok(()) };
+        let windows = Vec::from_iter(self.mappings().iter().map(|it| (it.buffer.clone(), it.handle())));
+        relax_capture_mode(|| table.update(windows.into_iter()))
     }
 
     /// The ranks whose parts this one maps, or why there can be no windows.
@@ -168,13 +213,14 @@ impl Windows {
         let team = self.team().expect("the caller has asked for the team").clone();
         let mapped =
             relax_capture_mode(|| Mapping::new(&team, self.gpu.as_ref(), number, buffer, bootstrap))?;
-        Ok(mapped.map(|mut mapping| {
+        let window = mapped.map(|mut mapping| {
             mapping.memory.extend(memory.map(|memory| Box::new(memory) as _));
             let mapping = Arc::new(mapping);
             self.mappings().push(mapping.clone());
             self.has_had_one.store(true, Ordering::Relaxed);
             Window { windows: Arc::downgrade(self), team, mapping, element: PhantomData }
-        }))
+        });
+        self.update_table().map(|()| window)
     }
 
     fn mappings(&self) -> MutexGuard<'_, Vec<Arc<Mapping>>> {

@@ -5,6 +5,8 @@
 
 /// NCCL's device code takes the distance between the parts of successive ranks in this unit.
 const PITCH_UNIT: u64 = 1 << 32;
+/// Likewise for a window's offset among the multicast addresses.
+pub const MULTICAST_UNIT: u64 = 4096;
 /// The most ranks that a range has room for if those of other hosts lie between the team's. A large job whose ranks are
 /// dealt to the hosts in turn has no windows. NCCL maps no peer there either.
 const MAX_SPAN: usize = 128;
@@ -114,13 +116,32 @@ impl Team {
         Spacing { first: self.ranks[0], pitch, bytes: span(&self.ranks) as u64 * pitch }
     }
 
+    /// The size of its LSA team.
+    pub fn lsa_size(&self) -> usize {
+        self.lsa_size
+    }
+
+    /// For each of so many ranks, how far its part lies beyond the first of this rank's LSA team, in NCCL's unit.
+    pub fn distances(&self, spacing: Spacing, ranks: usize) -> Vec<i32> {
+        const UNREACHABLE: i32 = i32::MIN;
+        let (first, units) = (self.rank / self.lsa_size * self.lsa_size, (spacing.pitch / PITCH_UNIT) as i32);
+        (0..ranks)
+            .map(|rank| self.place(rank).map_or(UNREACHABLE, |_| (rank as i32 - first as i32) * units))
+            .collect()
+    }
+
     /// The first words of NCCL's description of a window: a host address, the buffer of the first rank of this one's LSA
-    /// team, this rank's numbers in that team and in the communicator, and the pitch. `first_buffer` is that of the first
+    /// team, this rank's numbers in that team and in the communicator, the pitch, and the buffer's offset among the multicast addresses. `first_buffer` is that of the first
     /// rank of the host. NCCL takes all buffers to lie in their allocations as this rank's does.
-    pub fn describe(&self, spacing: Spacing, first_buffer: u64) -> [u64; 4] {
+    pub fn describe(&self, spacing: Spacing, first_buffer: u64, multicast_offset: u64) -> [u64; 4] {
         let lsa_rank = self.rank % self.lsa_size;
         let numbers = lsa_rank as u64 | (self.rank as u64) << 32;
-        [0, first_buffer + spacing.offset(self.rank - lsa_rank), numbers, spacing.pitch / PITCH_UNIT]
+        [
+            0,
+            first_buffer + spacing.offset(self.rank - lsa_rank),
+            numbers,
+            (spacing.pitch / PITCH_UNIT) | (multicast_offset / MULTICAST_UNIT) << 32,
+        ]
     }
 }
 
@@ -166,10 +187,15 @@ mod tests {
             for rank in 0..hosts.len() {
                 let team = team(rank, hosts.iter().copied()).unwrap();
                 let spacing = team.spacing(PAGE);
-                let [_, base, numbers, stride] = team.describe(spacing, GIB);
+                let [_, base, numbers, stride] = team.describe(spacing, GIB, 0);
                 assert_eq!([numbers as u32, (numbers >> 32) as u32], [rank % size, rank].map(|it| it as u32));
                 for (lsa_rank, peer) in (rank / size * size..).take(size).enumerate() {
                     assert_eq!(base + ((lsa_rank as u64 * stride) << 32), GIB + spacing.offset(peer));
+                }
+                for (peer, distance) in team.distances(spacing, hosts.len()).into_iter().enumerate() {
+                    let found =
+                        (distance != i32::MIN).then(|| base.wrapping_add_signed(i64::from(distance) << 32));
+                    assert_eq!(found, (hosts[peer] == hosts[rank]).then(|| GIB + spacing.offset(peer)));
                 }
             }
         }
