@@ -144,6 +144,7 @@ fn exchange_infos(
     let mut info = RankInfo::new(bootstrap.scope(), context.map(Gpu::of).transpose()?, settings.clone());
     info.time_sliced = context.filter(|it| it.device().is_time_sliced()).map(|_| std::process::id());
     info.architecture = context.map_or(Ok(0), |it| it.device().architecture())?;
+    info.lacks_cores = context.is_none() && bootstrap.cores_for_each_rank()? <= 1.0;
     let own = (bootstrap.new_id()?, info, Process::this(rank), endpoint.contact().clone());
     let (ids, infos, processes, contacts): (Vec<_>, _, Vec<_>, _) =
         bootstrap.all_gather(own)?.into_iter().collect();

@@ -84,13 +84,15 @@ impl<'a> Networking<'a> {
         let uses_verbs = uses_rdma && plugin.is_none();
         let spare = (uses_verbs && ports.len() == 1).then(|| self.spare(&*ports[0], others)).flatten();
         let has_tcp_in_reserve = uses_verbs && offers.iter().all(|it| it.forced.is_none());
+        let cores_for_each_rank = bootstrap.cores_for_each_rank()?;
         let own: (Speeds, usize) = if uses_rdma {
             allow_all_descriptors();
             (ports.iter().map(|port| (port.device().into(), port.speed())).collect(), ports.len())
         } else {
             let interfaces = best_interfaces()?;
             let speed = |it: &Interface| (it.megabits > 0).then(|| f64::from(it.megabits) / 8e3);
-            let stripes = self.settings.sockets.unwrap_or(self.tcp_stripes()?.max(interfaces.len()));
+            let stripes =
+                self.settings.sockets.unwrap_or(self.tcp_stripes(cores_for_each_rank)?.max(interfaces.len()));
             (interfaces.iter().map(|it| (it.name.clone(), speed(it))).collect(), stripes)
         };
         let (nics, stripes): (Vec<_>, Vec<_>) = bootstrap.all_gather(own)?.into_iter().unzip();
@@ -108,8 +110,6 @@ impl<'a> Networking<'a> {
             .settings
             .encrypts
             .then(|| self.settings.key.as_ref().map_or_else(Arc::default, |key| key.0.clone()));
-        let (context, cores) = (self.context, std::thread::available_parallelism()?.get());
-        let cores_for_each_rank = cores as f64 / bootstrap.ranks_here() as f64;
         let nics = Nics {
             ports,
             reach_gpu,
@@ -120,7 +120,7 @@ impl<'a> Networking<'a> {
             cores_for_each_rank,
             queue_pairs,
             key,
-            context,
+            context: self.context,
         };
         Ok(Uplink {
             means,
@@ -134,7 +134,11 @@ impl<'a> Networking<'a> {
 
     /// One thread cannot fill a fast NIC, so the proxies of a host get up to half of its cores. A large job has fewer,
     /// because each takes two descriptors for every peer.
-    fn tcp_stripes(&self) -> io::Result<usize> {
+    fn tcp_stripes(&self, cores_for_each_rank: f64) -> io::Result<usize> {
+        // A second thread would only take turns with the first and with the ranks.
+        if self.context.is_none() && cores_for_each_rank < 1.0 {
+            return Ok(1);
+        }
         let neighbours = self.hosts.iter().filter(|&&host| host == self.hosts[self.job.rank]).count();
         let cores = std::thread::available_parallelism()?.get();
         Ok((cores / (2 * neighbours)).min(128 / self.hosts.len()).clamp(2, 8))

@@ -14,6 +14,10 @@ use crate::settings::{Choices, Settings};
 /// The GB/s that a block of an H100 loads and also stores, as measured on the slow-link bed.
 const HOPPER_BLOCK_SPEED: f64 = 39.0;
 
+/// If the cores are the bound, slots that stay in the caches save about a sixth of their time. One core sends about 1.3 GB/s by TCP,
+/// so this still covers a round trip of 400 µs.
+const CACHED_LINK_BYTES: usize = 512 << 10;
+
 /// One rank's account of itself.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct RankInfo {
@@ -26,6 +30,8 @@ pub struct RankInfo {
     pub clique: Option<String>,
     /// Its process, if that is time-sliced with others on its GPU.
     pub time_sliced: Option<u32>,
+    /// It is a CPU rank with no core to spare for a proxy.
+    pub lacks_cores: bool,
     pub gpu: Option<Gpu>,
     /// Of its GPU, as in "sm_90".
     pub architecture: u32,
@@ -49,6 +55,7 @@ impl RankInfo {
             host_part: 0,
             clique: None,
             time_sliced: None,
+            lacks_cores: false,
             gpu,
             architecture: 0,
             nvlink_speed: None,
@@ -165,11 +172,13 @@ pub struct Agreement {
 impl Agreement {
     pub fn reach(infos: &[RankInfo]) -> Result<Self> {
         let (first, algorithms) = (&infos[0], &infos[0].settings.algorithms);
-        let link_bytes = infos.iter().flat_map(|it| it.settings.link_bytes).fold(usize::MAX, usize::min);
         let (domains, gpus) =
             (members(&domains(infos)), numbered(infos.iter().map(|it| it.gpu.map(|gpu| gpu.uuid))));
         let (sizes, by_gpu) = (|| domains.iter().map(Vec::len), members(&gpus));
         let (ranks, has_one_host) = (infos.len(), hosts(infos).iter().all(|&host| host == 0));
+        let is_bound_by_cores = domains.len() > 1 && infos.iter().all(|it| it.lacks_cores);
+        let asked = infos.iter().flat_map(|it| it.settings.link_bytes).min();
+        let link_bytes = asked.unwrap_or(if is_bound_by_cores { CACHED_LINK_BYTES } else { usize::MAX });
         let mut agreement = Self {
             ranks,
             has_one_host,
@@ -303,6 +312,21 @@ mod tests {
             ..RankInfo::new(rank / 6, None, with(&[]).unwrap())
         };
         assert_eq!(sizes(&Vec::from_iter((0..300).map(in_rack))), [126, 126, 48]);
+    }
+
+    #[test]
+    fn links_between_hosts_are_small_only_if_all_ranks_lack_cores() {
+        let link_bytes = |ranks: [(u64, bool); 2], variables| {
+            let info = |(scope, lacks_cores)| RankInfo {
+                lacks_cores,
+                ..RankInfo::new(scope, None, with(variables).unwrap())
+            };
+            Agreement::reach(&ranks.map(info)).unwrap().link_bytes
+        };
+        assert_eq!(link_bytes([(0, true), (1, true)], &[]), CACHED_LINK_BYTES);
+        assert_eq!(link_bytes([(0, true), (1, true)], &[("NCCL_BUFFSIZE", "2000000")]), 2_000_000);
+        assert_eq!(link_bytes([(0, true), (1, false)], &[]), usize::MAX);
+        assert_eq!(link_bytes([(0, true), (0, true)], &[]), usize::MAX);
     }
 
     #[test]

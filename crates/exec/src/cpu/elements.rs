@@ -24,11 +24,17 @@ pub(super) trait Element: Copy {
 macro_rules! integers {
     ($($type:ty as $wide:ty),*) => {$(
         impl Value for $type {
+            #[inline(always)]
             fn add(self, other: Self) -> Self { self.wrapping_add(other) }
+            #[inline(always)]
             fn multiply(self, other: Self) -> Self { self.wrapping_mul(other) }
+            #[inline(always)]
             fn lesser(self, other: Self) -> Self { self.min(other) }
+            #[inline(always)]
             fn greater(self, other: Self) -> Self { self.max(other) }
+            #[inline(always)]
             fn weigh(self, _: u64) -> Self { self }
+            #[inline(always)]
             fn divide(self, ranks: u64) -> Self { (self as $wide / ranks as $wide) as Self }
         }
     )*};
@@ -39,14 +45,20 @@ integers!(i8 as i32, u8 as u32, i16 as i32, u16 as u32, i32 as i32, u32 as u32, 
 macro_rules! floats {
     ($($type:ty),*) => {$(
         impl Value for $type {
+            #[inline(always)]
             fn add(self, other: Self) -> Self { self + other }
+            #[inline(always)]
             fn multiply(self, other: Self) -> Self { self * other }
+            #[inline(always)]
             fn lesser(self, other: Self) -> Self {
                 if self == other { Self::from_bits(self.to_bits() | other.to_bits()) }
                 else if self < other || other.is_nan() { self } else { other }
             }
+            #[inline(always)]
             fn greater(self, other: Self) -> Self { -(-self).lesser(-other) }
+            #[inline(always)]
             fn weigh(self, weight: u64) -> Self { self * Self::from_bits(weight as _) }
+            #[inline(always)]
             fn divide(self, _: u64) -> Self { self }
         }
     )*};
@@ -56,10 +68,12 @@ floats!(f32, f64);
 impl<T: Value> Element for T {
     type Value = T;
 
+    #[inline(always)]
     fn decode(self) -> T {
         self
     }
 
+    #[inline(always)]
     fn encode(value: T) -> T {
         value
     }

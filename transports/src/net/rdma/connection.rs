@@ -183,19 +183,24 @@ impl Rdma {
             loopback.lock().expect("nothing panics under this lock").flush(mirror.route.inbox)?;
         }
         let (can_post, moved, path) = (self.can_post(), !self.completions.is_empty(), &mut self.paths[index]);
+        let mut received = 0;
         for completion in self.completions.drain(..) {
-            let Completion::Told { number, bytes } = completion else {
-                (path.posted, path.completed) = (path.posted - 1, path.completed + 1);
-                continue;
-            };
-            let (queue, slots) = (number as usize >> 8, number & 0xff);
-            match self.direction {
-                Direction::Send => mirror.repay(queue, slots)?,
-                Direction::Receive => mirror.expect(queue, bytes).map(|_| mirror.deliver(queue))?,
+            match completion {
+                Completion::Sent(count) => {
+                    (path.posted, path.completed) = (path.posted - count, path.completed + 1)
+                }
+                Completion::Told { number, bytes } => {
+                    let (queue, slots) = (number as usize >> 8, number & 0xff);
+                    match self.direction {
+                        Direction::Send => mirror.repay(queue, slots)?,
+                        Direction::Receive => mirror.expect(queue, bytes).map(|_| mirror.deliver(queue))?,
+                    }
+                    received += 1;
+                }
             }
-            if can_post {
-                path.pair.post_receive()?;
-            }
+        }
+        if can_post && received > 0 {
+            path.pair.post_receives(received)?;
         }
         Ok(moved)
     }
@@ -221,12 +226,11 @@ impl Rdma {
             }
         }
         for path in &mut self.paths {
-            while path.posted < path.depth
-                && let Some(request) = path.backlog.pop_front()
-            {
+            let count = path.backlog.len().min(path.depth - path.posted);
+            if count > 0 {
                 // SAFETY: a slot is registered, and the executor leaves it alone until the peer has read it.
-                unsafe { path.pair.post(request) }?;
-                (path.posted, moved) = (path.posted + 1, true);
+                unsafe { path.pair.post(path.backlog.drain(..count)) }?;
+                (path.posted, moved) = (path.posted + count, true);
             }
         }
         Ok(moved)

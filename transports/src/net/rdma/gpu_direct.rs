@@ -71,7 +71,11 @@ impl Loopback {
         let local = (self.region.lkey(), self.word.as_ptr() as u64);
         // SAFETY: the word is registered, and nothing else uses it until the request completes.
         unsafe {
-            self.pair.post(request(Transfer { local, remote: (self.key, address), bytes: size_of::<u64>() }))
+            self.pair.post([request(Transfer {
+                local,
+                remote: (self.key, address),
+                bytes: size_of::<u64>(),
+            })])
         }?;
         self.pair.wait(self.max_wait)
     }

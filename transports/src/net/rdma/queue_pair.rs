@@ -50,12 +50,16 @@ pub enum Request {
 }
 
 pub enum Completion {
-    Sent,
-    Told { number: u32, bytes: usize },
+    /// So many requests.
+    Sent(usize),
+    Told {
+        number: u32,
+        bytes: usize,
+    },
 }
 
-const SENDING: u64 = 0;
-const RECEIVING: u64 = 1;
+/// The id of a receive. That of any other request is the number in its chain.
+const RECEIVING: u64 = 0;
 
 pub struct Pair {
     queues: BasicQueuePair,
@@ -80,7 +84,7 @@ impl Pair {
         pair.enter(QueuePairState::Init, |it| {
             it.setup_pkey_index(port.settings.pkey_index).setup_port(port.number).setup_access_flags(access())
         })?;
-        (0..depth).try_for_each(|_| pair.post_receive()).map(|()| pair)
+        pair.post_receives(depth).map(|()| pair)
     }
 
     fn enter(
@@ -148,29 +152,40 @@ impl Pair {
         })
     }
 
-    pub fn post_receive(&mut self) -> io::Result<()> {
+    /// At least one.
+    pub fn post_receives(&mut self, count: usize) -> io::Result<()> {
         let mut list = self.queues.start_post_recv();
-        list.construct_wr(RECEIVING);
+        (0..count).for_each(|_| _ = list.construct_wr(RECEIVING));
         list.post().map_err(|error| failure("post a receive", error))
     }
 
+    /// Posts one or more as a chain, which rings the NIC's doorbell once and has one completion. So a proxy that falls behind its
+    /// port needs fewer posts for the same messages.
+    ///
     /// # Safety
-    /// The local memory must be registered under its key, and stay as it is until the request completes.
-    pub unsafe fn post(&mut self, request: Request) -> io::Result<()> {
-        let mut list = self.queues.start_post_send();
-        let entry = list.construct_wr(SENDING, WorkRequestFlags::Signaled);
-        let (entry, transfer) = match request {
-            Request::Tell(number) => (entry.setup_send_imm(number.to_be()), None),
-            Request::WriteAndTell(it, number) => {
-                (entry.setup_write_imm(it.remote.0, it.remote.1, number.to_be()), Some(it))
+    /// The local memory must be registered under its key, and stay as it is until the requests complete.
+    pub unsafe fn post(
+        &mut self,
+        requests: impl IntoIterator<Item = Request, IntoIter: ExactSizeIterator>,
+    ) -> io::Result<()> {
+        let (mut list, requests) = (self.queues.start_post_send(), requests.into_iter());
+        let count = requests.len() as u64;
+        for (number, request) in (1..).zip(requests) {
+            let flags = if number == count { WorkRequestFlags::Signaled } else { WorkRequestFlags::none() };
+            let entry = list.construct_wr(number, flags);
+            let (entry, transfer) = match request {
+                Request::Tell(number) => (entry.setup_send_imm(number.to_be()), None),
+                Request::WriteAndTell(it, number) => {
+                    (entry.setup_write_imm(it.remote.0, it.remote.1, number.to_be()), Some(it))
+                }
+                Request::Write(it) => (entry.setup_write(it.remote.0, it.remote.1), Some(it)),
+                Request::Read(it) => (entry.setup_read(it.remote.0, it.remote.1), Some(it)),
+            };
+            // Some NICs take a length of 0 for 2 GiB.
+            if let Some(Transfer { local: (key, address), bytes: bytes @ 1.., .. }) = transfer {
+                // SAFETY: the caller vouches for the memory.
+                unsafe { entry.setup_sge(key, address, bytes as u32) };
             }
-            Request::Write(it) => (entry.setup_write(it.remote.0, it.remote.1), Some(it)),
-            Request::Read(it) => (entry.setup_read(it.remote.0, it.remote.1), Some(it)),
-        };
-        // Some NICs take a length of 0 for 2 GiB.
-        if let Some(Transfer { local: (key, address), bytes: bytes @ 1.., .. }) = transfer {
-            // SAFETY: the caller vouches for the memory.
-            unsafe { entry.setup_sge(key, address, bytes as u32) };
         }
         list.post().map_err(|error| failure("post a request", error))
     }
@@ -184,8 +199,8 @@ impl Pair {
         for entry in found {
             self.check(&entry)?;
             completed.push(match entry.wr_id() {
-                SENDING => Completion::Sent,
-                _ => Completion::Told {
+                count @ 1.. => Completion::Sent(count as usize),
+                RECEIVING => Completion::Told {
                     number: u32::from_be(entry.imm_data()),
                     bytes: entry.byte_len() as usize,
                 },

@@ -162,7 +162,7 @@ mod soft_roce {
         let mut pair = Pair::new(&port, 1).unwrap();
         pair.connect(&Pair::new(&port, 1).unwrap().endpoint((0, 0)), 0).unwrap();
         // SAFETY: the request has no memory.
-        unsafe { pair.post(Request::Tell(0)) }.unwrap();
+        unsafe { pair.post([Request::Tell(0)]) }.unwrap();
         let text = pair.wait(GRACE).unwrap_err().to_string();
         assert!(text.contains("no request has completed for 1 s"), "{text}");
     }
@@ -187,9 +187,9 @@ mod soft_roce {
         // Nobody polls, so the completion queue overflows.
         let error = (0..100).find_map(|_| {
             // SAFETY: the request has no memory.
-            _ = unsafe { pair.post(Request::Tell(0)) };
+            _ = unsafe { pair.post([Request::Tell(0)]) };
             std::thread::sleep(Duration::from_millis(20));
-            _ = pair.post_receive();
+            _ = pair.post_receives(1);
             wire.check().err()
         });
         let text = error.expect("an error").to_string();

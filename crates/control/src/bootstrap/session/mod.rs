@@ -124,9 +124,10 @@ impl<'a> Bootstrap<'a> {
         self.contacts.iter().any(|contact| contact.scope() != self.contacts[0].scope())
     }
 
-    /// The ranks that run on this one's machine, whichever hosts they pretend to be on.
-    pub fn ranks_here(&self) -> usize {
-        self.contacts.iter().filter(|contact| contact.scope() == self.scope()).count()
+    /// This process's cores, over the ranks that run on its machine, whichever hosts they pretend to be on.
+    pub fn cores_for_each_rank(&self) -> io::Result<f64> {
+        let ranks = self.contacts.iter().filter(|contact| contact.scope() == self.scope()).count();
+        Ok(std::thread::available_parallelism()?.get() as f64 / ranks as f64)
     }
 
     /// A fresh id for a later bootstrap of these ranks, or of some of them. They meet at this process,
