@@ -24,6 +24,12 @@ ncclResult_t allfoldExclusiveScan(const void *from, void *to, size_t count, nccl
 ncclResult_t allfoldReduceScatterV(const void *from, void *to, const size_t *counts, ncclDataType_t, ncclRedOp_t,
                                    ncclComm_t, cudaStream_t);
 
+/* Sums rows of float32, float16 or bfloat16 over all ranks, and adds that to the residual. The output is each row of the new
+ * residual, over the root of its mean square plus epsilon, times the weight, which has one row. "from" may be "to". A row's bits
+ * do not depend on the number of rows, or on its place among them. */
+ncclResult_t allfoldAllReduceRmsNorm(const void *from, void *to, void *residual, const void *weight, size_t rows, size_t width,
+                                     float epsilon, ncclDataType_t, ncclComm_t, cudaStream_t);
+
 /* These two copy to and from the peer's part of a window, at an offset in bytes. They need no call by the peer, and
  * end before a later ncclSignal is sent. */
 ncclResult_t allfoldPut(const void *from, size_t count, ncclDataType_t, int peer, ncclWindow_t, size_t offset, ncclComm_t,

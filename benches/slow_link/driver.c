@@ -45,7 +45,7 @@ int cuModuleGetFunction(void** function, void* module, const char* name) {
   static void* modules[3];
   int unit = 0;
   while (unit < 3 && !strstr(name, UNITS[unit])) unit++;
-  if (unit == 3) return REAL(cuModuleGetFunction, function, module, name);
+  if (unit == 3 || strstr(name, "norm")) return REAL(cuModuleGetFunction, function, module, name);
   if (!modules[unit]) {
     const unsigned bed[] = {number("SLOW_LINK_NANOSECONDS"), number("SLOW_LINK_REMOTE_SLOTS"), number("WORLD_SIZE")};
     char path[4096];

@@ -88,6 +88,14 @@ struct Series {
   AllPairs calls[SERIES_CALLS];
 };
 
+struct Norm {
+  AllPairs call;
+  u64 output, residual, weight, bytes;
+  u32 row_bytes;
+  float epsilon;
+  u32 sums, is_aligned;
+};
+
 struct Offer {
   u64 word, base, pitch;
 };
@@ -120,4 +128,4 @@ struct Upload {
 };
 
 static_assert(sizeof(Connector) == 48 && sizeof(Task) == 112 && sizeof(AllPairs) == 120 && sizeof(Offers) == 56);
-static_assert(sizeof(Launch) == 1024 && sizeof(Series) == 4088 && sizeof(Upload) == 4096);
+static_assert(sizeof(Norm) == 168 && sizeof(Launch) == 1024 && sizeof(Series) == 4088 && sizeof(Upload) == 4096);

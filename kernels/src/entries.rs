@@ -16,6 +16,9 @@ pub const SERVICES: [&str; 4] = ["upload", "probe", "claim", "gate"];
 /// Those of the multicast unit: the interpreter for each type that a switch sums, and a test.
 pub const MULTICASTS: [&str; 4] = ["multicast_f32", "multicast_f16", "multicast_bf16", "multicast_probe"];
 
+/// Those of the norm unit, for the same types.
+pub const NORMS: [&str; 3] = ["norm_f32", "norm_f16", "norm_bf16"];
+
 impl Kind {
     pub const ALL: [Self; 4] = [Self::Interpreter, Self::AllPairs, Self::Series, Self::Ring];
 

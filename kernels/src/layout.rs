@@ -249,6 +249,24 @@ pub struct Series {
     pub calls: [AllPairs; SERIES_CALLS],
 }
 
+/// The argument of a norm kernel.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Norm {
+    pub call: AllPairs,
+    pub output: u64,
+    pub residual: u64,
+    pub weight: u64,
+    /// Of all rows.
+    pub bytes: u64,
+    pub row_bytes: u32,
+    pub epsilon: f32,
+    /// Whether it makes the `call`. Otherwise the output holds the sums.
+    pub sums: u32,
+    /// Whether all rows are whole, aligned vectors.
+    pub is_aligned: u32,
+}
+
 /// The task sends its [`Offers`].
 pub const ANNOUNCES: u8 = 1;
 /// It awaits those of its peers, and then runs its plan. Only time-sliced ranks do that in another launch.
@@ -408,6 +426,7 @@ const _: () = assert!(
         && size_of::<Task>() == 112
         && size_of::<AllPairs>() == 120
         && size_of::<Offers>() == 56
+        && size_of::<Norm>() == 168
         && size_of::<Launch>() == 1024
         && size_of::<Series>() == 4088
         && size_of::<Upload>() == 4096

@@ -6,7 +6,7 @@ mod op_tag;
 #[macro_use]
 mod units;
 
-pub use entries::{Kind, MULTICASTS, SERVICES};
+pub use entries::{Kind, MULTICASTS, NORMS, SERVICES};
 pub use layout::*;
 pub use op_tag::OpTag;
 pub use units::{ELEMENT_UNITS, UNITS, ptx_architecture};

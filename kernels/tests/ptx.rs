@@ -8,7 +8,7 @@ use std::path::Path;
 use std::process::Command;
 use std::sync::LazyLock;
 
-use allfold_kernels::{ARCHITECTURES, ELEMENT_UNITS, Kind, MULTICASTS, SERVICES, UNITS};
+use allfold_kernels::{ARCHITECTURES, ELEMENT_UNITS, Kind, MULTICASTS, NORMS, SERVICES, UNITS};
 
 /// What cuda/device/access.cuh puts before an access to memory that crosses ranks.
 const MARK: &str = "/* peer */";
@@ -91,8 +91,9 @@ fn faults(ptx: &str) -> Vec<String> {
 #[test]
 fn the_compiled_kernels_are_those_that_are_listed() {
     let listed = ELEMENT_UNITS.iter().flat_map(|unit| Kind::ALL.map(|kind| kind.entry(unit)));
-    let listed: BTreeSet<_> =
-        listed.chain([SERVICES, MULTICASTS].concat().iter().map(|name| format!("allfold_{name}"))).collect();
+    let listed: BTreeSet<_> = listed
+        .chain([&SERVICES[..], &MULTICASTS, &NORMS].concat().iter().map(|name| format!("allfold_{name}")))
+        .collect();
     assert_eq!(kernels().map(|it| format!("allfold_{}", it.name)).collect::<BTreeSet<_>>(), listed);
 }
 
@@ -114,7 +115,7 @@ fn every_kernel_has_the_accesses_that_its_protocols_need() {
             "claim" => &[look],
             "gate" => &[acquire, look, word, store, release, fence],
             "multicast_probe" => &[release_fence],
-            _ if ["all_pairs_", "series_", "ring_"].iter().any(|it| name.starts_with(it)) => {
+            _ if ["all_pairs_", "series_", "ring_", "norm_"].iter().any(|it| name.starts_with(it)) => {
                 &[acquire, load, word, store]
             }
             _ => &[acquire, load, look, word, store, release, fence, release_fence],

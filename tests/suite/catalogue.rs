@@ -8,8 +8,8 @@ use crate::scale::SPARSE;
 use crate::scenario::{Network, On, REPRODUCIBLE, Scenario, Start, Variable, one_thread, processes, threads};
 use crate::world::World;
 use crate::{
-    bad_input, failover, faults, groups, life_cycle, links, mix, network, one_sided, order, properties, safe,
-    windows,
+    bad_input, failover, faults, groups, life_cycle, links, mix, network, norm, one_sided, order, properties,
+    safe, windows,
 };
 
 pub const SHARED_MEMORY: Variable = ("NCCL_P2P_DISABLE", "1");
@@ -165,6 +165,7 @@ impl Catalogue {
         self.for_links_without_shared_memory();
         self.for_configs();
         self.for_suspension();
+        self.for_norms();
         self.for_sparse_jobs();
         self.for_one_sided_calls();
         let two_by_two = two_processes_of(2);
@@ -367,6 +368,7 @@ impl Catalogue {
         self.add("time_sliced_mix", processes(2), mix::run).with(&[ONE_GPU, ("ALLFOLD_TEST_CALLS", calls)]);
         self.without_copy("time_sliced_windows", processes(3), windows::serve_all_pairs_calls)
             .with(&[ONE_GPU]);
+        self.add("time_sliced_norm", processes(2), norm::is_right_at_any_batch_size).with(&[ONE_GPU]);
         self.add("time_sliced_one_sided", processes(2), one_sided::puts_and_gets).with(&[ONE_GPU]);
     }
 

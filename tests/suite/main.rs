@@ -24,6 +24,7 @@ mod many;
 mod mix;
 mod multicast;
 mod network;
+mod norm;
 mod one_sided;
 mod order;
 mod paths;

@@ -9,11 +9,13 @@ mod barriers;
 mod code;
 pub mod cpu;
 pub mod gpu;
+mod norm;
 mod program;
 mod ring;
 mod task;
 
 pub use all_pairs::AllPairs;
 pub use arithmetic::{Arithmetic, DataType, Reduction};
+pub use norm::Norm;
 pub use program::Program;
 pub use task::{Partition, Task};

@@ -120,6 +120,8 @@ DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
 DEVICE double as_float(u64 bits) { return __longlong_as_double(bits); }
 DEVICE u32 as_bits(float value) { return __float_as_uint(value); }
 DEVICE u64 as_bits(double value) { return __double_as_longlong(value); }
+DEVICE float square_root(float value) { return __fsqrt_rn(value); }
+DEVICE double square_root(double value) { return __dsqrt_rn(value); }
 DEVICE float minimum(float a, float b) { return fminf(a, b); }
 DEVICE double minimum(double a, double b) { return fmin(a, b); }
 DEVICE float maximum(float a, float b) { return fmaxf(a, b); }

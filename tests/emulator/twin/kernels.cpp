@@ -2,6 +2,7 @@
 
 #include "entries/collectives.cu"
 #include "entries/multicast.cu"
+#include "entries/norm.cu"
 #include "entries/service.cu"
 
 Vector (*emulator_ask)(const Request&);

@@ -119,6 +119,11 @@ DEVICE float from_half(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
 DEVICE u16 to_half(float value) { return __builtin_bit_cast(u16, _Float16(value)); }
 
 template <class T>
+DEVICE T square_root(T value) {
+  return std::sqrt(value);
+}
+
+template <class T>
 DEVICE T minimum(T a, T b) {
   return a < b || b != b || (a == b && std::signbit(a)) ? a : b;
 }

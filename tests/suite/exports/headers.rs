@@ -46,7 +46,7 @@ macro_rules! values {
     ($($type:ty),*) => { $(impl Argument for $type {})* };
 }
 
-values!(u8, i32, u32, u64, usize, f64, nccl::Comm, nccl::Id, sys::IpcHandle);
+values!(u8, i32, u32, u64, usize, f32, f64, nccl::Comm, nccl::Id, sys::IpcHandle);
 values!(unsafe extern "C" fn(*mut c_void), Option<allfold::InterruptCheck>);
 
 fn fits(function: &str, arguments: &[String]) -> String {
@@ -220,7 +220,7 @@ pub fn allfold_h_agrees(exported: &BTreeSet<String>) -> Result<()> {
         allfoldBarrier(A B) allfoldSendTagged(A B C D E F) allfoldRecvTagged(A B C D E F) allfoldRequestWait(A B C D)
         allfoldRequestFree(A B) allfoldGetLaunch(A B C D) allfoldCommInitRank(A B C D E F) allfoldCommSetTimeout(A B)
         allfoldCommWait(A B C) allfoldCommLostRanks(A B C) allfoldCommOriginalRanks(A B) allfoldGetFailure(A)
-        allfoldSetInterruptCheck(A)
+        allfoldSetInterruptCheck(A) allfoldAllReduceRmsNorm(A B C D E F G H I J)
     }
     assert_eq!(
         checked,

@@ -202,7 +202,7 @@ impl Catalogue {
 }
 
 /// Polls until there is something, for far longer than that should take.
-fn eventually<T>(what: &str, mut find: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+pub fn eventually<T>(what: &str, mut find: impl FnMut() -> Result<Option<T>>) -> Result<T> {
     let start = Instant::now();
     loop {
         if let Some(found) = find()? {

@@ -67,6 +67,8 @@ pub struct Op<'a> {
 pub(super) enum Shape {
     Even(Collective),
     Uneven(Uneven),
+    /// An all-reduce, with the address, the elements and the place of the residual and of the weight, and with epsilon.
+    Norm([(u64, usize, Location); 2], f32),
     Send(usize),
     Receive(usize),
     Access(usize, Direction, WindowOffset),
@@ -92,6 +94,34 @@ impl<'a> Op<'a> {
         reduction: Reduction,
     ) -> Self {
         Self::reduce_in_place(stream, Collective::AllReduce, data, reduction)
+    }
+
+    /// A sum in place, with what follows it in a transformer. `data` is rows of as many elements as `weight` has, of `f32`, `f16` or `bf16`.
+    /// The sum is added to `residual`, and `data` becomes each row of that, over the root of its mean square plus `epsilon`, times `weight`.
+    ///
+    /// A row's bits do not depend on the number of rows, or on its place among them.
+    ///
+    /// ```
+    /// # use allfold::*;
+    /// run_local(&[Location::Host; 2], |comm| {
+    ///     let (mut data, mut residual) = ([1.0f32, -2.0], [1.0, 1.0]);
+    ///     comm.run(Op::all_reduce_rms_norm(&Host, &mut data, &mut residual, &[1.0, 0.5], 0.0))?;
+    ///     assert_eq!((data, residual), ([1.0, -0.5], [3.0, -3.0]));
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn all_reduce_rms_norm<T: Element, S: Stream>(
+        stream: &'a S,
+        data: &'a mut (impl Output<T, S> + ?Sized),
+        residual: &'a mut (impl Output<T, S> + ?Sized),
+        weight: &'a (impl Input<T, S> + ?Sized),
+        epsilon: f32,
+    ) -> Self {
+        let (data, others) = (data.lend_mut(stream), [residual.lend_mut(stream), weight.lend(stream)]);
+        let shape = Shape::Norm(others.each_ref().map(|it| (it.address, it.elements, it.location)), epsilon);
+        let all = Loan::new(data.address, data.elements, data.location).guarded_by((data, others));
+        Self::new::<T>(stream, shape, [None, Some(all)]).reducing::<T>(Reduction::Sum)
     }
 
     /// The root gets the reduction of all inputs. The other ranks' outputs are not used.
@@ -342,6 +372,20 @@ impl<'a> Op<'a> {
                 let count = if read == 1 || written == 0 { inputs } else { outputs / written };
                 check([read, written].map(|parts| (parts > 0).then_some(count.saturating_mul(parts))))?;
                 smallvec![Call::collective(collective, from, to, count * width, data_type)]
+            }
+            Shape::Norm([(residual, residuals, first), (weight, weights, second)], epsilon) => {
+                ensure!(
+                    [first, second] == [location; 2],
+                    Argument,
+                    "the residual or the weight is not on {location:?}, where the rank is"
+                );
+                ensure!(
+                    residuals == outputs,
+                    Argument,
+                    "the residual has {residuals} elements, but must have {outputs}"
+                );
+                let sum = Call::collective(Collective::AllReduce, from, to, outputs * width, data_type);
+                smallvec![sum.rms_norm(residual as *mut u8, weight as *const u8, weights * width, epsilon)]
             }
             Shape::Uneven(ref uneven) => {
                 check(uneven.lengths(rank, ranks)?)?;

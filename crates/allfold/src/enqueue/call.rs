@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::ptr::{null, null_mut};
 
 use allfold_cuda::{Context, Residence, Stream};
-use allfold_exec::{Arithmetic, DataType, Reduction};
+use allfold_exec::{Arithmetic, DataType, Norm, Reduction};
 use allfold_plan::{Collective, DENSE_RANKS};
 use allfold_transports::Direction;
 
@@ -32,6 +32,7 @@ pub struct Call {
     config: CollConfig,
     /// Of a put or a get.
     window_offset: WindowOffset,
+    norm: Option<Norm>,
 }
 
 /// What a group's earlier calls in one context have passed with, so that the driver is not asked again.
@@ -137,12 +138,18 @@ impl Call {
             stream: null_mut(),
             config: CollConfig::default(),
             window_offset: WindowOffset::default(),
+            norm: None,
         }
     }
 
     /// Sets how a collective that reduces combines the ranks' elements.
     pub fn reduction(self, reduction: Reduction) -> Self {
         Self { reduction, ..self }
+    }
+
+    /// Gives a sum by all-reduce the epilogue of [`Op::all_reduce_rms_norm`](crate::Op::all_reduce_rms_norm), for rows of `width` elements.
+    pub fn rms_norm<T>(self, residual: *mut T, weight: *const T, width: usize, epsilon: f32) -> Self {
+        Self { norm: Some(Norm { residual: residual as u64, weight: weight as u64, width, epsilon }), ..self }
     }
 
     /// Sets the `cudaStream_t`. Host ranks ignore it.
@@ -202,10 +209,16 @@ impl Call {
         );
         // SAFETY: the caller vouches for the stream.
         let stream = unsafe { Stream::from_raw(self.stream) };
-        let config = collective
-            .map_or(Ok(None), |it| comm.selector.overriding_config(it, bytes, arithmetic, &self.config))?;
+        let of_norm = self.norm.map(|norm| self.check_norm(&norm, &buffers)).transpose()?;
+        let config = match self.norm {
+            Some(norm) => comm.selector.config_with_norm(bytes, data_type, &norm),
+            None => collective.map_or(Ok(None), |it| {
+                comm.selector.overriding_config(it, bytes, arithmetic, &self.config)
+            })?,
+        };
         let signature =
             collective.map_or(bytes as u128, |it| signature::of(it, count, data_type, reduction, config));
+        let signature = self.norm.map_or(signature, |norm| signature::with_norm(signature, norm.width));
         let CollConfig { event, tag, .. } = self.config;
         let mut work = Work {
             operation,
@@ -214,6 +227,7 @@ impl Call {
             bytes,
             data_type,
             arithmetic,
+            norm: self.norm,
             config,
             event,
             tag,
@@ -234,15 +248,48 @@ impl Call {
                     *known = buffer.check_reachable(context, work.capture.is_some())?;
                 }
             }
+            for buffer in of_norm.iter().flatten().filter(|it| it.bytes > 0) {
+                buffer.check_reachable(context, work.capture.is_some())?;
+            }
         }
         if let Operation::Access(peer, direction) = operation {
             let far = if direction == Direction::Send { &mut work.output } else { &mut work.input };
             *far = comm.registry.windows.reach(self.window_offset, peer, bytes, work.capture, stream)?;
         }
         let stays = parts.1 == 0 || (input == output && !arithmetic.is_some_and(|it| it.scales_input()));
-        let is_idle = bytes == 0 || (collective.is_some() && ranks == 1 && stays);
+        let is_idle = bytes == 0 || (collective.is_some() && ranks == 1 && stays && self.norm.is_none());
         // An empty send is still a message.
         Ok((!is_idle || matches!(operation, Operation::Transfer(..))).then_some(work))
+    }
+
+    /// Gives its residual and its weight.
+    fn check_norm(
+        &self,
+        &Norm { residual, weight, width, epsilon }: &Norm,
+        [input, output]: &[Buffer; 2],
+    ) -> Result<[Buffer; 2]> {
+        let Self { operation, count, data_type, reduction, .. } = *self;
+        let is_sum = operation == Operation::Collective(Collective::AllReduce) && reduction == Reduction::Sum;
+        ensure!(
+            is_sum && Norm::TYPES.contains(&data_type),
+            Argument,
+            "a norm needs an all-reduce that sums float32, float16 or bfloat16"
+        );
+        ensure!(
+            (1..=Norm::MAX_WIDTH).contains(&width) && count.is_multiple_of(width),
+            Argument,
+            "a row has {width} elements, but must have 1 to {}, and divide the {count} of the call",
+            Norm::MAX_WIDTH
+        );
+        ensure!(epsilon >= 0.0 && epsilon.is_finite(), Argument, "epsilon is {epsilon}");
+        let residual = Buffer { name: "residual", address: residual, bytes: output.bytes };
+        let weight = Buffer { name: "weight", address: weight, bytes: width.min(count) * data_type.size() };
+        [&residual, &weight].into_iter().filter(|it| it.bytes > 0).try_for_each(Buffer::check_range)?;
+        for (a, b) in [(&residual, input), (&residual, output), (&residual, &weight), (&weight, output)] {
+            let overlaps = a.address < b.address + b.bytes as u64 && b.address < a.address + a.bytes as u64;
+            ensure!(!overlaps, Argument, "{} and {} overlap", a.name, b.name);
+        }
+        Ok([residual, weight])
     }
 
     /// Checks the root or the peer. Gives how many times `count` elements this rank reads and writes.

@@ -1,6 +1,6 @@
 //! Runs the work of host ranks on the calling thread, every queue a stage at a time.
 
-use allfold_exec::cpu::{Backoff, Run};
+use allfold_exec::cpu::{Backoff, Run, normalise};
 use smallvec::SmallVec;
 
 use super::bind;
@@ -15,7 +15,8 @@ use crate::state::interrupt::Interrupts;
 struct Queue<'a> {
     member: usize,
     run: Run<'a>,
-    rest: &'a [Work],
+    /// The first is that of the run.
+    works: &'a [Work],
     _running: Running<'a>,
 }
 
@@ -34,7 +35,7 @@ pub(super) unsafe fn run(members: &mut [Member]) -> Result<()> {
                 member: index,
                 run: Run::new(bind::task(member.comm, &member.state.choices, &works[0])),
                 _running: member.comm.monitor.abort().run(),
-                rest: &works[1..],
+                works,
             });
         }
     }
@@ -60,13 +61,18 @@ pub(super) unsafe fn run(members: &mut [Member]) -> Result<()> {
             }
             queue.run.clash.inspect(|&clash| comm.monitor.abort().word.note_clash(clash));
             if queue.run.is_done()
-                && let Some(work) = queue.rest.split_off_first()
+                && let Some(done) = queue.works.split_off_first()
             {
-                queue.run = Run::new(bind::task(comm, choices, work));
+                // SAFETY: the caller vouches for the buffers.
+                done.norm.inspect(|norm| unsafe { normalise(norm, done.data_type, done.output, done.bytes) });
+                advanced = true;
+                if let Some(work) = queue.works.first() {
+                    queue.run = Run::new(bind::task(comm, choices, work));
+                }
             }
         }
         if advanced {
-            queues.retain(|queue| !queue.run.is_done());
+            queues.retain(|queue| !queue.works.is_empty());
             backoff = Backoff::default();
         } else {
             backoff.pause();

@@ -149,24 +149,48 @@ impl<'a, 'b> LaunchGroup<'a, 'b> {
         for (index, member) in self.members.iter_mut().enumerate() {
             let (comm, Some(work)) = (member.comm, member.collectives().get(round)) else { continue };
             let (gpu, choices) = member.gpu_and_choices();
-            let job = bind::job(comm, choices, work, &mut gpu.registrations)?;
+            jobs.push((index, bind::job(comm, choices, work, &mut gpu.registrations)?, work.norm.as_ref()));
             ctas = ctas.max(work.ctas(comm.runner.ctas()));
-            if job.task.gates > 0 {
-                // SAFETY: as in `submit`. Such a rank is its process's only one.
-                return Ok(unsafe {
-                    self.launch.submit_time_sliced(&gpu.executor, &job, ctas, self.stream)
-                }?);
-            }
-            jobs.push((index, job));
         }
-        for pass in 0..jobs.iter().map(|it| it.1.task.program.passes()).fold(1, usize::max) {
-            let mut teams = 0;
-            for (index, job) in jobs.iter().flat_map(|(index, job)| Some((*index, job.pass(pass)?))) {
-                self.launch.add(&self.members[index].gpu().executor, &job, teams);
-                teams += job.teams();
+        // SAFETY: as in `submit`. The caller vouches for the buffers, and `launch_transfers` submits what is deferred.
+        unsafe {
+            // A norm's grid has one rank, and so has a time-sliced process.
+            if let [(index, job, Some(norm))] = &jobs[..]
+                && job.joins(norm)
+            {
+                let executor = &self.members[*index].gpu().executor;
+                return Ok(self.launch.submit_norm(executor, &job.task, norm, Some(ctas), self.stream)?);
+            } else if let [(index, job, _)] = &jobs[..]
+                && job.task.gates > 0
+            {
+                self.launch.submit_time_sliced(
+                    &self.members[*index].gpu().executor,
+                    job,
+                    ctas,
+                    self.stream,
+                )?;
+            } else {
+                for pass in 0..jobs.iter().map(|it| it.1.task.program.passes()).fold(1, usize::max) {
+                    let mut teams = 0;
+                    for (index, job) in
+                        jobs.iter().flat_map(|(index, job, _)| Some((*index, job.pass(pass)?)))
+                    {
+                        self.launch.add(&self.members[index].gpu().executor, &job, teams);
+                        teams += job.teams();
+                    }
+                    if rounds > 1 && teams > 0 { self.defer(ctas) } else { self.submit(ctas) }?;
+                }
             }
-            // SAFETY: the caller vouches for the buffers, and `launch_transfers` submits what is deferred.
-            unsafe { if rounds > 1 && teams > 0 { self.defer(ctas) } else { self.submit(ctas) } }?;
+            for (index, job, norm) in jobs.iter().flat_map(|(index, job, norm)| Some((*index, job, (*norm)?)))
+            {
+                self.launch.submit_norm(
+                    &self.members[index].gpu().executor,
+                    &job.task,
+                    norm,
+                    None,
+                    self.stream,
+                )?;
+            }
         }
         Ok(())
     }

@@ -1,7 +1,8 @@
 //! All that ranks must agree on in a collective, as one number.
 //!
 //! From the low bits up, it holds the collective, the root, the type, the operator, the [`AlgoConfig`] that was asked for, and
-//! the amount. A collective that only copies has no type and no operator, and its amount is in bytes.
+//! the amount. A collective that only copies has no type and no operator, and its amount is in bytes. An all-reduce with a norm has the
+//! width of its rows for a root.
 
 use allfold_control::health::Signature;
 use allfold_exec::{DataType, Reduction};
@@ -56,6 +57,11 @@ pub fn of(
     (0..WIDTHS.len()).rfold(0, |word, index| word << WIDTHS[index] | fields[index] as Signature)
 }
 
+/// That of an all-reduce, with a norm over rows of that width.
+pub fn with_norm(signature: Signature, width: usize) -> Signature {
+    signature | (width as Signature) << WIDTHS[0]
+}
+
 pub fn describe(mut signature: Signature) -> String {
     let [index, root, data_type, operator, config, amount] = WIDTHS.map(|width| {
         let field = signature & ((1 << width) - 1);
@@ -63,7 +69,11 @@ pub fn describe(mut signature: Signature) -> String {
         field as usize
     });
     let collective = Collective::all(root)[index];
-    let root = collective.root().map(|root| format!(" with root {root}")).unwrap_or_default();
+    let root = match (collective.root(), root) {
+        (Some(root), _) => format!(" with root {root}"),
+        (None, 0) => String::new(),
+        (None, width) => format!(" with an RMSNorm over rows of {width}"),
+    };
     let config =
         AlgoConfig::from_bits(config as u16).map(|config| format!(", as {config}")).unwrap_or_default();
     match (collective.name(), TYPES.get(data_type).zip(OPERATORS.get(operator))) {

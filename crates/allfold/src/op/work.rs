@@ -2,7 +2,7 @@
 
 use allfold_control::health::{self, Health};
 use allfold_cuda::Stream;
-use allfold_exec::{Arithmetic, DataType};
+use allfold_exec::{Arithmetic, DataType, Norm};
 use allfold_kernels::OpTag;
 use allfold_plan::Collective;
 use allfold_transports::Direction;
@@ -53,6 +53,7 @@ pub(crate) struct Work {
     pub bytes: usize,
     pub data_type: DataType,
     pub arithmetic: Option<Arithmetic>,
+    pub norm: Option<Norm>,
     /// What overrides the selector's own choice.
     pub config: Option<AlgoConfig>,
     /// As in [`CollConfig`](crate::CollConfig).

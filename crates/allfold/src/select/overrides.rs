@@ -1,8 +1,10 @@
 //! What overrides the selector's own choice: one call's config, a tuning table, or a tuner plugin.
 
-use allfold_exec::Arithmetic;
+use allfold_exec::{Arithmetic, DataType, Norm, Partition, Reduction};
+use allfold_kernels::Protocol;
 use allfold_plan::{Algorithm, Collective};
 use allfold_plugins::tuner::{ALGORITHMS, IGNORED, Tuner};
+use allfold_transports::Traffic;
 
 use super::Selector;
 use crate::error::{Result, ensure};
@@ -81,6 +83,33 @@ impl Selector {
         let ctas =
             config.ctas().into_iter().chain(asked.ctas).min().filter(|&ctas| ctas < self.agreement.ctas);
         Ok(Some(config.capped(ctas)).filter(|&config| config != default))
+    }
+
+    /// For the sum before a norm, which must be batch-invariant whatever is asked for. One kernel saves more time than one-shot loses.
+    pub fn config_with_norm(&self, bytes: usize, data_type: DataType, norm: &Norm) -> Option<AlgoConfig> {
+        const SUM: Collective = Collective::AllReduce;
+        let (one_shot, class) = (
+            AlgoConfig::new(Algorithm::OneShot, Protocol::Ll),
+            self.layout.class(Traffic::AllPairs, Protocol::Ll),
+        );
+        let usual = self.default_config(
+            SUM,
+            bytes,
+            Some(Arithmetic::new(data_type, Reduction::Sum, self.agreement.ranks)),
+        );
+        let is_invariant = match self.agreement.domains == 1 || self.settings.reproducible {
+            true => self.reduces_in_rank_order(SUM, usual.algorithm()),
+            false => usual.algorithm().sums_as_tree(),
+        };
+        let joins = class.queues.channels > 0
+            && norm.joins(data_type, Partition::new(bytes, 1, 1, class))
+            && self.is_asked_for(SUM, Algorithm::OneShot)
+            && self.protocols_of(SUM, Algorithm::OneShot).any(|it| it == Protocol::Ll);
+        match (joins, is_invariant) {
+            (true, _) => Some(one_shot),
+            (false, true) => None,
+            (false, false) => Some(AlgoConfig::new(Algorithm::Tree, usual.protocol())),
+        }
     }
 
     /// The plugin sees the configs that NCCL has too. If it changes their times, the fastest of them and the default wins.

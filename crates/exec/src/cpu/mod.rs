@@ -9,6 +9,7 @@ mod backoff;
 mod copier;
 mod elements;
 mod fragments;
+mod norm;
 mod reduce;
 mod stage;
 
@@ -23,6 +24,7 @@ use smallvec::SmallVec;
 pub use self::backoff::Backoff;
 use self::copier::Copier;
 pub use self::fragments::{Envelope, Fragments};
+pub use self::norm::normalise;
 use crate::{Program, Task};
 
 /// A task under way.

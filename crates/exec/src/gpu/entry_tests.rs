@@ -3,7 +3,7 @@
 //! Each kind of kernel gets its plan in another form: words, or flags. Here that form is turned back into steps as the kernel
 //! reads it, and those must be the plan that the checker has proved.
 
-use allfold_kernels::{ALL_PAIRS_RANKS, ELEMENT_UNITS, Kind, MULTICASTS, SERVICES};
+use allfold_kernels::{ALL_PAIRS_RANKS, ELEMENT_UNITS, Kind, MULTICASTS, NORMS, SERVICES};
 use allfold_plan::Operand::{
     self, Direct, Input, Link, MulticastInput, MulticastOutput, MulticastScratch, Output, Partial,
     PartialOutput, PeerInput, PeerOutput, Scratch,
@@ -32,6 +32,7 @@ fn every_kernel_entry_runs_checked_plans() {
     }
     let (probe, switched) = MULTICASTS.split_last().unwrap();
     println!("{}: {}", switched.join(", "), multicasts().join(", "));
+    println!("{}: {}", NORMS.join(", "), plans[1][0]);
     println!("These move none of the caller's data: {}, {probe}", SERVICES.join(", "));
 }
 

@@ -3,7 +3,9 @@
 use std::sync::Mutex;
 
 use allfold_cuda::{Context, Function, Module, version_text};
-use allfold_kernels::{ARCHITECTURES, CUDA_VERSION, Kind, MULTICASTS, SERVICES, UNITS, ptx_architecture};
+use allfold_kernels::{
+    ARCHITECTURES, CUDA_VERSION, Kind, MULTICASTS, NORMS, SERVICES, UNITS, ptx_architecture,
+};
 
 use super::Error;
 use crate::DataType;
@@ -20,6 +22,7 @@ pub(super) struct Kernels {
     of_elements: Vec<Vec<Function>>,
     /// For float32, float16 and bfloat16.
     multicasts: [Function; 3],
+    norms: [Function; 3],
     pub multicast_probe: Function,
     pub upload: Function,
     pub probe: Function,
@@ -48,7 +51,10 @@ impl Kernels {
             SERVICES.map(|name| modules[unit("service")].function(&format!("allfold_{name}")));
         let [f32, f16, bf16, multicast_probe] =
             MULTICASTS.map(|name| modules[unit("multicast")].function(&format!("allfold_{name}")));
+        let [norm_f32, norm_f16, norm_bf16] =
+            NORMS.map(|name| modules[unit("norm")].function(&format!("allfold_{name}")));
         let kernels = Self {
+            norms: [norm_f32?, norm_f16?, norm_bf16?],
             multicasts: [f32?, f16?, bf16?],
             multicast_probe: multicast_probe?,
             of_elements: ELEMENTS.into_iter().map(of_element).collect::<Result<_, _>>()?,
@@ -68,12 +74,20 @@ impl Kernels {
 
     /// Likewise the interpreter with multicast operands.
     pub fn multicast(&self, data_type: Option<DataType>) -> Function {
-        self.multicasts[match data_type {
-            None | Some(DataType::F32) => 0,
-            Some(DataType::F16) => 1,
-            Some(DataType::Bf16) => 2,
-            Some(other) => unreachable!("a switch sums no {other:?}"),
-        }]
+        self.multicasts[data_type.map_or(0, float_index)]
+    }
+
+    pub fn norm(&self, data_type: DataType) -> Function {
+        self.norms[float_index(data_type)]
+    }
+}
+
+fn float_index(data_type: DataType) -> usize {
+    match data_type {
+        DataType::F32 => 0,
+        DataType::F16 => 1,
+        DataType::Bf16 => 2,
+        other => unreachable!("there is no such kernel for {other:?}"),
     }
 }
 

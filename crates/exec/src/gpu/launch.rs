@@ -26,7 +26,7 @@ pub struct Launch {
     crowds: bool,
     pub(super) interpreted: Image,
     /// The event that each kernel records once it has started.
-    started: Option<usize>,
+    pub(super) started: Option<usize>,
 }
 
 impl Launch {

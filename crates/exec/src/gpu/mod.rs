@@ -8,6 +8,7 @@ mod image;
 mod implicit;
 mod kernels;
 mod launch;
+mod norm;
 mod order;
 mod series;
 mod shape;

@@ -113,3 +113,23 @@ scans! {
     allfoldScan => Collective::Scan;
     allfoldExclusiveScan => Collective::ExclusiveScan;
 }
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn allfoldAllReduceRmsNorm(
+    from: From,
+    to: To,
+    residual: To,
+    weight: From,
+    rows: usize,
+    width: usize,
+    epsilon: f32,
+    datatype: c_int,
+    comm: Comm,
+    stream: Stream,
+) -> c_int {
+    let sum =
+        |data_type| Call::collective(Collective::AllReduce, from, to, rows.saturating_mul(width), data_type);
+    let call = |data_type| Ok(sum(data_type).rms_norm(residual, weight, width, epsilon));
+    // SAFETY: allfold.h asks for valid buffers.
+    enter("allfoldAllReduceRmsNorm", || unsafe { make(comm, datatype, SUM, stream, call) })
+}
