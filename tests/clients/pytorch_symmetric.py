@@ -20,7 +20,7 @@ def run_rank():
     inputs = [torch.arange(COUNT, device="cuda").float() + 5000 * other for other in range(RANKS)]
     symmetric.set_backend("NCCL")
     dist.barrier()
-    values = symmetric.empty(COUNT, dtype=torch.float32, device="cuda").copy_(inputs[rank])
+    values = symmetric.empty(COUNT, dtype=torch.float32, device=inputs[0].device).copy_(inputs[rank])
     handle = symmetric.rendezvous(values, group)
     # PyTorch 2.11 does not clear it.
     handle.get_signal_pad(rank).zero_()
