@@ -24,14 +24,16 @@ fn main() {
     let images = || UNITS.iter().flat_map(|unit| image_names(unit));
     images().for_each(|name| std::fs::write(out.join(name), []).expect("OUT_DIR is writable"));
 
-    let (version, architectures) = match find_compiler() {
-        _ if variable("ALLFOLD_CUDA_ARCHS").is_some_and(|list| list == "none") => (0, Vec::new()),
+    let (version, machine_code, ptx) = match find_compiler() {
+        _ if variable("ALLFOLD_CUDA_ARCHS").is_some_and(|list| list == "none") => (0, Vec::new(), None),
         Some(nvcc) => {
-            let architectures = architectures(&nvcc);
-            compile_all(&nvcc, &out, &architectures);
-            UNITS.iter().for_each(|unit| pack(&nvcc, &out, unit, &architectures));
+            let (architectures, assembles) = architectures(&nvcc);
+            compile_all(&nvcc, &out, &architectures, assembles);
+            let (ptx, machine_code) =
+                (units::ptx_architecture(&architectures), if assembles { architectures } else { Vec::new() });
+            UNITS.iter().for_each(|unit| pack(&nvcc, &out, unit, &machine_code, ptx));
             println!("cargo::rustc-env=NVCC={}", nvcc.display());
-            (cuda_version(&nvcc), architectures)
+            (cuda_version(&nvcc), machine_code, Some(ptx))
         }
         None if Path::new("prebuilt").is_dir() => {
             let copy = |name| std::fs::copy(Path::new("prebuilt").join(&name), out.join(&name)).map(drop);
@@ -39,10 +41,10 @@ fn main() {
         }
         None => {
             println!("cargo::warning=no CUDA compiler (nvcc) found: building for host memory only");
-            (0, Vec::new())
+            (0, Vec::new(), None)
         }
     };
-    std::fs::write(out.join("built.rs"), format!("({version}, &{architectures:?}, {FIRST_LATE})"))
+    std::fs::write(out.join("built.rs"), format!("({version}, &{machine_code:?}, {FIRST_LATE}, {ptx:?})"))
         .expect("OUT_DIR is writable");
 }
 
@@ -79,14 +81,17 @@ fn cuda_version(nvcc: &Path) -> u32 {
 }
 
 /// Machine code also runs on later GPUs of its generation, so the first of each generation is enough. But Ada
-/// converts fp8 in hardware, which the first of its generation does not.
-fn architectures(nvcc: &Path) -> Vec<u32> {
+/// converts fp8 in hardware, which the first of its generation does not. Also says whether they get machine code.
+fn architectures(nvcc: &Path) -> (Vec<u32>, bool) {
     let (list, chosen) = match variable("ALLFOLD_CUDA_ARCHS") {
         Some(list) => (list, true),
         None => (run(Command::new(nvcc).arg("--list-gpu-code")).replace("sm_", ""), false),
     };
     let parse =
         |word: &str| word.parse().unwrap_or_else(|_| panic!("ALLFOLD_CUDA_ARCHS: {word:?} is not a number"));
+    if let Some(only) = list.strip_prefix("ptx") {
+        return (vec![parse(only)], false);
+    }
     let mut found: Vec<u32> = list.replace(',', " ").split_whitespace().map(parse).collect();
     found.sort_unstable();
     if !chosen {
@@ -94,19 +99,20 @@ fn architectures(nvcc: &Path) -> Vec<u32> {
         found.dedup_by_key(|architecture| (*architecture / 10, *architecture == 89));
     }
     assert!(!found.is_empty(), "no GPU architecture to build for: check ALLFOLD_CUDA_ARCHS");
-    found
+    (found, true)
 }
 
 /// Compiles each unit for each architecture, as many at once as cargo has jobs.
-fn compile_all(nvcc: &Path, out: &Path, architectures: &[u32]) {
+fn compile_all(nvcc: &Path, out: &Path, architectures: &[u32], assembles: bool) {
     let jobs = env::var("NUM_JOBS").ok().and_then(|it| it.parse().ok()).expect("cargo sets NUM_JOBS");
     let left = Mutex::new(UNITS.iter().flat_map(|&unit| architectures.iter().map(move |&it| (unit, it))));
     let next = || left.lock().expect("nothing panics under this lock").next();
-    let work = || std::iter::from_fn(next).for_each(|(unit, it)| nvcc::compile(nvcc, out, unit, it));
+    let work =
+        || std::iter::from_fn(next).for_each(|(unit, it)| nvcc::compile(nvcc, out, unit, it, assembles));
     std::thread::scope(|scope| (0..jobs).for_each(|_: usize| _ = scope.spawn(work)));
 }
 
-fn pack(nvcc: &Path, out: &Path, unit: &str, architectures: &[u32]) {
+fn pack(nvcc: &Path, out: &Path, unit: &str, architectures: &[u32], ptx: u32) {
     let part = |kind, architecture, file| {
         let file = nvcc::output(out, unit, architecture, file);
         format!("--image3=kind={kind},sm={architecture},file={}", file.display())
@@ -115,7 +121,7 @@ fn pack(nvcc: &Path, out: &Path, unit: &str, architectures: &[u32]) {
     let mut late = early.split_off(architectures.partition_point(|&it| it < FIRST_LATE));
     // Only a compiler that knows those generations has the option.
     late.extend((!late.is_empty()).then(|| "--compress-mode=size".into()));
-    late.push(part("ptx", units::ptx_architecture(architectures), "ptx"));
+    late.push(part("ptx", ptx, "ptx"));
     for (name, parts) in image_names(unit).into_iter().zip([early, late]).filter(|it| !it.1.is_empty()) {
         let mut fatbinary = Command::new(nvcc.with_file_name("fatbinary"));
         let create = format!("--create={}", out.join(name).display());

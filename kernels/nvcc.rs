@@ -16,9 +16,9 @@ pub fn output(folder: &Path, unit: &str, architecture: u32, kind: &str) -> PathB
     folder.join(format!("{unit}.{architecture}.{kind}"))
 }
 
-/// Compiles a unit for one architecture, to PTX and then to machine code. A fused multiply-add would round otherwise than
-/// the CPU executor does.
-pub fn compile(nvcc: &Path, folder: &Path, unit: &str, architecture: u32) {
+/// Compiles a unit for one architecture to PTX, and if it `assembles` then to machine code. A fused multiply-add would round otherwise
+/// than the CPU executor does.
+pub fn compile(nvcc: &Path, folder: &Path, unit: &str, architecture: u32, assembles: bool) {
     let [ptx, cubin] = ["ptx", "cubin"].map(|kind| output(folder, unit, architecture, kind));
     let mut command = Command::new(nvcc);
     command.args(["--fmad=false", "-Wno-deprecated-gpu-targets", "-std=c++17", "--ptx"]);
@@ -27,6 +27,8 @@ pub fn compile(nvcc: &Path, folder: &Path, unit: &str, architecture: u32) {
     run(command
         .args([&format!("-arch=compute_{architecture}"), &format!("cuda/entries/{source}.cu"), "-o"])
         .arg(&ptx));
-    let mut ptxas = Command::new(nvcc.with_file_name("ptxas"));
-    run(ptxas.args(["--fmad=false", &format!("-arch=sm_{architecture}"), "-o"]).args([cubin, ptx]));
+    if assembles {
+        let mut ptxas = Command::new(nvcc.with_file_name("ptxas"));
+        run(ptxas.args(["--fmad=false", &format!("-arch=sm_{architecture}"), "-o"]).args([cubin, ptx]));
+    }
 }

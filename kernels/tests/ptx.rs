@@ -8,7 +8,9 @@ use std::path::Path;
 use std::process::Command;
 use std::sync::LazyLock;
 
-use allfold_kernels::{ARCHITECTURES, ELEMENT_UNITS, Kind, MULTICASTS, NORMS, SERVICES, UNITS};
+use allfold_kernels::{
+    ARCHITECTURES, ELEMENT_UNITS, Kind, MULTICASTS, NORMS, PTX_ARCHITECTURE, SERVICES, UNITS,
+};
 
 /// What cuda/device/access.cuh puts before an access to memory that crosses ranks.
 const MARK: &str = "/* peer */";
@@ -28,13 +30,14 @@ static PTX: LazyLock<Vec<(u32, String)>> = LazyLock::new(|| {
     };
     let compile = |(unit, architecture)| {
         let folder = env!("CARGO_TARGET_TMPDIR");
-        nvcc::compile(compiler(), Path::new(folder), unit, architecture);
+        nvcc::compile(compiler(), Path::new(folder), unit, architecture, true);
         read(folder, unit, architecture)
     };
+    let architectures = BTreeSet::from_iter(ARCHITECTURES.iter().copied().chain(PTX_ARCHITECTURE));
     let built =
-        ARCHITECTURES.iter().flat_map(|&it| UNITS.iter().map(move |unit| read(env!("OUT_DIR"), unit, it)));
+        architectures.iter().flat_map(|&it| UNITS.iter().map(move |unit| read(env!("OUT_DIR"), unit, it)));
     std::thread::scope(|scope| {
-        let missing = LATEST.into_iter().filter(|it| !ARCHITECTURES.contains(&it.1));
+        let missing = LATEST.into_iter().filter(|it| !architectures.contains(&it.1));
         let threads: Vec<_> = missing.map(|it| scope.spawn(move || compile(it))).collect();
         threads.into_iter().map(|thread| thread.join().unwrap()).chain(built).collect()
     })

@@ -221,6 +221,10 @@ impl Catalogue {
         self.add("several_ids", six, network::several_ids).across(Namespaces(Wiring::TwoNics), UNEQUAL);
         self.add("split", processes(5), life_cycle::split).across(Namespaces(Wiring::Ipv6Only), UNEQUAL);
 
+        self.add("every_collective", processes(3), every)
+            .across(Loopback, A_HOST_EACH)
+            .with(&[("NCCL_NSOCKS_PERTHREAD", "3"), ("NCCL_BUFFSIZE", "4194304")])
+            .logs("in 3 stripes");
         self.add("agreed_address", processes(3), network::agreed_address).across(Loopback, UNEQUAL);
         self.add("within_1024_descriptors", processes(64), network::within_1024_descriptors);
         self.add("within_1024_descriptors", processes(64), network::within_1024_descriptors)

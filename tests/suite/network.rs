@@ -86,7 +86,11 @@ pub fn every_collective(world: &mut World) -> Result<()> {
 /// Less than a slot, and enough to use each slot of the emulator's small links several times.
 pub fn check_every_collective(world: &mut World, team: &Team) -> Result<()> {
     let operations = Collective::all(world.ranks - 1).map(Operation::Collective);
-    operations.into_iter().chain([Operation::Shift(1)]).try_for_each(|operation| {
+    check_each(world, team, operations.into_iter().chain([Operation::Shift(1)]))
+}
+
+fn check_each(world: &mut World, team: &Team, mut operations: impl Iterator<Item = Operation>) -> Result<()> {
+    operations.try_for_each(|operation| {
         let [none, small, large] = [0, 11, world.scaled(400_003)].map(|count| team.case(operation, count));
         world.check(team, &[none, Case { data_type: DataType::Bf16, ..small }, large])
     })
@@ -105,7 +109,12 @@ pub fn every_algorithm(world: &mut World) -> Result<()> {
         .try_for_each(|algorithm| {
             set("NCCL_ALGO", algorithm.name());
             let team = world.connect()?;
-            check_every_collective(world, &team).context(algorithm.name())?;
+            let served = Collective::all(0)
+                .into_iter()
+                .zip(Collective::all(world.ranks - 1))
+                .filter(|it| serves(algorithm, it.0));
+            check_each(world, &team, served.map(|it| Operation::Collective(it.1)))
+                .context(algorithm.name())?;
             team.check_algorithm(algorithm, |it| serves(algorithm, it))?;
             team.destroy()
         })

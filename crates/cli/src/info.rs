@@ -5,7 +5,7 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use allfold_cuda::{Device, driver_version, version_text};
-use allfold_kernels::{ARCHITECTURES, CUDA_VERSION};
+use allfold_kernels::{ARCHITECTURES, CUDA_VERSION, PTX_ARCHITECTURE};
 use allfold_settings::{SETTINGS, find, reason, shown};
 use anyhow::Result;
 use serde::Serialize;
@@ -54,7 +54,7 @@ pub fn run(options: &Options) -> Result<()> {
             .map_or((default.into(), "default".into()), |(value, origin)| (value, origin.to_string()));
         Setting { name, value, origin }
     };
-    let has_kernels = !ARCHITECTURES.is_empty();
+    let has_kernels = PTX_ARCHITECTURE.is_some();
     let transports = [("p2p", has_kernels), ("shm", true), ("tcp", true), ("rdma", allfold::HAS_VERBS)];
     let ignored = allfold_settings::ignored();
     let info = Info {
@@ -77,13 +77,16 @@ pub fn run(options: &Options) -> Result<()> {
     }
 
     let or_none = |text: Option<String>| text.filter(|text| !text.is_empty()).unwrap_or("none".into());
-    let architectures: Vec<_> = info.architectures.iter().map(|it| format!("sm_{it}")).collect();
+    let architectures =
+        or_none(Some(Vec::from_iter(info.architectures.iter().map(|it| format!("sm_{it}"))).join(", ")));
     let mut lines = vec![
         format!("allfold {}, with the interface of NCCL 2.32.7", info.version),
         format!("Libraries:  {}", or_none(info.libraries.map(|path| path.display().to_string()))),
         format!(
             "Kernels:    {}",
-            or_none(info.cuda.map(|cuda| format!("CUDA {cuda}, for {} and PTX", architectures.join(", "))))
+            or_none(
+                info.cuda.map(|cuda| format!("CUDA {cuda}, with PTX, and machine code for {architectures}"))
+            )
         ),
         format!("Driver:     {}", or_none(info.driver.map(|version| format!("CUDA {version}")))),
         format!("GPUs:       {}", or_none(Some(info.gpus.join(", ")))),

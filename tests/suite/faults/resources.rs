@@ -12,15 +12,19 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::{PROMISE, eventually, time_of_failure};
 use crate::catalogue::{A_HOST_EACH, Catalogue};
-use crate::scenario::{Network, processes};
-use crate::world::World;
+use crate::scenario::{Network, Variable, processes};
+use crate::world::{World, asked_calls};
+
+/// Otherwise their number depends on the machine's cores.
+const TWO_SOCKETS: Variable = ("NCCL_NSOCKS_PERTHREAD", "2");
 
 impl Catalogue {
     pub fn for_descriptors(&mut self) {
         self.add("fault_descriptors_of_one_rank", processes(4), a_shortage_on_one_rank_is_named)
             .across(Network::Loopback, A_HOST_EACH);
         self.add("fault_descriptors_from_the_start", processes(4), a_low_limit_on_one_rank_is_named)
-            .across(Network::Loopback, A_HOST_EACH);
+            .across(Network::Loopback, A_HOST_EACH)
+            .with(&[TWO_SOCKETS]);
     }
 }
 
@@ -48,7 +52,7 @@ pub fn cycles_leave_nothing(world: &mut World) -> Result<()> {
     };
     (0..21).try_for_each(|number| cycle(world, number))?;
     let before = resources_in_use(world)?;
-    (0..1000).try_for_each(|number| cycle(world, number))?;
+    (0..asked_calls().map_or(1000, |it| 3 * it)).try_for_each(|number| cycle(world, number))?;
     let is_flat = |after: [usize; 5]| (0..5).all(|at| after[at] <= before[at] + SLACK[at]);
     let outcome =
         eventually("the use of resources to be flat", || Ok(is_flat(resources_in_use(world)?).then_some(())));

@@ -52,12 +52,8 @@ impl Communicator {
     /// memory to free. The caller must let no call or graph run on a suspended rank.
     pub fn prepare_suspension(&self, suspends: bool) -> Result<impl FnOnce() -> Result<()> + use<>> {
         let comm = self.0.clone();
-        let joiner = comm
-            .runner
-            .arenas()
-            .can_be_released
-            .then(|| Joiner::child_of_all(&comm, self.ranks()))
-            .transpose()?;
+        let frees = comm.runner.arenas().can_be_released;
+        let joiner = frees.then(|| Joiner::child_of_all(&comm, self.ranks())).transpose()?;
         let change = if suspends { suspension::suspend } else { suspension::resume };
         Ok(move || match joiner {
             Some(joiner) => joiner.with_bootstrap(joiner.ranks, |it| {

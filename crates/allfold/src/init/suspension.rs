@@ -20,8 +20,9 @@ pub fn suspend(comm: &Comm, arenas: &Arenas, bootstrap: &mut Bootstrap) -> Resul
     *saved = Some(contents.flatten().unwrap_or_default());
     arenas.release();
     drop(saved);
-    // The memory is free once no peer has it mapped.
-    Ok(bootstrap.all_gather(()).map(drop)?)
+    // The memory is free once no peer has it mapped. The rank is suspended even if a peer fails now, which a resume then finds.
+    _ = bootstrap.all_gather(());
+    Ok(())
 }
 
 /// After a failure the communicator is still suspended.

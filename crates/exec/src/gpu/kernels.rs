@@ -4,7 +4,7 @@ use std::sync::Mutex;
 
 use allfold_cuda::{Context, Function, Module, version_text};
 use allfold_kernels::{
-    ARCHITECTURES, CUDA_VERSION, Kind, MULTICASTS, NORMS, SERVICES, UNITS, ptx_architecture,
+    ARCHITECTURES, CUDA_VERSION, Kind, MULTICASTS, NORMS, PTX_ARCHITECTURE, SERVICES, UNITS,
 };
 
 use super::Error;
@@ -38,7 +38,7 @@ impl Kernels {
         if let Some((_, kernels)) = loaded.iter().find(|(known, _)| *known == id) {
             return Ok(kernels.clone());
         }
-        let build = Build { cuda: CUDA_VERSION, architectures: ARCHITECTURES };
+        let build = Build { cuda: CUDA_VERSION, architectures: ARCHITECTURES, ptx: PTX_ARCHITECTURE };
         let architecture = build.check(allfold_cuda::driver_version()?, context.device().architecture()?)?;
         // SAFETY: the check has shown that the build made the images.
         let load = |unit| unsafe { Module::load(context, allfold_kernels::image(unit, architecture)) };
@@ -94,13 +94,14 @@ fn float_index(data_type: DataType) -> usize {
 struct Build<'a> {
     cuda: u32,
     architectures: &'a [u32],
+    ptx: Option<u32>,
 }
 
 impl Build<'_> {
     /// Gives the architecture whose machine code serves, if one does. That runs on any driver of its major release. PTX
     /// needs one as new as its compiler.
     fn check(&self, driver: u32, gpu: u32) -> Result<Option<u32>, Error> {
-        let Some(&oldest) = self.architectures.first() else {
+        let Some(ptx) = self.ptx else {
             let text = "this build of allfold has no GPU code, because no CUDA compiler was found: run ci/setup or set CUDA_HOME, and build again";
             return Err(Error::NoCode(text.into()));
         };
@@ -108,7 +109,7 @@ impl Build<'_> {
             self.architectures.iter().copied().rfind(|&built| built / 10 == gpu / 10 && built <= gpu);
         let has_machine_code = machine_code.is_some();
         let oldest =
-            if gpu >= oldest && !has_machine_code { ptx_architecture(self.architectures) } else { oldest };
+            self.architectures.first().copied().filter(|&it| gpu < it || has_machine_code).unwrap_or(ptx);
         if gpu < oldest {
             return Err(Error::NoCode(format!(
                 "the GPU is sm_{gpu}, but this build of allfold (CUDA {}) has code for sm_{oldest} and later: \
@@ -130,17 +131,19 @@ mod tests {
     use super::*;
 
     fn refusal(cuda: u32, architectures: &[u32], driver: u32, gpu: u32) -> Option<String> {
-        Build { cuda, architectures }.check(driver, gpu).err().map(|error| error.to_string())
+        let ptx = (!architectures.is_empty()).then(|| allfold_kernels::ptx_architecture(architectures));
+        Build { cuda, architectures, ptx }.check(driver, gpu).err().map(|error| error.to_string())
     }
 
     #[test]
     fn a_gpu_gets_the_machine_code_of_its_generation_or_else_the_ptx() {
-        let build = Build { cuda: 12090, architectures: &[70, 80, 89, 90, 120] };
+        let build = Build { cuda: 12090, architectures: &[70, 80, 89, 90, 120], ptx: Some(90) };
         for (driver, gpu, code) in
             [(12020, 86, Some(80)), (12020, 89, Some(89)), (12080, 121, Some(120)), (13000, 100, None)]
         {
             assert_eq!(build.check(driver, gpu).unwrap(), code);
         }
+        assert_eq!(Build { architectures: &[], ..build }.check(12090, 90).unwrap(), None);
     }
 
     #[test]
