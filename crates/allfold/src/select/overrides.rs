@@ -85,7 +85,7 @@ impl Selector {
         Ok(Some(config.capped(ctas)).filter(|&config| config != default))
     }
 
-    /// For the sum before a norm, which must be batch-invariant whatever is asked for. One kernel saves more time than one-shot loses.
+    /// For the sum before a norm, which must be batch-invariant whatever is asked for. It is one-shot where that saves a kernel.
     pub fn config_with_norm(&self, bytes: usize, data_type: DataType, norm: &Norm) -> Option<AlgoConfig> {
         const SUM: Collective = Collective::AllReduce;
         let (one_shot, class) = (
