@@ -114,16 +114,15 @@ impl Arithmetic {
         self.operator == Operator::Sum && self.scaling == Scaling::None
     }
 
-    /// Whether an NVSwitch can do it.
-    pub fn suits_a_switch(&self) -> bool {
-        self.summand().is_some()
-    }
-
     /// Its type, if it is a sum that a switch may offer.
     pub fn summand(&self) -> Option<Summand> {
-        Summand::of_code(self.data_type.code()).filter(|_| {
-            self.is_plain_sum() && matches!(self.data_type, DataType::F32 | DataType::F16 | DataType::Bf16)
-        })
+        match self.data_type {
+            _ if !self.is_plain_sum() => None,
+            DataType::F32 => Some(Summand::F32),
+            DataType::F16 => Some(Summand::F16),
+            DataType::Bf16 => Some(Summand::Bf16),
+            _ => None,
+        }
     }
 
     /// Whether it divides every contribution by their number before it adds them.

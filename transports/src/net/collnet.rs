@@ -32,7 +32,7 @@ impl Summand {
     pub const ALL: [Self; 3] = [Self::F32, Self::F16, Self::Bf16];
 
     /// From the [`SliceLabel::element`] of a float.
-    pub fn of_code(code: u8) -> Option<Self> {
+    fn of_code(code: u8) -> Option<Self> {
         Self::ALL.into_iter().find(|&it| code == [32, 16, 16 + IS_BFLOAT][it as usize])
     }
 

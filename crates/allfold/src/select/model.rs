@@ -130,13 +130,8 @@ impl Selector {
             let handicap = match it.algorithm {
                 // It was asked for.
                 Algorithm::CollNet => 1.0 / TREE_ORDER_BONUS,
-                it if has_a_tree => {
-                    if it.sums_as_tree() {
-                        1.0
-                    } else {
-                        TREE_ORDER_BONUS
-                    }
-                }
+                it if has_a_tree && it.sums_as_tree() => 1.0,
+                _ if has_a_tree => TREE_ORDER_BONUS,
                 it if it.keeps_rank_order(collective) => 1.0,
                 _ => RANK_ORDER_BONUS,
             };
