@@ -24,6 +24,10 @@ impl OpTag {
             .map(|half| (count.wrapping_add(1) | 1 << 31) << 32 | u64::from(half))
     }
 
+    pub fn of_note([low, high]: [u64; 2]) -> Self {
+        Self(high << 32 | u64::from(low as u32))
+    }
+
     /// If a note that has arrived is of another call: the digest of this call, above that of the other.
     pub fn clash(self, note: [u64; 2]) -> Option<u64> {
         let ([history, call], [own_history, own_call]) =

@@ -48,7 +48,7 @@ pub fn all() -> Vec<Scenario> {
     all.for_faults_without_hardware();
     all.for_faults_of_hosts();
     all.for_networks();
-    all.add("safe_api_local_windows", processes(4), safe::local_windows)
+    all.add("safe_api_one_sided", processes(4), safe::windows_span_hosts)
         .across(Network::Loopback, TWO_BY_TWO);
     all.for_network_faults();
     all.for_encryption();
@@ -256,6 +256,8 @@ impl Catalogue {
             .logs("the hosts are joined by TCP: rank 0 cannot use")
             .logs("no GID at NCCL_IB_GID_INDEX=9");
         self.on_soft_roce("exit_loses_nothing", 2, network::exit_loses_nothing).logs("by RDMA");
+        self.on_soft_roce("one_sided", 3, one_sided::puts_and_gets).logs("by RDMA");
+        self.on_soft_roce("one_sided_target_has_left", 2, one_sided::a_target_that_has_left_is_named);
         self.on_soft_roce("a_rank_that_has_left_is_named", 2, faults::ending::a_rank_that_has_left_is_named);
         self.on_soft_roce("kill", 3, faults::death::is_named_and_survived).with_kills = true;
         self.on_soft_roce("failover", 2, failover::twenty_outages)
@@ -282,6 +284,9 @@ impl Catalogue {
         self.for_plugins_on_gpu_memory();
         self.for_collnet_on_gpu_memory();
         self.on_soft_roce("every_collective", 3, every).with(&[ANYWHERE, SPARSE]).logs("through GPU memory");
+        self.on_soft_roce("one_sided", 2, one_sided::puts_and_gets)
+            .with(&[ANYWHERE])
+            .logs("through GPU memory");
         self.on_soft_roce("failover", 2, failover::two_outages)
             .with(&[ANYWHERE, ONE_PORT])
             .logs("through GPU memory")

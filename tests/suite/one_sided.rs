@@ -8,10 +8,11 @@ use anyhow::{Context, Result, ensure};
 use nccl::{Awaited, Comm, code};
 
 use crate::catalogue::{A_HOST_EACH, Catalogue, ONE_GPU, SHARED_MEMORY, UNEQUAL, two_processes_of};
-use crate::scenario::{Network, one_thread, processes};
+use crate::scale::SPARSE;
+use crate::scenario::{Network, Variable, one_thread, processes};
 use crate::windows::in_a_window;
 use crate::world::{LIBRARY, Member, Team, World, assert_fails, capture, default_config, launch};
-use crate::{ok, raw};
+use crate::{faults, ok, raw};
 
 const UINT8: c_int = 1;
 const UINT64: c_int = 5;
@@ -24,11 +25,33 @@ impl Catalogue {
         self.add("one_sided_signals", processes(2), signals_pile_up);
         self.add("one_sided_contexts", processes(2), signals_are_counted_apart);
         self.add("one_sided_bad_calls", processes(2), bad_calls);
-        self.add("one_sided_between_hosts", processes(2), hosts_are_refused)
-            .across(Network::Loopback, A_HOST_EACH);
-        self.add("windows_within_hosts", processes(6), windows_within_hosts)
+        let mut add = |title, start, hosts, variables: &[Variable], test| {
+            _ = self.add(title, start, test).across(Network::Loopback, hosts).with(variables)
+        };
+        add("one_sided", processes(6), UNEQUAL, &[], puts_and_gets);
+        add("one_sided", two_processes_of(2), A_HOST_EACH, &[SPARSE, ("NCCL_MAX_CTAS", "1")], puts_and_gets);
+        add("one_sided_signals", processes(2), A_HOST_EACH, &[], signals_pile_up);
+        add("one_sided_contexts", processes(2), A_HOST_EACH, &[], signals_are_counted_apart);
+        add("one_sided_bad_calls", processes(2), A_HOST_EACH, &[], bad_calls);
+        add("one_sided_third_rank", processes(3), A_HOST_EACH, &[], a_signal_follows_all_accesses);
+        add(
+            "fault_one_sided_target_has_left",
+            processes(2),
+            A_HOST_EACH,
+            &[],
+            a_target_that_has_left_is_named,
+        );
+        add("fault_one_sided_window_is_gone", processes(2), A_HOST_EACH, &[], a_window_that_is_gone_is_named);
+        add(
+            "fault_put_after_abort",
+            processes(2),
+            A_HOST_EACH,
+            &[],
+            faults::windows::no_put_arrives_after_an_abort,
+        );
+        self.add("windows_of_several_hosts", processes(6), windows_of_several_hosts)
             .across(Network::Loopback, UNEQUAL);
-        self.add("windows_within_hosts", two_processes_of(5), windows_within_hosts)
+        self.add("windows_of_several_hosts", two_processes_of(5), windows_of_several_hosts)
             .across(Network::Loopback, A_HOST_EACH);
     }
 
@@ -36,6 +59,11 @@ impl Catalogue {
         self.add("one_sided", one_thread(3), puts_and_gets).with(&[ONE_GPU]);
         self.add("one_sided_signals", processes(2), signals_pile_up).with(&[SHARED_MEMORY]);
         self.add("one_sided_graph", processes(2), a_graph_plays_ping_pong);
+        self.add("one_sided_graph", processes(2), a_graph_plays_ping_pong)
+            .across(Network::Loopback, A_HOST_EACH);
+        self.add("one_sided", processes(2), puts_and_gets)
+            .across(Network::Loopback, A_HOST_EACH)
+            .with_host_ranks = true;
     }
 }
 
@@ -247,22 +275,75 @@ fn bad_calls(world: &mut World) -> Result<()> {
     plain.destroy().and(other.destroy())
 }
 
-fn hosts_are_refused(world: &mut World) -> Result<()> {
+/// Rank 0 puts to rank 2, and signals rank 1 in the same group. Rank 1 then gets the last of that, which is the last to arrive.
+fn a_signal_follows_all_accesses(world: &mut World) -> Result<()> {
+    let (plain, bytes) = (world.connect()?, world.scaled(8 << 20));
+    let (team, windows) = in_a_window(&plain, bytes)?;
+    let member @ &Member { comm, rank, ref site, .. } = &team.members[0];
+    let own = member.own_part().at(0).cast();
+    for turn in 1..=4 {
+        if rank == 0 {
+            site.write(member.own_part(), 0, &vec![turn; bytes])?;
+            LIBRARY.group(|| {
+                ok!(allfoldPut(own, bytes, UINT8, 2, windows[0], 0, comm, site.stream()));
+                member.signal(1)
+            })?;
+        } else if rank == 1 {
+            member.await_signals([0], 1)?;
+            ok!(allfoldGet(own, 1, UINT8, 2, windows[0], bytes - 1, comm, site.stream()));
+            assert_eq!(site.read(member.own_part(), 0, 1)?, [turn]);
+        }
+        site.synchronize().and(world.worker.barrier())?;
+    }
+    plain.destroy()
+}
+
+/// Rank 1 gets from rank 0, before and after that has done `something`.
+fn get_after(world: &mut World, something: fn(&Team, *mut c_void) -> Result<()>, words: &str) -> Result<()> {
+    let (team, windows) = in_a_window(&world.connect()?, 8)?;
+    let member @ &Member { comm, rank, ref site, .. } = &team.members[0];
+    let get =
+        || raw!(allfoldGet(member.own_part().at(0).cast(), 8, UINT8, 0, windows[0], 0, comm, site.stream()));
+    ensure!(rank == 0 || get() == code::SUCCESS);
+    site.synchronize().and(world.worker.barrier())?;
+    (rank == 0).then(|| something(&team, windows[0])).transpose()?;
+    world.worker.barrier()?;
+    if rank == 1 {
+        get();
+        team.await_error(code::REMOTE, words)?;
+        ok!(ncclCommAbort(comm));
+    }
+    world.worker.barrier()
+}
+
+pub fn a_target_that_has_left_is_named(world: &mut World) -> Result<()> {
+    get_after(
+        world,
+        |team, _| Ok(ok!(ncclCommDestroy(team.members[0].comm))),
+        "has aborted or left, so rank 1 cannot reach",
+    )
+}
+
+fn a_window_that_is_gone_is_named(world: &mut World) -> Result<()> {
+    let deregister = |team: &Team, window| Ok(ok!(ncclCommWindowDeregister(team.members[0].comm, window)));
+    get_after(world, deregister, "call of rank 1: the window has been deregistered here")
+}
+
+/// For ranks on different hosts of a net plugin.
+pub fn are_refused(world: &mut World) -> Result<()> {
     let team = world.connect()?;
-    let (Member { comm, ref site, .. }, mut window) = (team.members[0].clone(), std::ptr::dangling_mut());
-    let memory = LIBRARY.allocate(100)?;
-    ok!(ncclCommWindowRegister(comm, memory.at(0).cast(), 100, &raw mut window, 1));
-    ensure!(window.is_null() && !has_one_sided_calls(comm)?);
+    let Member { comm, rank, ref site, .. } = team.members[0];
+    ensure!(!has_one_sided_calls(comm)?, "hostRmaSupport promises puts to every rank");
     assert_fails(
-        raw!(ncclSignal(0, 0, 0, 0, comm, site.stream())),
+        raw!(ncclSignal((rank == 0).into(), 0, 0, 0, comm, site.stream())),
         code::ARGUMENT,
-        "need all ranks on one host",
+        "a net plugin",
     );
     team.destroy()
 }
 
-/// Every rank puts its number to each rank of its host, and cannot reach the others. Then rank 0 aborts.
-fn windows_within_hosts(world: &mut World) -> Result<()> {
+/// Every rank puts its number to each rank, and a collective runs on the window. Then rank 0 aborts.
+fn windows_of_several_hosts(world: &mut World) -> Result<()> {
     let (plain, ranks, bytes) = (world.connect()?, world.ranks, world.scaled(1 << 20));
     let (team, windows) = in_a_window(&plain, 4 * bytes)?;
     let of_processes =
@@ -288,28 +369,26 @@ fn windows_within_hosts(world: &mut World) -> Result<()> {
         ))
     };
     world.worker.barrier()?;
-    for (at, member @ &Member { comm, rank, ref site, .. }) in team.members.iter().enumerate() {
-        ensure!(!has_one_sided_calls(comm)?, "hostRmaSupport promises puts to every rank");
+    for (at, &Member { comm, rank, ref site, .. }) in team.members.iter().enumerate() {
         for peer in 0..ranks {
-            let (to, stream) = (numbers[at].at(1).cast(), site.stream());
-            let get = || raw!(allfoldGet(to, 1, UINT8, peer as c_int, windows[at], rank, comm, stream));
-            if hosts[peer] == hosts[rank] {
-                assert_eq!([put(at, peer), get()], [code::SUCCESS; 2]);
-                assert_eq!(site.read(&numbers[at], 1, 1)?, [rank as u8 + 1]);
-                site.write(&numbers[at], 1, &[0])?;
-            } else {
-                let words = format!("rank {peer} is on another host");
-                assert_fails(put(at, peer), code::ARGUMENT, &words);
-                assert_fails(get(), code::ARGUMENT, &words);
-                ensure!(member.signal(peer).is_err(), "a signal has gone to another host");
-            }
+            assert_eq!(put(at, peer), code::SUCCESS);
+            ok!(allfoldGet(
+                numbers[at].at(1).cast(),
+                1,
+                UINT8,
+                peer as c_int,
+                windows[at],
+                rank,
+                comm,
+                site.stream()
+            ));
+            assert_eq!(site.read(&numbers[at], 1, 1)?, [rank as u8 + 1]);
+            site.write(&numbers[at], 1, &[0])?;
         }
     }
     world.worker.barrier()?;
     for member in &team.members {
-        let expected =
-            (0..ranks).map(|from| if hosts[from] == hosts[member.rank] { from as u8 + 1 } else { 0 });
-        assert_eq!(member.site.read(member.own_part(), 0, ranks)?, Vec::from_iter(expected));
+        assert_eq!(member.site.read(member.own_part(), 0, ranks)?, Vec::from_iter(1..=ranks as u8));
     }
     world.check(&team, &[team.case(Operation::ALL_REDUCE, bytes / 4)])?;
     world.worker.barrier()?;

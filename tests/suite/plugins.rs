@@ -15,7 +15,7 @@ use crate::catalogue::{A_HOST_EACH, Catalogue, TWO_BY_TWO, UNEQUAL};
 use crate::scenario::{Network, On, REPRODUCIBLE, Variable, processes, threads};
 use crate::staged::Staged;
 use crate::world::{LIBRARY, Member, World, capture, launch, set, state};
-use crate::{faults, links, mix, network, ok, raw};
+use crate::{faults, links, mix, network, ok, one_sided, raw};
 
 pub const PROFILER: Variable = ("NCCL_PROFILER_PLUGIN", "v7");
 const BY_PLUGIN: &str = "by the plugin Test on test0, test1, in 2 stripes through host memory";
@@ -76,6 +76,7 @@ impl Catalogue {
         );
         add("mix", crate::catalogue::two_processes_of(2), A_HOST_EACH, mix::run, "v10");
         add("exit_loses_nothing", processes(3), A_HOST_EACH, network::exit_loses_nothing, "v12");
+        add("one_sided_calls_are_refused", processes(2), A_HOST_EACH, one_sided::are_refused, "v12");
 
         let one = World::connect_and_check;
         self.add("missing", threads(2), one)

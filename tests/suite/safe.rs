@@ -91,18 +91,10 @@ fn barrier_on(world: &mut World, place: &impl Place) -> Result<()> {
     Ok(communicator.close()?)
 }
 
-/// For two hosts of two ranks.
-pub fn local_windows(world: &mut World) -> Result<()> {
+pub fn windows_span_hosts(world: &mut World) -> Result<()> {
     let (rank, id) = (world.own.start, UniqueId::from_bytes(world.new_id()?.0));
     let communicator = Builder::new(id, rank, world.ranks, Host.location())?.join()?;
-    let refusal = communicator.window::<u8>(1).err().expect("it promises puts to every rank");
-    assert!(refusal.kind() == ErrorKind::Usage && refusal.to_string().contains("local_window"), "{refusal}");
-    let (window, mut got) = (communicator.local_window::<usize>(1)?, [0]);
-    assert_eq!(window.ranks(), [rank & !1, rank | 1]);
-    communicator.run(Op::put(&Host, &[10 + rank], &window, rank ^ 1, 0))?;
-    communicator.barrier()?;
-    communicator.run(Op::get(&Host, &window, rank, 0, &mut got))?;
-    assert_eq!(got, [10 + (rank ^ 1)]);
+    Rank { communicator: &communicator, place: &Host }.one_sided()?;
     Ok(communicator.close()?)
 }
 

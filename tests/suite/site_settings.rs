@@ -43,6 +43,14 @@ impl Catalogue {
         if !on_gpus {
             add(7, Some(A_HOST_EACH), &[TREE], false);
         }
+        // The emulator would take minutes.
+        if !matches!(self.on, On::Emulated(..)) {
+            for (ranks, hosts) in [(4, None), (8, None), (4, Some((Network::Loopback, TWO_BY_TWO)))] {
+                self.add("every_batch_size", processes(ranks), every_batch_size)
+                    .with(&[TREE, ONE_CHANNEL])
+                    .hosts = hosts;
+            }
+        }
         self.add(TITLE, processes(5), tree_is_batch_invariant)
             .across(Network::Loopback, &[0, 1, 2, 0, 3])
             .with(&[TREE])
@@ -89,6 +97,11 @@ fn inputs(rank: usize) -> [f32; PERIOD] {
     std::array::from_fn(|_| (random.f32() - 0.5) * (1 << random.u8(..4)) as f32)
 }
 
+/// Gives the bits of a float.
+fn widen(element: &[u8]) -> u32 {
+    element.iter().fold(0, |bits, &byte| bits >> 8 | u32::from(byte) << 24)
+}
+
 /// The all-reduce of `count` of the repeating inputs, from the one at `first` on, as the bits of floats.
 fn all_reduce(
     &Member { comm, rank, ref site, .. }: &Member,
@@ -103,7 +116,6 @@ fn all_reduce(
     site.write(&input, offset, &bytes)?;
     let (from, to) = (input.at(offset).cast(), output.at(offset).cast());
     ok!(ncclAllReduce(from, to, count, data_type, operator, comm, site.stream()));
-    let widen = |element: &[u8]| element.iter().fold(0, |bits, &byte| bits >> 8 | u32::from(byte) << 24);
     Ok(site.read(output, offset, bytes.len())?.chunks(size).map(widen).collect())
 }
 
@@ -153,4 +165,43 @@ fn tree_is_batch_invariant(world: &mut World) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Each batch is the last so many of the same random rows, so a row moves as the batch grows.
+fn every_batch_size(world: &mut World) -> Result<()> {
+    const ROWS: usize = 4096;
+    let (team, width) = (world.connect()?, if world.sites[0].gpu().is_some() { 72 } else { 5 });
+    let Member { comm, rank, ref site, .. } = team.members[0];
+    let floats = |rank: usize| {
+        let mut random = fastrand::Rng::with_seed(rank as u64);
+        Vec::from_iter((0..ROWS * width).map(|_| (random.f32() - 0.5) * (1 << random.u8(..4)) as f32))
+    };
+    let all = Vec::from_iter((0..world.ranks).map(floats));
+    for ((data_type, size), tolerance) in [(FLOAT, 1e-5), (BFLOAT, 0.6)] {
+        let bytes =
+            Vec::from_iter(all[rank].iter().flat_map(|it| it.to_le_bytes().into_iter().skip(4 - size)));
+        let [input, output] = [site.allocate(bytes.len())?, site.allocate(bytes.len())?];
+        site.write(&input, 0, &bytes)?;
+        let sum = |rows: usize| {
+            let from = input.at((ROWS - rows) * width * size).cast();
+            ok!(ncclAllReduce(from, output.at(0).cast(), rows * width, data_type, SUM, comm, site.stream()));
+            site.read(&output, 0, rows * width * size)
+        };
+        let whole = sum(ROWS)?;
+        for (at, bits) in whole.chunks(size).map(widen).enumerate() {
+            let error = f32::from_bits(bits) - all.iter().map(|it| it[at]).sum::<f32>();
+            ensure!(error.abs() < tolerance, "element {at} is wrong by {error}");
+        }
+        ensure!(
+            world.worker.bootstrap.all_gather(whole.clone())?.iter().all(|it| *it == whole),
+            "the ranks' results differ"
+        );
+        for rows in 1..ROWS {
+            ensure!(
+                whole.ends_with(&sum(rows)?),
+                "a batch of {rows} rows of {size}-byte floats has other sums"
+            );
+        }
+    }
+    team.destroy()
 }

@@ -38,12 +38,25 @@ pub enum Traffic {
     Wide,
     /// Likewise for a ring in rank order within one domain. Only the inboxes of adjacent ranks have room for these.
     Adjacent,
+    /// A rank's [one-sided calls](crate::net::one_sided) to another host, and their replies. No inbox of its own host has room for these.
+    Access,
+    /// The far end of such a link, which a proxy serves. It has no buffer class.
+    Service,
 }
 
 impl Traffic {
     /// Whether it is for a straight-line kernel, whose channels are warps.
     pub fn is_straight_line(self) -> bool {
         matches!(self, Self::AllPairs | Self::Short | Self::Ring)
+    }
+
+    /// That of a link's other end.
+    pub(crate) fn facing(self) -> Self {
+        match self {
+            Self::Access => Self::Service,
+            Self::Service => Self::Access,
+            other => other,
+        }
     }
 }
 
@@ -161,6 +174,7 @@ impl Layout {
             Tagged,
             Wide,
             Adjacent,
+            Access,
         ];
         let class = |(traffic, protocol): (Traffic, _)| {
             let op_tag_bytes = if traffic.is_straight_line() || traffic == Signal { 0 } else { LINE };
@@ -255,7 +269,7 @@ impl Layout {
 
     /// Of an inbox that has no links for [`Traffic::Adjacent`].
     pub fn inbox_bytes(&self) -> usize {
-        let last = self.present.iter().rfind(|it| it.traffic != Traffic::Adjacent);
+        let last = self.present.iter().take_while(|it| it.traffic != Traffic::Adjacent).last();
         last.expect("an inbox has buffer classes").end()
     }
 

@@ -38,6 +38,15 @@ impl HostView {
         Ok(Self { pinned: context.map(pin).transpose()?, mapping })
     }
 
+    pub(crate) fn zeros(bytes: usize, context: Option<Context>) -> Result<Self, Error> {
+        Self::new(Arc::new(MmapOptions::new().len(bytes).map_anon()?.into()), context)
+    }
+
+    /// Of the same memory.
+    pub(crate) fn for_context(&self, context: Option<Context>) -> Result<Self, Error> {
+        Self::new(self.mapping.clone(), context)
+    }
+
     pub(crate) fn host_address(&self) -> u64 {
         self.mapping.as_ptr() as u64
     }

@@ -1,7 +1,9 @@
 //! Devices and contexts.
 
+use std::collections::BTreeMap;
 use std::ffi::CStr;
 use std::marker::PhantomData;
+use std::sync::{Arc, Mutex, Weak};
 
 use crate::driver::{Error, Result, call, fetch};
 use crate::sys::{self, Handle};
@@ -157,6 +159,41 @@ impl Context {
     /// Runs a clean-up call. Its failure has nobody to go to, and is normal while the process exits.
     pub(crate) fn clean_up(self, release: impl FnOnce() -> Result<()>) {
         _ = self.enter().and_then(|_entered| release());
+    }
+}
+
+/// A context of allfold's own, which runs no kernel. Its copies go on while a free, a lazy load or a synchronous copy holds up
+/// the program's context.
+pub struct CopyContext(pub Context);
+
+impl CopyContext {
+    /// A process has one for each device, for as long as anyone holds it.
+    pub fn of(device: Device) -> Result<Arc<Self>> {
+        static ALL: Mutex<BTreeMap<Device, Weak<CopyContext>>> = Mutex::new(BTreeMap::new());
+        let mut all = ALL.lock().expect("nothing panics under this lock");
+        if let Some(known) = all.get(&device).and_then(Weak::upgrade) {
+            return Ok(known);
+        }
+        // SAFETY: only stores its result, and makes that current.
+        let handle = unsafe { fetch!(cuCtxCreate_v2(0, device.0)) }?;
+        let (new, _entered) =
+            (Arc::new(Self(Context { handle, device })), Entered { pushed: true, _this_thread: PhantomData });
+        // What kernels would need is half of its memory.
+        for limit in
+            [sys::CU_LIMIT_STACK_SIZE, sys::CU_LIMIT_PRINTF_FIFO_SIZE, sys::CU_LIMIT_MALLOC_HEAP_SIZE]
+        {
+            // SAFETY: takes no pointer.
+            unsafe { call!(cuCtxSetLimit(limit, 16)) }?;
+        }
+        all.insert(device, Arc::downgrade(&new));
+        Ok(new)
+    }
+}
+
+impl Drop for CopyContext {
+    fn drop(&mut self) {
+        // SAFETY: the context is ours.
+        _ = unsafe { call!(cuCtxDestroy_v2(self.0.handle)) };
     }
 }
 

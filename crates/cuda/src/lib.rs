@@ -16,7 +16,7 @@ mod shareable;
 mod stream;
 mod sys;
 
-pub use context::{Context, Device, Entered};
+pub use context::{Context, CopyContext, Device, Entered};
 pub use driver::{Error, Result, driver_version, version_text};
 pub use graph::{Capture, Graph, Node, relax_capture_mode};
 pub use memory::{

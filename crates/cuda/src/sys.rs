@@ -72,6 +72,9 @@ pub struct MulticastProperties {
 }
 
 constants! {
+    CU_LIMIT_STACK_SIZE: u32 = 0;
+    CU_LIMIT_PRINTF_FIFO_SIZE: u32 = 1;
+    CU_LIMIT_MALLOC_HEAP_SIZE: u32 = 2;
     CUDA_ERROR_OUT_OF_MEMORY: u32 = 2;
     CUDA_ERROR_STUB_LIBRARY: u32 = 34;
     CUDA_ERROR_NO_DEVICE: u32 = 100;
@@ -144,6 +147,9 @@ calls! {
     cuDeviceCanAccessPeer(*mut i32, i32, i32);
     cuDevicePrimaryCtxRetain(*mut Handle, i32);
 
+    cuCtxCreate_v2(*mut Handle, u32, i32);
+    cuCtxDestroy_v2(Handle);
+    cuCtxSetLimit(u32, usize);
     cuCtxGetCurrent(*mut Handle);
     cuCtxPushCurrent_v2(Handle);
     cuCtxPopCurrent_v2(*mut Handle);

@@ -58,6 +58,12 @@ impl Partition {
         Self { stride: count, limit: 0, slice: 1, channels: 1, first_channel: channel }
     }
 
+    /// For one chunk on one channel, where every slice but the last fills a slot. It also gives the number of slices.
+    pub fn in_whole_slots(bytes: usize, class: &BufferClass) -> (Self, usize) {
+        let slice = class.slot_payload().min(bytes.next_multiple_of(class.protocol.unit_payload()));
+        (Self { stride: bytes, limit: bytes, slice, channels: 1, first_channel: 0 }, bytes.div_ceil(slice))
+    }
+
     pub fn channels(&self) -> usize {
         self.channels
     }

@@ -43,7 +43,8 @@ DEVICE void trap() { asm volatile("trap;"); }
 DEVICE void block_sync() { __syncthreads(); }
 DEVICE void warp_sync() { __syncwarp(); }
 DEVICE bool warp_any(bool vote) { return __any_sync(0xffffffff, vote); }
-DEVICE u64 warp_read(u64 value, u32 thread) { return __shfl_sync(0xffffffff, value, thread); }
+template <class Word>
+DEVICE Word warp_read(Word value, u32 thread) { return __shfl_sync(0xffffffff, value, thread); }
 
 // A barrier among `threads` threads of the block. Returns whether any of them voted.
 DEVICE bool barrier_any(u32 barrier, u32 threads, bool vote) {

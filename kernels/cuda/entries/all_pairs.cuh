@@ -157,31 +157,32 @@ struct Channel {
   }
 
   // The same for an aligned one-shot sum of one slice, whose time is that of the instructions that follow the wait and of
-  // fetching them. It does all that it can before the wait, and has no jump over what other calls need.
+  // fetching them. It does all that it can before the wait, and has no jump over what other calls need. It calls `on_sent()` and
+  // `on_heard()` around the wait, and leaves the `sum` to its caller.
   //
-  // If a peer is late or has another op tag, it gives 0 and leaves the call to `run`, which has the checks. By then
+  // If a peer is late or has another op tag, it gives 0 and leaves the call to code that has the checks. By then
   // it has only sent and counted the task, and to write the same message into the same slot again does no harm.
-  template <class Element>
-  DEVICE u64 run_small_sum() {
-    const Span span{thread, 0, int(task.limit) - int(channel * SLICE)};
+  template <class Element, class Sent, class Heard>
+  DEVICE u64 small_sum(typename Hop::Data& sum, Sent on_sent, Heard on_heard) {
     Hop hop;
     slots = load_uncached(slots_address());
     await_predecessor();
     count = (load_uncached(count_address()) + ahead) | load_uncached(aborted_address(task));
-    Buffer<true>{task.input + channel * SLICE, span}.load(hop.at[0]);
+    only_slice(task.input).load(hop.at[0]);
     const auto to = links(true), from = links(false);
     // The vote tells the compiler that the warp stays together.
     if (warp_any(count++ == ABORTED)) return ABORTED;
     hop.broadcast(to);
     count_task(task, channel, thread);
+    on_sent();
     if (!hop.receive(from, from, [polls = 32](u32) mutable { return --polls != 0 ? Poll::Again : Poll::Stop; })) return 0;
-    if (ends_kernel) admit_successor();
+    on_heard();
     store_count();
 
     // With these as constants, no code is left for other operators.
-    Task sum = task;
-    sum.op = Operator::Sum, sum.scaling = Scaling::None;
-    Reduction<Element, typename Hop::Data> reduction(sum);
+    Task plain = task;
+    plain.op = Operator::Sum, plain.scaling = Scaling::None;
+    Reduction<Element, typename Hop::Data> reduction(plain);
     reduction.take([&](u32 v, auto take) {
 #pragma unroll
       for (u32 i = 0; i < FAN; i++) {
@@ -189,9 +190,18 @@ struct Channel {
         if (i == call.rank) take(hop.at[0].payload(v), false);
       }
     });
-    reduction.store(hop.at[0], true);
-    Buffer<true>{task.output + channel * SLICE, span}.store(hop.at[0]);
+    reduction.store(sum, true);
     return count;
+  }
+
+  DEVICE Buffer<true> only_slice(u64 buffer) const { return {buffer + channel * SLICE, {thread, 0, int(task.limit) - int(channel * SLICE)}}; }
+
+  template <class Element>
+  DEVICE u64 run_small_sum() {
+    typename Hop::Data sum;
+    const u64 result = small_sum<Element>(sum, [] {}, [&] { if (ends_kernel) admit_successor(); });
+    if (result != 0 && result != ABORTED) only_slice(task.output).store(sum);
+    return result;
   }
 };
 

@@ -9,7 +9,7 @@ mod late;
 mod mismatch;
 mod recovery;
 mod resources;
-mod windows;
+pub mod windows;
 pub mod wires;
 
 use std::ffi::c_int;

@@ -47,7 +47,7 @@ pub fn no_put_arrives_after_an_abort(world: &mut World) -> Result<()> {
     world.worker.barrier()?;
     team.expect_failure(
         code::REMOTE,
-        &format!("{} has aborted, so rank 1 cannot write into its window", names[0]),
+        &format!("{} has aborted or left, so rank 1 cannot reach its windows", names[0]),
     )?;
     team.destroy()
 }

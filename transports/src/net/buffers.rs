@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use allfold_cuda::{Context, DeviceMemory};
 use allfold_kernels::Connector;
-use memmap2::MmapOptions;
 
 use crate::layout::LARGEST_PAGE;
 use crate::shm::HostView;
@@ -32,7 +31,7 @@ impl Buffers {
         context: Option<Context>,
         on_gpu: bool,
     ) -> Result<Self, Error> {
-        let host = |bytes| HostView::new(Arc::new(MmapOptions::new().len(bytes).map_anon()?.into()), context);
+        let host = |bytes| HostView::zeros(bytes, context);
         let bytes = both_ways(peers, Layout::inbox_bytes);
         let slots = match context.filter(|_| on_gpu) {
             Some(context) => Slots::Gpu(DeviceMemory::new(context, bytes)?),

@@ -101,6 +101,11 @@ impl Mirror {
             .any(|queue| word(self.counters[1] + queue.offsets[0]).load(Ordering::Relaxed) > queue.sent)
     }
 
+    /// For links on which every message gets one.
+    pub fn lacks_replies(&self) -> bool {
+        self.has_messages() || self.queues.iter().any(|queue| queue.sent > queue.arrived)
+    }
+
     /// Takes the slots that the executor has filled. They stay as they are until their credits come.
     pub fn take_messages(&mut self, mut take: impl FnMut(Message)) {
         for index in 0..self.queues.len() {

@@ -50,7 +50,7 @@ impl WireSource {
     /// Makes the buffers, on the GPU if that works, and the wires of each stripe. The context must be current.
     pub fn wire(&mut self, peers: &[(usize, Arc<Layout>)]) -> Result<(Buffers, Vec<Wires>), Error> {
         if self.nics.reach_gpu {
-            let error = match self.attempt(peers) {
+            let error = match self.attempt(peers, self.nics.context, true) {
                 Ok(made) => return Ok(made),
                 Err(error) => error,
             };
@@ -63,12 +63,22 @@ impl WireSource {
             });
             self.nics.reach_gpu = false;
         }
-        self.attempt(peers)
+        self.attempt(peers, self.nics.context, false)
     }
 
-    fn attempt(&mut self, peers: &[(usize, Arc<Layout>)]) -> Result<(Buffers, Vec<Wires>), Error> {
+    /// Likewise for buffers that no kernel uses. It needs no context.
+    pub fn wire_for_cpu(&mut self, peers: &[(usize, Arc<Layout>)]) -> Result<(Buffers, Vec<Wires>), Error> {
+        self.attempt(peers, None, false)
+    }
+
+    fn attempt(
+        &mut self,
+        peers: &[(usize, Arc<Layout>)],
+        context: Option<Context>,
+        reach_gpu: bool,
+    ) -> Result<(Buffers, Vec<Wires>), Error> {
         let Self { ref nics, rank, host_timeout, ref mut staging } = *self;
-        let Nics { ref ports, reach_gpu, stripes, queue_pairs, context, .. } = *nics;
+        let Nics { ref ports, stripes, queue_pairs, .. } = *nics;
         let (buffers, gpu) = (Buffers::new(peers, context, reach_gpu)?, context.filter(|_| reach_gpu));
         if let Some(context) = gpu.filter(|_| nics.has_tcp_in_reserve && staging.is_none()) {
             *staging = Some(Staging::new(context)?.into());

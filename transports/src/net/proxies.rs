@@ -3,19 +3,20 @@
 //! A send is over, for its caller, once its data is in the outbox. So proxies deliver what they hold before they
 //! end, also when the process exits with its communicators alive.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use allfold_control::health::Health;
 use allfold_control::net::{BackgroundThread, BackgroundThreads, Contact, Endpoint};
 
-use super::collnet::{Rail, Reducer};
-use super::mirror::Mirror;
+use super::collnet::Rail;
+use super::links::Links;
 use super::nics::WireSource;
+use super::one_sided::{Exposed, Target};
 use super::proxy::{Pace, Proxy};
-use super::signals::{IS_EXITING, NewLinks, Signals, Unconnected};
-use super::{Buffers, Connectors, Nics, near};
+use super::signals::{IS_EXITING, Signals, Unconnected};
+use super::{Buffers, Connectors, Nics, Waker, near};
 use crate::{AbortWord, Error, Layout, Traffic};
 
 /// What one proxy needs.
@@ -36,43 +37,13 @@ extern "C" fn finish_all() {
 }
 
 pub struct Proxies {
-    rank: usize,
     running: Vec<Arc<BackgroundThread>>,
     waker: Waker,
-    /// Where the buffers are made, and whether that may be outside the thread's affinity.
-    cpus: (Option<Vec<usize>>, bool),
     waits_for_kernels: bool,
-    links: Mutex<Links>,
-}
-
-struct Links {
-    buffers: Vec<Buffers>,
-    source: WireSource,
-    /// Those that were not made at init.
-    opened: BTreeSet<(usize, Traffic)>,
-}
-
-/// Tells a rank's proxies that work is coming. It costs a system call only if they sleep.
-#[derive(Clone, Default)]
-pub struct Waker(Vec<Arc<Signals>>);
-
-impl Waker {
-    /// A bit for each.
-    pub const ALL_STRIPES: u64 = u64::MAX;
-
-    pub fn wake(&self, stripes: u64) {
-        self.0.iter().enumerate().filter(|(stripe, _)| stripes >> stripe & 1 == 1).for_each(|it| it.1.wake());
-    }
-
-    /// Those that carry the first so many channels between two ranks.
-    pub fn stripes(&self, ranks: [usize; 2], channels: usize) -> u64 {
-        (0..channels.min(self.0.len())).fold(0, |all, channel| all | 1 << self.stripe(ranks, channel))
-    }
-
-    /// Small calls use channel 0 only, which lies in another stripe for each pair.
-    fn stripe(&self, [a, b]: [usize; 2], channel: usize) -> usize {
-        (channel + a + b) % self.0.len()
-    }
+    /// Unless its wires are a plugin's, which cannot be connected while kernels run.
+    target: Option<Arc<Target>>,
+    /// The proxies have them only weakly.
+    links: Arc<Mutex<Links>>,
 }
 
 impl Proxies {
@@ -80,35 +51,55 @@ impl Proxies {
     pub fn start(
         nics: Nics,
         (stripes, ignores_affinity): (Vec<Stripe>, bool),
-        peers: &[(usize, Arc<Layout>)],
+        (layout, peers): (&Layout, &[(usize, Arc<Layout>)]),
         abort: &AbortWord,
         health: &Arc<Health>,
     ) -> Result<(Self, Connectors), Error> {
-        let (rank, signals) =
-            (health.rank(), stripes.iter().map(|it| Signals::new(it.endpoint.bell().clone()).into()));
+        let (rank, waker) = (
+            health.rank(),
+            Waker(stripes.iter().map(|it| Signals::new(it.endpoint.bell().clone()).into()).collect()),
+        );
         let paces = Vec::from_iter(stripes.iter().map(|_| Pace::new(&nics)));
-        let source = WireSource::new(nics, rank, health.host_timeout());
-        let mut proxies = Self {
+        let is_built_in = nics.uses_verbs || nics.ports.is_empty();
+        let target = is_built_in.then(|| Target::new(layout, nics.context).map(Arc::new)).transpose()?;
+        let mut links = Links {
             rank,
-            running: Vec::new(),
-            waker: Waker(signals.collect()),
+            waker: waker.clone(),
             cpus: (stripes[0].cpus.clone(), ignores_affinity),
-            waits_for_kernels: false,
-            links: Links { buffers: Vec::new(), source, opened: BTreeSet::new() }.into(),
+            buffers: Vec::new(),
+            source: WireSource::new(nics, rank, health.host_timeout()),
+            opened: BTreeSet::new(),
+            target: target.clone().map(|it| (it, layout.proxied(&[Traffic::Access]).into())),
         };
-        let connectors = proxies.add(&mut proxies.lock(), peers, true)?;
-        for (stripe, (Stripe { endpoint, contacts, cpus }, pace)) in
-            stripes.into_iter().zip(paces).enumerate()
-        {
+        let connectors = links.add(peers, true)?;
+        let mut proxies = Self {
+            running: Vec::new(),
+            waker,
+            waits_for_kernels: false,
+            target,
+            links: Arc::new(links.into()),
+        };
+        for (number, (stripe, pace)) in stripes.into_iter().zip(paces).enumerate() {
+            let Stripe { endpoint, contacts, cpus } = stripe;
             let (signals, endpoint) =
-                (proxies.waker.0[stripe].clone(), endpoint.persistent(health.host_timeout()));
-            let proxy =
-                Proxy::new(stripe, endpoint, contacts, signals.clone(), abort.clone(), health.clone(), pace);
+                (proxies.waker.0[number].clone(), endpoint.persistent(health.host_timeout()));
+            let shared = (signals.clone(), Arc::downgrade(&proxies.links));
+            let proxy = Proxy::new(number, endpoint, contacts, shared, abort.clone(), health.clone(), pace);
             proxies.waits_for_kernels = proxy.waits_for_kernels();
             let start = || THREADS.start(|| proxy.run(), move || signals.close());
             proxies.running.push(near(cpus.as_deref(), ignores_affinity, start).map_err(Error::Network)?);
         }
         Ok((proxies, connectors))
+    }
+
+    /// The windows that other hosts reach, if they can make one-sided calls. That is the same on all ranks.
+    pub fn exposed(&self) -> Option<Arc<Exposed>> {
+        self.target.as_ref().map(|it| it.exposed.clone())
+    }
+
+    /// For signals from and to ranks of other hosts.
+    pub fn signal_connectors(&self, peers: impl Iterator<Item = usize>) -> Connectors {
+        self.target.as_ref().map(|it| it.signal_connectors(peers)).unwrap_or_default()
     }
 
     fn lock(&self) -> MutexGuard<'_, Links> {
@@ -134,56 +125,12 @@ impl Proxies {
         links: BTreeSet<(usize, Traffic)>,
         has_kernels: bool,
     ) -> Result<Connectors, Error> {
-        let mut layouts = BTreeMap::new();
-        let mut of = |traffic| {
-            Arc::clone(layouts.entry(traffic).or_insert_with(|| Arc::new(layout.proxied(&[traffic]))))
-        };
-        let (peers, mut known) =
-            (Vec::from_iter(links.iter().map(|&(peer, traffic)| (peer, of(traffic)))), self.lock());
-        let connectors = self.add(&mut known, &peers, has_kernels)?;
-        known.opened.extend(links);
-        Ok(connectors)
+        self.lock().open(layout, links, has_kernels)
     }
 
     /// Makes the rank's wide link to itself, which leads through the network. The context must be current.
     pub fn open_collnet(&self, rail: Rail, layout: &Layout) -> Result<Connectors, Error> {
-        let (link, mut known) = ([(self.rank, Arc::new(layout.proxied(&[Traffic::Wide])))], self.lock());
-        let (context, on_gpu) =
-            (known.source.nics.context, known.source.nics.reach_gpu && rail.reaches_gpus());
-        let buffers = near(self.cpus.0.as_deref(), self.cpus.1, || Buffers::new(&link, context, on_gpu))?;
-        // SAFETY: the buffers are dropped after the thread has ended.
-        let (reducer, connectors) = unsafe { Reducer::new(rail, &buffers) }.map_err(Error::Network)?;
-        known.buffers.push(buffers);
-        known.opened.insert((self.rank, Traffic::Wide));
-        let signals = &self.waker.0[self.waker.stripe([self.rank; 2], 0)];
-        signals.setup().reducer = Some(reducer);
-        signals.wake();
-        Ok(connectors)
-    }
-
-    fn add(
-        &self,
-        links: &mut Links,
-        peers: &[(usize, Arc<Layout>)],
-        may_be_awaited: bool,
-    ) -> Result<Connectors, Error> {
-        let (buffers, wires) = near(self.cpus.0.as_deref(), self.cpus.1, || links.source.wire(peers))?;
-        for (stripe, (signals, wires)) in self.waker.0.iter().zip(wires).enumerate() {
-            let mirrors = buffers.proxy_routes().map(|(peer, layout, route)| {
-                let wanted = |channel| self.waker.stripe([self.rank, peer], channel) == stripe;
-                // SAFETY: the buffers are dropped after the thread has ended.
-                (peer, layout.first_traffic(), unsafe { Mirror::new(layout, route, wanted) })
-            });
-            let is_awaited = may_be_awaited && wires.own.waits_for_kernels();
-            signals.add(NewLinks {
-                wires,
-                mirrors: mirrors.filter(|it| it.2.queues() > 0).collect(),
-                is_awaited,
-            });
-        }
-        let connectors = buffers.connectors();
-        links.buffers.push(buffers);
-        Ok(connectors)
+        self.lock().open_collnet(rail, layout)
     }
 
     /// What must still be waited for. An error's text follows the rank's name.
@@ -203,8 +150,11 @@ impl Proxies {
 
 impl Drop for Proxies {
     fn drop(&mut self) {
+        let mut links = self.lock();
+        links.target = None;
         // A plugin must end in a thread that has the context, so the proxies are the last to hold it.
-        self.lock().source.nics.ports.clear();
+        links.source.nics.ports.clear();
+        drop(links);
         THREADS.finish(&self.running);
     }
 }

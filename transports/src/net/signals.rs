@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::Mirror;
 use super::collnet::Reducer;
 use super::failover::Wires;
+use super::one_sided::Server;
 use crate::Traffic;
 
 /// The process's exit is what closes the proxies.
@@ -33,6 +34,8 @@ pub(super) struct NewLinks {
     pub wires: Wires,
     /// Each with its peer, and the first kind of traffic that it has.
     pub mirrors: Vec<(usize, Traffic, Mirror)>,
+    /// If the one mirror is of a peer's one-sided calls.
+    pub server: Option<Server>,
     /// Whether they are to be connected at once.
     pub is_awaited: bool,
 }
@@ -92,5 +95,28 @@ impl Signals {
         let new = setup.new.iter().filter(|it| it.is_awaited).flat_map(|it| &it.mirrors);
         let both_ways = new.map(|(peer, _, mirror)| Unconnected { links: 2 * mirror.queues(), peer: *peer });
         Ok(Unconnected::sum(setup.unconnected.clone()?.into_iter().chain(both_ways)))
+    }
+}
+
+/// Tells a rank's proxies that work is coming. It costs a system call only if they sleep.
+#[derive(Clone, Default)]
+pub struct Waker(pub(super) Vec<Arc<Signals>>);
+
+impl Waker {
+    /// A bit for each.
+    pub const ALL_STRIPES: u64 = u64::MAX;
+
+    pub fn wake(&self, stripes: u64) {
+        self.0.iter().enumerate().filter(|(stripe, _)| stripes >> stripe & 1 == 1).for_each(|it| it.1.wake());
+    }
+
+    /// Those that carry the first so many channels between two ranks.
+    pub fn stripes(&self, ranks: [usize; 2], channels: usize) -> u64 {
+        (0..channels.min(self.0.len())).fold(0, |all, channel| all | 1 << self.stripe(ranks, channel))
+    }
+
+    /// Small calls use channel 0 only, which lies in another stripe for each pair.
+    pub(super) fn stripe(&self, [a, b]: [usize; 2], channel: usize) -> usize {
+        (channel + a + b) % self.0.len()
     }
 }

@@ -1,11 +1,10 @@
 //! Copies between slots on the GPU and the host, so that TCP can stand in for GPUDirect RDMA.
 
 use std::io;
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use allfold_cuda::{Context, Event, OwnedStream, relax_capture_mode};
-use memmap2::MmapOptions;
 
 use crate::Error;
 use crate::shm::HostView;
@@ -23,8 +22,7 @@ pub struct Staging {
 
 impl Staging {
     pub(super) fn new(context: Context) -> Result<Self, Error> {
-        let bounce =
-            HostView::new(Arc::new(MmapOptions::new().len(BOUNCE_BYTES).map_anon()?.into()), Some(context))?;
+        let bounce = HostView::zeros(BOUNCE_BYTES, Some(context))?;
         Ok(Self {
             context,
             stream: OwnedStream::new(context)?,

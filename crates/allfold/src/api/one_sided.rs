@@ -33,7 +33,7 @@ impl<'a> Op<'a> {
         Self::new::<T>(stream, shape, [None, Some(output.lend_mut(stream))])
     }
 
-    /// Tells the peer that this rank's earlier puts and gets have ended. It never waits, and needs all ranks on one host or in one NVLink domain.
+    /// Tells the peer that this rank's earlier puts and gets have ended. It waits for no call of the peer.
     pub fn signal(stream: &'a impl Stream, peer: usize) -> Self {
         Self::new::<u8>(stream, Shape::Bare(Call::signal(peer)), [None, None])
     }

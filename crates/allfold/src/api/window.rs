@@ -17,27 +17,12 @@ impl Communicator {
     /// Allocates `length` zeros as this rank's part of a window, and waits for the other ranks. All must make their
     /// windows in the same order, and ranks of one process each need a thread for it. Their lengths may differ.
     ///
-    /// The ranks must be on one host's CPU, or on GPUs with P2P between them, as in an NVLink domain. For other hosts there is
-    /// [`Self::local_window`].
+    /// The ranks of each host must all be on its CPU, or all on GPUs with P2P between them.
     pub fn window<T: bytemuck::Pod>(&self, length: usize) -> Result<Window<T>> {
-        ensure!(
-            self.0.selector.domains() == 1,
-            Usage,
-            "there can be no window: that needs ranks on one host (local_window maps the ranks of each host)"
-        );
-        self.local_window(length)
-    }
-
-    /// Like [`Self::window`], on any number of hosts. Each rank reaches the parts of the [ranks](Window::ranks) of its
-    /// own host or NVLink domain, and a put or a get to any other is an error. Signals need all ranks to be such, so
-    /// order the accesses with a barrier or another collective.
-    ///
-    /// It fails if no host has two of the ranks.
-    pub fn local_window<T: bytemuck::Pod>(&self, length: usize) -> Result<Window<T>> {
         self.registration(0..0)?.allocate(length.saturating_mul(size_of::<T>()))
     }
 
-    /// Prepares a window of the caller's memory within each host, which every rank must do in the same order.
+    /// Prepares a window of the caller's memory, which every rank must do in the same order.
     ///
     /// # Safety
     /// Peers write into the buffer when they put, and during collectives on it. After such a call has failed, they may
@@ -53,10 +38,17 @@ impl Communicator {
         self.registration(buffer)
     }
 
-    /// Whether every rank can map the memory of every other, so that one-sided calls reach them all.
+    /// Whether every rank can map the memory of every other.
     #[doc(hidden)]
     pub fn maps_windows(&self) -> bool {
         self.0.registry.windows.team().is_ok_and(|team| team.is_everyone())
+    }
+
+    /// Whether puts, gets and signals reach every rank.
+    #[doc(hidden)]
+    pub fn has_one_sided_calls(&self) -> bool {
+        let windows = &self.0.registry.windows;
+        windows.team().is_ok_and(|team| team.is_everyone() || windows.reach_other_hosts())
     }
 
     pub(super) fn registration(&self, buffer: Range<u64>) -> Result<WindowRegistration> {

@@ -1,4 +1,5 @@
-//! A rank's links to other domains, as its calls see them. In a sparse job each is made by the first call that needs it.
+//! A rank's links to other domains, as its calls see them. Those for one-sided calls, and in a sparse job all, are made by the first call
+//! that needs them.
 
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -43,7 +44,7 @@ impl RemoteLinks {
     }
 
     fn proxies(&self) -> Arc<Proxies> {
-        self.proxies.upgrade().expect("a sparse job has proxies, and the resources keep them")
+        self.proxies.upgrade().expect("a job of several domains has proxies, and the resources keep them")
     }
 
     /// Tells the rank's proxies that there may be data to carry.

@@ -7,7 +7,7 @@ use std::ptr::{null, null_mut};
 use allfold_cuda::{Context, Residence, Stream};
 use allfold_exec::{Arithmetic, DataType, Norm, Reduction};
 use allfold_plan::{Collective, DENSE_RANKS};
-use allfold_transports::Direction;
+use allfold_transports::{Direction, Traffic};
 
 use crate::comm::Comm;
 use crate::error::{ErrorKind, Result, ensure};
@@ -15,7 +15,6 @@ use crate::op::config::CollConfig;
 use crate::op::signature;
 use crate::op::work::{Operation, Work};
 use crate::registry::window::{Window, WindowOffset};
-use crate::select::links::SIGNAL_CHANNELS;
 use crate::state::identity::Identity;
 
 /// One operation on raw buffers, for what [`Op`](crate::Op) cannot express. It sums and
@@ -180,7 +179,7 @@ impl Call {
         comm.monitor.check()?;
         let Identity { rank, ranks, .. } = comm.identity;
         let collective = if let Operation::Collective(it) = operation { Some(it) } else { None };
-        let parts = self.check_ranks(&comm.identity, comm.selector.domains())?;
+        let parts = self.check_ranks(comm)?;
         let largest = count.saturating_mul(data_type.size() * collective.map_or(1, |it| it.parts(ranks)));
         ensure!(
             largest <= isize::MAX as usize,
@@ -293,23 +292,20 @@ impl Call {
     }
 
     /// Checks the root or the peer. Gives how many times `count` elements this rank reads and writes.
-    fn check_ranks(
-        &self,
-        &Identity { rank, ranks, .. }: &Identity,
-        domains: usize,
-    ) -> Result<(usize, usize)> {
+    fn check_ranks(&self, comm: &Comm) -> Result<(usize, usize)> {
+        let Identity { rank, ranks, .. } = comm.identity;
         let (named, parts) = match self.operation {
             Operation::Collective(it) => (it.root().map(|root| ("root", root)), it.buffer_parts(ranks, rank)),
             Operation::Transfer(peer, direction) | Operation::Access(peer, direction) => {
                 (Some(("peer", peer)), if direction == Direction::Send { (1, 0) } else { (0, 1) })
             }
             Operation::Signals(peer, _, channel) => {
+                let channels = comm.selector.layout().channels(Traffic::Signal);
                 ensure!(
-                    usize::from(channel) < SIGNAL_CHANNELS,
+                    usize::from(channel) < channels,
                     Argument,
-                    "a pair of ranks has only {SIGNAL_CHANNELS} signals in all contexts"
+                    "a pair of ranks has only {channels} signals in all contexts"
                 );
-                ensure!(domains == 1, Argument, "signals need all ranks on one host or in one NVLink domain");
                 (Some(("peer", peer)), (0, 0))
             }
         };
@@ -321,6 +317,13 @@ impl Call {
                 "{name} is {}, but the ranks are 0 to {}",
                 value as isize,
                 ranks - 1
+            );
+        }
+        if let Operation::Access(peer, _) | Operation::Signals(peer, ..) = self.operation {
+            ensure!(
+                !comm.selector.is_remote(peer) || comm.registry.windows.reach_other_hosts(),
+                Argument,
+                "rank {peer} is on another host, and one-sided calls cannot go through a net plugin (see NCCL_NET)"
             );
         }
         Ok(parts)

@@ -1,6 +1,8 @@
-//! Makes the links to other domains that a sparse job's calls are the first to need, before any of the calls starts.
+//! Makes the links to other domains that calls are the first to need, before any of the calls starts. Those are all links of a
+//! sparse job, and in any job those for one-sided calls.
 
 use allfold_cuda::relax_capture_mode;
+use allfold_transports::Traffic;
 
 use super::member::Member;
 use crate::comm::remote::Links;
@@ -13,7 +15,8 @@ use crate::select::{Mapped, Request};
 pub(super) fn prepare(on_gpus: &mut [Member], on_host: &mut [Member]) -> Result<()> {
     let mut opened = Vec::new();
     let mut visit = |member: &mut Member| {
-        let is_new = member.comm.runner.remote.are_made_on_first_use() && open_links(member)?;
+        let may_lack = member.comm.runner.remote.are_made_on_first_use() || member.has_remote_accesses();
+        let is_new = may_lack && open_links(member)?;
         opened.extend(is_new.then(|| (member.comm.runner.remote.clone(), member.comm.monitor.clone())));
         Result::Ok(())
     };
@@ -29,7 +32,12 @@ fn open_links(member: &mut Member) -> Result<bool> {
         .works
         .iter()
         .flat_map(|work| comm.selector.remote_links(&Request::of(work, Mapped::default())));
-    let lacking: Links = remote.lacking(needed.map(|it| (it.peer, it.traffic)));
+    // A wait for signals has no link.
+    let is_late = |traffic| {
+        traffic == Traffic::Access || (remote.are_made_on_first_use() && traffic != Traffic::Signal)
+    };
+    let lacking: Links =
+        remote.lacking(needed.filter(|it| is_late(it.traffic)).map(|it| (it.peer, it.traffic)));
     if lacking.is_empty() {
         return Ok(false);
     }

@@ -4,8 +4,8 @@ use allfold_exec::cpu::{Backoff, Run, normalise};
 use smallvec::SmallVec;
 
 use super::bind;
+use super::host_accesses::run_accesses;
 use super::member::Member;
-use crate::comm::Comm;
 use crate::comm::runner::{Engine, RunnerState};
 use crate::error::Result;
 use crate::op::work::Work;
@@ -23,13 +23,13 @@ struct Queue<'a> {
 /// # Safety
 /// The members must be host ranks with valid buffers.
 pub(super) unsafe fn run(members: &mut [Member]) -> Result<()> {
+    // SAFETY: the caller vouches for the buffers.
+    if let Err(error) = members.iter_mut().try_for_each(|member| unsafe { run_accesses(member) }) {
+        members.iter().for_each(|member| member.comm.monitor.abort().interrupt(&error));
+        return Err(error);
+    }
     let mut queues = SmallVec::<[_; 2]>::new();
     for (index, member) in members.iter().enumerate() {
-        // SAFETY: the caller vouches for the buffers.
-        if let Err(error) = member.accesses().try_for_each(|work| unsafe { access(member.comm, work) }) {
-            members.iter().for_each(|member| member.comm.monitor.abort().interrupt(&error));
-            return Err(error);
-        }
         for works in member.queues() {
             queues.push(Queue {
                 member: index,
@@ -76,27 +76,6 @@ pub(super) unsafe fn run(members: &mut [Member]) -> Result<()> {
             backoff = Backoff::default();
         } else {
             backoff.pause();
-        }
-    }
-    Ok(())
-}
-
-/// # Safety
-/// The work must be a put or a get with a valid buffer.
-unsafe fn access(comm: &Comm, work: &Work) -> Result<()> {
-    // SAFETY: the caller vouches for one end, and the other lies in a window, to which no reference points.
-    let copy = || unsafe { (work.input as *const u8).copy_to(work.output as *mut u8, work.bytes) };
-    match work.written_peer(comm.identity.rank) {
-        None => copy(),
-        Some(peer) if comm.registry.windows.guards().write(peer, copy) => {}
-        Some(peer) => {
-            // The watchdog makes a fault of it for all ranks.
-            comm.monitor.abort().word.note_closed_window(peer);
-            let mut backoff = Backoff::default();
-            loop {
-                comm.monitor.check()?;
-                backoff.pause();
-            }
         }
     }
     Ok(())

@@ -4,13 +4,13 @@
 //! separate streams their kernels might land in one hardware queue, each behind one that waits for it.
 
 use allfold_cuda::Stream;
-use allfold_exec::gpu::Launch;
+use allfold_exec::gpu::{Launch, TEAMS_PER_BLOCK};
 use allfold_transports::Direction;
 use smallvec::SmallVec;
 
-use super::bind;
 use super::member::Member;
 use super::transfers::{self, Transfer};
+use super::{bind, remote_accesses};
 use crate::comm::choices::Choices;
 use crate::comm::runner::{Engine, GpuEngine, RunnerState};
 use crate::error::Result;
@@ -199,9 +199,13 @@ impl<'a, 'b> LaunchGroup<'a, 'b> {
         // SAFETY: the caller vouches for the deferred calls.
         unsafe { self.submit(0) }?;
         for index in 0..self.members.len() {
-            for work in self.members[index].accesses() {
+            for work in self.members[index].local_accesses() {
                 // SAFETY: the caller vouches for one end, and a window outlives the work before `end`'s event.
                 unsafe { self.launch_access(index, work) }?;
+            }
+            if self.members[index].has_remote_accesses() {
+                // SAFETY: the caller vouches for the buffers.
+                unsafe { self.launch_remote_accesses(index) }?;
             }
         }
         for batch in transfers::batches(self.members) {
@@ -230,6 +234,24 @@ impl<'a, 'b> LaunchGroup<'a, 'b> {
         );
         // SAFETY: as above.
         unsafe { self.submit(comm.runner.ctas()) }
+    }
+
+    /// They need no call of their targets, so a launch may end anywhere between two exchanges.
+    unsafe fn launch_remote_accesses(&mut self, member: usize) -> Result<()> {
+        let ctas = self.members[member].comm.runner.ctas();
+        let rounds = remote_accesses::rounds(&self.members[member]);
+        for batch in
+            rounds.iter().flat_map(|it| it.chunks(Launch::MAX_TRANSFERS.min(ctas * TEAMS_PER_BLOCK) / 2))
+        {
+            for (place, of_peer) in batch.chunk_by(|a, b| a.peer == b.peer).enumerate() {
+                for (end, &task) in of_peer.iter().flat_map(|it| it.tasks.iter().enumerate()) {
+                    self.launch.add(&self.members[member].gpu().executor, &task.into(), 2 * place + end);
+                }
+            }
+            // SAFETY: the caller vouches for the buffers.
+            unsafe { self.submit(ctas) }?;
+        }
+        Ok(())
     }
 
     unsafe fn submit(&mut self, ctas: usize) -> Result<()> {

@@ -5,7 +5,7 @@ use std::sync::MutexGuard;
 use crate::comm::Comm;
 use crate::comm::observers::Span;
 use crate::comm::runner::RunnerState;
-use crate::op::work::{Queue, Work};
+use crate::op::work::{Operation, Queue, Work};
 use crate::state::abort::Running;
 
 /// A rank and its share of a group, queue by queue.
@@ -38,7 +38,18 @@ impl<'a> Member<'a> {
         self.works.chunk_by(|a, b| a.queue() == b.queue()).filter(|it| it[0].queue() != Queue::Accesses)
     }
 
-    pub fn accesses(&self) -> impl Iterator<Item = &'a Work> + use<'a> {
-        self.works.iter().filter(|work| work.queue() == Queue::Accesses)
+    /// The puts and gets within its domain.
+    pub fn local_accesses(&self) -> impl Iterator<Item = &'a Work> + use<'a> {
+        let selector = &self.comm.selector;
+        self.works
+            .iter()
+            .filter(|work| matches!(work.operation, Operation::Access(peer, _) if !selector.is_remote(peer)))
+    }
+
+    /// Whether it puts, gets or signals beyond that.
+    pub fn has_remote_accesses(&self) -> bool {
+        self.works
+            .iter()
+            .any(|work| work.operation.target().is_some_and(|peer| self.comm.selector.is_remote(peer)))
     }
 }

@@ -4,8 +4,10 @@ mod bind;
 pub mod call;
 mod first_use;
 mod host;
+mod host_accesses;
 mod launch_group;
 mod member;
+mod remote_accesses;
 mod transfers;
 
 use std::collections::BTreeMap;

@@ -263,8 +263,13 @@ impl Init<'_, '_> {
         if let Some(mut uplink) = uplink {
             self.resources.transport = Some(uplink.means.clone());
             let (peers, plugin) = (selector.remote_links_at_init(), uplink.plugin.take());
-            let proxies =
-                uplink.start(&peers, &self.abort.word, &self.health, &mut connectors, self.bootstrap)?;
+            let proxies = uplink.start(
+                (selector.layout(), &peers),
+                &self.abort.word,
+                &self.health,
+                &mut connectors,
+                self.bootstrap,
+            )?;
             let proxies = self.resources.proxies.insert(proxies.into());
             if agreement.asks_for_collnet {
                 let member = collnet::Member {
@@ -298,7 +303,7 @@ impl Init<'_, '_> {
             context,
             first_channel,
             health,
-            Arc::downgrade(&self.resources.arenas),
+            self.resources,
             self.shared.clone(),
         ));
         self.abort.close_at_release(&guards);

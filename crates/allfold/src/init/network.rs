@@ -227,14 +227,14 @@ impl Uplink<'_> {
     /// Starts the proxies with links to some peers, and fills in their connectors. Those are good while the proxies live.
     pub fn start(
         self,
-        peers: &[(usize, Arc<Layout>)],
+        links: (&Layout, &[(usize, Arc<Layout>)]),
         abort: &AbortWord,
         health: &Arc<Health>,
         table: &mut [Connector],
         bootstrap: &mut Bootstrap,
     ) -> Result<Proxies> {
         let Self {
-            networking: Networking { job: Job { rank, .. }, topology, settings, shares, .. },
+            networking: Networking { job: Job { rank, .. }, topology, settings, shares, domains, .. },
             means,
             nics,
             names,
@@ -251,8 +251,12 @@ impl Uplink<'_> {
         };
         let (count, stripes) = (nics.stripes, endpoints.into_iter().enumerate().map(stripe).collect());
         let (proxies, connectors) =
-            Proxies::start(nics, (stripes, settings.ignores_affinity), peers, abort, health)?;
+            Proxies::start(nics, (stripes, settings.ignores_affinity), links, abort, health)?;
         Layout::fill(table, &connectors);
+        Layout::fill(
+            table,
+            &proxies.signal_connectors((0..domains.len()).filter(|&it| domains[it] != domains[rank])),
+        );
         await_connections(&proxies, &means, health.host_timeout(), bootstrap)?;
         let place = if proxies.gpu_bytes() > 0 { "GPU" } else { "host" };
         log::info!(

@@ -13,13 +13,22 @@ use super::config::AlgoConfig;
 pub(crate) enum Operation {
     Collective(Collective),
     Transfer(usize, Direction),
-    /// A put or a get: a copy, of which one end lies in the peer's part of a window.
+    /// A put or a get: a copy, of which one end lies in the peer's part of a window. On another host that is no address, but the
+    /// op tag of a [`Place`](allfold_transports::net::one_sided::Place).
     Access(usize, Direction),
     /// Signals, or a wait for them. Each counts as a byte. The last field is their channel.
     Signals(usize, Direction, u8),
 }
 
 impl Operation {
+    /// That of a put, a get or a signal.
+    pub fn target(self) -> Option<usize> {
+        match self {
+            Self::Access(peer, _) | Self::Signals(peer, Direction::Send, _) => Some(peer),
+            _ => None,
+        }
+    }
+
     /// That of NCCL's function, without its prefix.
     pub fn name(self) -> &'static str {
         match self {

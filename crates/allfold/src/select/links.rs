@@ -20,9 +20,6 @@ const BLOCK_SLOT_BYTES: usize = 2 * MIB;
 /// NCCL's default for `NCCL_BUFFSIZE`.
 const NCCL_BUFFER: usize = 4 * MIB;
 
-/// The counts of signals that a rank keeps apart for each peer.
-pub const SIGNAL_CHANNELS: usize = 32;
-
 /// The links of a communicator.
 pub fn layout(agreement: &Agreement) -> Layout {
     let Agreement { ranks, domains, largest_domain, host_ranks, ctas, .. } = *agreement;
@@ -46,16 +43,24 @@ pub fn layout(agreement: &Agreement) -> Layout {
         (Traffic::Multicast, Protocol::Simple) if agreement.asks_for_multicast && domains == 1 => {
             Queues { slots: 4, ..queues(agreement, protocol, ctas, 1, ctas * MIB / ranks) }
         }
-        (Traffic::Signal, Protocol::Simple) if domains == 1 => {
-            Queues { channels: SIGNAL_CHANNELS, slots: 1, slot_bytes: 0 }
-        }
+        (Traffic::Signal, Protocol::Simple) => Queues {
+            channels: if agreement.is_sparse && domains > 1 { 4 } else { 32 },
+            slots: 1,
+            slot_bytes: 0,
+        },
+        (Traffic::Access, Protocol::Simple) if domains > 1 => queues(agreement, protocol, 1, 8, MIB),
         (Traffic::Adjacent, Protocol::Simple)
             if agreement.asks_for_ring && ranks > 3 && fills_nvlink(agreement) =>
         {
             nvlink_queues(agreement, 2)
         }
         (
-            Traffic::Short | Traffic::ZeroCopy | Traffic::Multicast | Traffic::Signal | Traffic::Adjacent,
+            Traffic::Short
+            | Traffic::ZeroCopy
+            | Traffic::Multicast
+            | Traffic::Signal
+            | Traffic::Adjacent
+            | Traffic::Access,
             _,
         ) => Queues::default(),
         (Traffic::Tagged, _) if host_ranks < ranks => Queues::default(),
@@ -132,6 +137,12 @@ fn nvlink_queues(agreement: &Agreement, peers: usize) -> Queues {
     )
 }
 
+/// A channel has one socket or NIC, and only so many bytes under way, so even one block serves four. But each of its teams keeps
+/// all its links in the block's shared memory.
+fn wide_channels(ctas: usize, pairs: usize) -> usize {
+    if pairs <= 40 { ctas.max(4) } else { ctas }
+}
+
 /// Those of Simple in a job of several hosts. A network needs large messages, so channels give way before slots do.
 fn network_queues(agreement: &Agreement, traffic: Traffic) -> Queues {
     if agreement.is_sparse {
@@ -141,7 +152,8 @@ fn network_queues(agreement: &Agreement, traffic: Traffic) -> Queues {
     let (channels, rank_bytes, pairs) = match traffic {
         // The ranks of its host and of its rail.
         Traffic::Wide => {
-            (ctas, if host_ranks == ranks { 16 } else { 64 } * MIB, ranks / domains + domains - 2)
+            let pairs = ranks / domains + domains - 2;
+            (wide_channels(ctas, pairs), if host_ranks == ranks { 16 } else { 64 } * MIB, pairs)
         }
         Traffic::PointToPoint => (transfer_channels(agreement).min(8), 16 * MIB, ranks - 1),
         _ => (ctas.min(16), 16 * MIB, ranks - 1),
@@ -158,13 +170,17 @@ fn sparse_queues(agreement: &Agreement, traffic: Traffic) -> Queues {
         // The ranks of its domain, and about as many of its rail as the all-reduces of all sizes use.
         Traffic::Wide => {
             let pairs = largest_domain + 2 * domains.ilog2() as usize + 2;
-            (ctas, if host_ranks == ranks { 16 } else { 64 } * MIB / pairs.min(64), 64 * KIB)
+            (
+                wide_channels(ctas, pairs),
+                if host_ranks == ranks { 16 } else { 64 } * MIB / pairs.min(64),
+                64 * KIB,
+            )
         }
-        Traffic::PointToPoint => (4, (16 * MIB / largest_domain).clamp(MIB / 2, MIB), 128 * KIB),
+        Traffic::PointToPoint => (ctas.min(4), (16 * MIB / largest_domain).clamp(MIB / 2, MIB), 128 * KIB),
         // An all-to-all has a link to each domain, and uses several at once.
-        _ => (8, (128 * MIB / domains).clamp(MIB / 4, MIB / 2), 64 * KIB),
+        _ => (ctas.min(8), (128 * MIB / domains).clamp(MIB / 4, MIB / 2), 64 * KIB),
     };
-    let channels = if host_ranks == ranks { 4 } else { channels.min(ctas) };
+    let channels = if host_ranks == ranks { 4 } else { channels };
     queues(agreement, Protocol::Simple, channels.min(bytes / least_bytes), 2, bytes)
 }
 

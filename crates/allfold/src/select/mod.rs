@@ -146,7 +146,9 @@ impl Selector {
     /// The numbers of the collective and the algorithm of each program that this rank has no room for.
     fn long_programs(&self) -> Vec<(usize, usize)> {
         let of = |it: Collective| {
-            self.programs.without_room(it).map(move |algorithm| (it.index(), algorithm as usize))
+            self.programs
+                .without_room(it, self.agreement.ctas)
+                .map(move |algorithm| (it.index(), algorithm as usize))
         };
         Collective::all(0).into_iter().flat_map(of).collect()
     }

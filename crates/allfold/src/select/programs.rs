@@ -80,10 +80,15 @@ impl Programs {
 
     /// Of the algorithms that apply, those whose program has no room in a block. That is PAT on many hosts, and a ring where the ranks lie
     /// too irregularly for loops. It does not depend on a root, and some other algorithm always has room.
-    pub fn without_room(&self, collective: Collective) -> impl Iterator<Item = Algorithm> {
+    pub fn without_room(&self, collective: Collective, ctas: usize) -> impl Iterator<Item = Algorithm> {
         let may_grow = self.placement.is_sparse && collective.root().is_none();
         Algorithm::ALL.into_iter().filter(move |&it| {
-            may_grow && self.collective(collective, it).is_some_and(|it| !fits_a_block(it))
+            let channels =
+                self.layout.channels(if it.has_few_peers() { Traffic::Wide } else { Traffic::Collective });
+            may_grow
+                && self
+                    .collective(collective, it)
+                    .is_some_and(|it| !fits_a_block(it, channels.div_ceil(ctas)))
         })
     }
 

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
+use allfold_exec::Partition;
+use allfold_kernels::Protocol;
 use allfold_plan::{Algorithm, Placement};
-use allfold_transports::{Layout, Traffic};
+use allfold_transports::{BufferClass, Direction, Layout, Traffic};
 
-use super::{Request, Selector};
-use crate::op::work::Operation;
+use super::{Request, Schedule, Selector};
 
 pub struct RemoteLink {
     pub peer: usize,
@@ -44,8 +45,13 @@ impl Selector {
 
     /// Those that a call uses.
     pub fn remote_links(&self, request: &Request) -> impl Iterator<Item = RemoteLink> + use<'_> {
-        let schedule =
-            (!matches!(request.operation, Operation::Access(..))).then(|| self.select(request).schedule);
+        let target = request.operation.target();
+        let access = target.filter(|&it| self.is_remote(it)).map(|peer| RemoteLink {
+            peer,
+            traffic: Traffic::Access,
+            channels: 1,
+        });
+        let schedule = target.is_none().then(|| self.select(request).schedule);
         let links = schedule.into_iter().flat_map(|it| {
             it.program.peers().iter().map(move |&peer| RemoteLink {
                 peer,
@@ -54,6 +60,16 @@ impl Selector {
             })
         });
         // A link to the rank itself is CollNet's.
-        links.filter(|link| self.is_remote(link.peer) || link.peer == self.programs.rank)
+        links.filter(|link| self.is_remote(link.peer) || link.peer == self.programs.rank).chain(access)
+    }
+
+    /// For messages of a one-sided call to another host, or for their replies.
+    pub fn access(&self, peer: usize, direction: Direction, partition: Partition) -> Schedule<'_> {
+        let (program, class) = (self.programs.transfer(peer, direction), self.access_class());
+        Schedule { algorithm: None, program, class, partition, gates: 0 }
+    }
+
+    pub fn access_class(&self) -> &BufferClass {
+        self.layout.class(Traffic::Access, Protocol::Simple)
     }
 }

@@ -4,8 +4,8 @@
 //! A rank has a guard for each peer of its host: two words in its own inbox, which the peer can reach. A writer adds
 //! itself to the second, and only then reads the first. An owner that closes sets the first at every peer, and only then
 //! waits until the second is zero. So either the writer sees the mark and writes nothing, or the owner waits for it. A
-//! writer that must wait counts itself out first, and the owner needs no thread of its peers. kernels/cuda/guard.cuh is a
-//! GPU writer's side.
+//! writer that must wait counts itself out first, and the owner needs no thread of its peers. kernels/cuda/sync/guard.cuh is a
+//! GPU writer's side. Other hosts write through the rank's own proxies, which a lock keeps out.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
@@ -16,10 +16,11 @@ use allfold_control::health::Health;
 use allfold_cuda::{Context, OwnedStream, relax_capture_mode};
 use allfold_exec::cpu::Backoff;
 use allfold_kernels::{CLOSED_BY, Connector, WRITERS};
+use allfold_transports::net::one_sided::Exposed;
 
 use crate::error::Result;
 use crate::state::arenas::Arenas;
-use crate::state::resources::SharedResources;
+use crate::state::resources::{Resources, SharedResources};
 
 /// A write takes milliseconds. This is for a host rank that is frozen in one, and for a driver that does not answer.
 const PATIENCE: Duration = Duration::from_secs(3);
@@ -33,6 +34,7 @@ pub(crate) struct Guards {
     /// Whether peers may have mapped any of the rank's memory as a window.
     is_needed: AtomicBool,
     closed: Once,
+    exposed: Option<Arc<Exposed>>,
     arenas: Weak<Arenas>,
     /// It holds those.
     _resources: Arc<SharedResources>,
@@ -46,7 +48,7 @@ impl Guards {
         context: Option<Context>,
         connectors: impl Fn(usize) -> [Connector; 2],
         health: Arc<Health>,
-        arenas: Weak<Arenas>,
+        resources: &Resources,
         shared_resources: Arc<SharedResources>,
     ) -> Self {
         let credits = |peer| {
@@ -62,7 +64,8 @@ impl Guards {
             health,
             is_needed: false.into(),
             closed: Once::new(),
-            arenas,
+            exposed: resources.exposed(),
+            arenas: Arc::downgrade(&resources.arenas),
             _resources: shared_resources,
         }
     }
@@ -113,6 +116,7 @@ impl Guards {
 
     /// Gives a peer that has not ended its writes in time.
     fn mark_and_wait(&self) -> Result<Option<usize>> {
+        self.exposed.iter().for_each(|it| it.close());
         let arenas = self.arenas.upgrade().expect("the resources keep them");
         // No rank of a suspended communicator writes, and it resumes only if all do.
         let saved = arenas.saved();

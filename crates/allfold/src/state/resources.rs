@@ -16,6 +16,7 @@ use allfold_cuda::{Context, Stream, relax_capture_mode};
 use allfold_exec::gpu::{Events, Executor};
 use allfold_transports::ipc::Importer;
 use allfold_transports::net::Proxies;
+use allfold_transports::net::one_sided::Exposed;
 use allfold_transports::shm::HostView;
 
 use super::arenas::Arenas;
@@ -48,6 +49,11 @@ pub struct Resources {
 }
 
 impl Resources {
+    /// If other hosts can make one-sided calls, the windows that they reach.
+    pub fn exposed(&self) -> Option<Arc<Exposed>> {
+        self.proxies.as_ref()?.exposed()
+    }
+
     /// Without those of the proxies, which may grow.
     pub fn gpu_bytes(&self) -> usize {
         self.arenas.bytes() + self.executor.as_ref().map_or(0, |it| it.bytes()) + self.scratch_bytes

@@ -74,6 +74,7 @@ impl Job<'_> {
                 Role::Other
             }
             Traffic::PointToPoint | Traffic::Signal => Role::Transfer,
+            Traffic::Access => Role::Other,
             Traffic::Tagged => unreachable!("only CPU ranks have those links"),
             _ => Role::Opening,
         }

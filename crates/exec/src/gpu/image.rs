@@ -20,11 +20,12 @@ pub(super) const SHARED_BYTES: usize = 48 << 10;
 
 const TASK_WORDS: usize = size_of::<device::Task>() / 4;
 
-/// Whether a block has room for the program and for one team that runs it.
-pub fn fits_a_block(program: &Program) -> bool {
+/// Whether a block has room for the program and for so many teams that run it.
+pub fn fits_a_block(program: &Program, teams: usize) -> bool {
     (0..program.passes()).flat_map(|number| program.pass(number)).map(Program::code).all(|code| {
         let image = size_of::<device::Task>() + 2 * size_of::<Offers>() + size_of_val(&code.words[..]);
-        image + device::team_bytes(code.connectors.len(), code.operands) <= SHARED_BYTES
+        image + teams.next_power_of_two() * device::team_bytes(code.connectors.len(), code.operands)
+            <= SHARED_BYTES
     })
 }
 

@@ -19,6 +19,7 @@ impl Job<'_> {
             && task.class.protocol == Protocol::Ll
             && task.program.all_pairs().is_some_and(|it| !it.scatters)
             && task.is_aligned()
+            && (norm.residual | norm.weight).is_multiple_of(16)
             && task.arithmetic.is_some_and(|it| norm.joins(it.data_type, task.partition))
     }
 }

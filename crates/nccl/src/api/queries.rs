@@ -87,7 +87,7 @@ exports! {
             has_multimem: has_device_api && communicator.multicast_base().is_some(),
             no_gin: [0; 6],
             lsa_teams: ranks / communicator.lsa_size() as c_int,
-            has_one_sided_calls: communicator.maps_windows(),
+            has_one_sided_calls: communicator.has_one_sided_calls(),
             later_features: [0; 91],
             device_comm_bytes: DeviceLayout::NEWEST.bytes,
             no_cft: [0; 8],

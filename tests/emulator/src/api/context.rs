@@ -96,6 +96,20 @@ calls! {
         call.gpu(device);
     }
 
+    // A GPU has only one context here, so this is that one again.
+    fn cuCtxCreate_v2(call, context: &mut Handle, _flags: u32, device: i32) {
+        *context = context_of(call.gpu(device));
+        CONTEXTS.with_borrow_mut(|stack| stack.push(call.gpu(device)));
+    }
+
+    fn cuCtxDestroy_v2(_, context: Handle) {
+        gpu_of(context);
+    }
+
+    fn cuCtxSetLimit(call, _limit: u32, _value: usize) {
+        call.current();
+    }
+
     fn cuCtxSetCurrent(_, context: Handle) {
         CONTEXTS.with_borrow_mut(|stack| {
             stack.pop();

@@ -9,7 +9,7 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 
 use super::{Peer, Proxy, State, blame};
 use crate::net::failover::Way;
-use crate::{Direction, connector_index};
+use crate::{Direction, Traffic, connector_index};
 
 /// A socket that has passed the handshake, and the way that its sender has chosen.
 pub(super) type Call = (Socket, Cipher, Way);
@@ -35,12 +35,26 @@ impl Proxy {
                 self.connect(tag, Direction::Send, (socket, reply.into_cipher(), way), epoll, states)?;
             }
             Some(EndpointEvent::Accepted { socket, hello }) => {
-                let (rank, traffic, way) = hello.read()?;
-                self.early.push(((rank, traffic), (socket, hello.into_cipher(), way)));
+                let (rank, traffic, way) = hello.read::<(_, Traffic, _)>()?;
+                self.early.push(((rank, traffic.facing()), (socket, hello.into_cipher(), way)));
                 self.answer_early_senders(epoll, states)?;
             }
         }
         Ok(true)
+    }
+
+    /// No call of this rank opens the links for its peers' one-sided calls. One that holds the lock may be waiting for this proxy.
+    pub(super) fn open_services(&self) -> io::Result<()> {
+        for &((peer, _), _) in self.early.iter().filter(|((_, traffic), _)| *traffic == Traffic::Service) {
+            if let Some(links) = self.links.upgrade()
+                && let Ok(mut links) = links.try_lock()
+            {
+                links.open_service(peer).map_err(|error| {
+                    blame("cannot take one-sided calls of", peer, &io::Error::other(error))
+                })?;
+            }
+        }
+        Ok(())
     }
 
     pub(super) fn answer_early_senders(

@@ -9,8 +9,8 @@ use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::num::NonZero;
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use allfold_control::explain;
@@ -27,6 +27,7 @@ use self::pace::{EAGERNESS, LONG_SLEEP};
 use self::peers::Peer;
 use super::collnet::Reducer;
 use super::failover::{Way, Wires};
+use super::links::Links;
 use super::signals::{IS_EXITING, Signals};
 use super::{Connection, Wire};
 use crate::{AbortWord, Direction, Traffic, connector_index};
@@ -52,6 +53,7 @@ pub(super) struct Proxy {
     /// The connections of senders whose links this rank has not opened yet.
     early: Vec<((usize, Traffic), Call)>,
     signals: Arc<Signals>,
+    links: Weak<Mutex<Links>>,
     abort: AbortWord,
     health: Arc<Health>,
     /// The rank waits for its connections.
@@ -83,7 +85,7 @@ impl Proxy {
         stripe: usize,
         endpoint: Endpoint,
         contacts: Vec<Contact>,
-        signals: Arc<Signals>,
+        (signals, links): (Arc<Signals>, Weak<Mutex<Links>>),
         abort: AbortWord,
         health: Arc<Health>,
         pace: Pace,
@@ -101,6 +103,7 @@ impl Proxy {
             contacts,
             early,
             signals,
+            links,
             abort,
             health,
             is_awaited,
@@ -171,6 +174,7 @@ impl Proxy {
         loop {
             // The bell is cleared before all that may have rung it is looked at.
             let mut moved = self.take_events(epoll, &mut events, states)?;
+            self.open_services()?;
             // Read before the outboxes, so that the last messages are seen.
             let closing = self.signals.closing.load(Ordering::SeqCst);
             let is_woken = self.signals.woken.swap(false, Ordering::SeqCst);

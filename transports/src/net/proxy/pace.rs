@@ -26,7 +26,7 @@ static ALERT: AtomicU32 = AtomicU32::new(0);
 pub(in crate::net) struct Pace {
     /// Whether a call's work may come unannounced. A CPU rank wakes its proxies, and so does a socket.
     polls: bool,
-    /// Whether work may come unannounced with no call at all: for a plugin, or as a tagged message by RDMA.
+    /// Whether work may come unannounced with no call at all: for a plugin, or as a tagged message or a one-sided call by RDMA.
     pub(super) always_polls: bool,
     /// Whether a call that needs it may still be under way.
     pub(super) has_a_call: bool,

@@ -6,6 +6,7 @@ use std::time::Instant;
 use super::{Proxy, State, blame, sends};
 use crate::net::failover::Failover;
 use crate::net::mirror::Mirror;
+use crate::net::one_sided::Server;
 use crate::net::signals::{NewLinks, Unconnected};
 use crate::{Direction, Traffic, connector_index};
 
@@ -18,6 +19,8 @@ pub(super) struct Peer {
     /// The first kind that the links have.
     pub traffic: Traffic,
     pub mirror: Mirror,
+    /// For the far end of its one-sided calls.
+    server: Option<Server>,
     /// The number of its wires.
     pub wires: usize,
     /// Whether it is among the busy, and if so whether it has had work since the last check.
@@ -33,7 +36,8 @@ pub(super) struct Peer {
 impl Proxy {
     pub(super) fn take_new_links(&mut self, states: &[State]) {
         let mut setup = self.signals.setup();
-        for NewLinks { wires, mirrors, is_awaited } in setup.new.drain(..) {
+        for NewLinks { wires, mirrors, mut server, is_awaited } in setup.new.drain(..) {
+            self.pace.always_polls |= server.is_some() && wires.own.replaceable_name().is_some();
             for (rank, traffic, mirror) in mirrors {
                 let (has_had_work, stalled, failover, detour, failures_to_receive) = Default::default();
                 let wires = self.wires.len();
@@ -42,6 +46,7 @@ impl Proxy {
                     rank,
                     traffic,
                     mirror,
+                    server: server.take(),
                     wires,
                     has_had_work,
                     stalled,
@@ -106,7 +111,11 @@ impl Proxy {
     fn advance_peer(&mut self, place: usize, states: &mut [State]) -> io::Result<bool> {
         let mut moved = false;
         for connector in [Direction::Receive, Direction::Send].map(|it| connector_index(place, it)) {
-            let (state, mirror) = (&mut states[connector], &mut self.peers[place].mirror);
+            let (state, Peer { rank, traffic, mirror, server, .. }) =
+                (&mut states[connector], &mut self.peers[place]);
+            if let Some(server) = server.as_mut().filter(|_| sends(connector)) {
+                moved |= server.advance()?;
+            }
             let is_needed = |mirror: &Mirror| self.is_awaited || mirror.has_messages();
             match state {
                 State::Open { connection, stirred, .. } => {
@@ -118,8 +127,12 @@ impl Proxy {
                         Err(error) => self.fail(connector, state, error)?,
                     }
                 }
-                State::Refused(error) if is_needed(mirror) => {
-                    return Err(blame("cannot connect to", self.peers[place].rank, error));
+                State::Refused(_) if *traffic == Traffic::Access && mirror.lacks_replies() => {
+                    self.abort.note_closed_window(*rank)
+                }
+                // Replies matter to nobody but the rank that has left.
+                State::Refused(error) if is_needed(mirror) && server.is_none() => {
+                    return Err(blame("cannot connect to", *rank, error));
                 }
                 State::Unused if sends(connector) && is_needed(mirror) => *state = self.dial(place),
                 _ => {}

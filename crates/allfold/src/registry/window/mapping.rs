@@ -12,6 +12,7 @@ use allfold_cuda::{
 use allfold_exec::gpu::Events;
 use allfold_kernels::{OFFSET_BITS, Offer};
 use allfold_transports::AbortWord;
+use allfold_transports::net::one_sided::{Exposed, Exposure};
 use memmap2::MmapRaw;
 
 use super::description::Blocks;
@@ -56,6 +57,12 @@ pub struct Mapping {
     pub buffer: Range<u64>,
     /// The buffer of each rank of the team, where this rank has mapped it.
     pub parts: Vec<Range<u64>>,
+    /// The same on all ranks, and never 0.
+    pub number: u64,
+    /// The bytes of every rank's buffer.
+    pub lengths: Vec<u64>,
+    /// If other hosts reach it.
+    exposure: Option<Exposure>,
     pub graph_owner: GraphOwner,
     /// All that the addresses point to.
     pub memory: Vec<Box<dyn Send + Sync>>,
@@ -64,8 +71,6 @@ pub struct Mapping {
 
 /// A GPU rank maps the allocation around each buffer of its team into one range of addresses.
 struct Flat {
-    /// The same on all ranks, and never 0.
-    number: u64,
     /// The start and the id of the allocation around this rank's buffer.
     allocation: (u64, u64),
     /// The allocation of a rank of the team starts at `base + rank * pitch`, modulo 2^64.
@@ -86,7 +91,7 @@ impl Mapping {
     /// All ranks must call. The teams work side by side, and all end with a window or none does.
     pub fn new(
         team: &Team,
-        gpu: Option<&Gpu>,
+        (gpu, exposed): (Option<&Gpu>, Option<&Arc<Exposed>>),
         number: u64,
         buffer: Range<u64>,
         bootstrap: &mut Bootstrap,
@@ -109,6 +114,7 @@ impl Mapping {
             return Ok(Err(format!("that of rank {rank} does not lie in one allocation of ncclMemAlloc")));
         }
         let (whole, descriptor, _) = exported.expect("every rank has one");
+        let lengths = extents.iter().flatten().map(|(_, part, _)| part.end - part.start).collect();
         let extents: Vec<_> = team.ranks().iter().flat_map(|&rank| extents[rank].clone()).collect();
 
         let spacing = team.spacing(extents.iter().fold(1, |most, extent| extent.0.max(most)));
@@ -116,6 +122,9 @@ impl Mapping {
         let mut mapping = Self {
             buffer,
             parts: Vec::new(),
+            number,
+            lengths,
+            exposure: None,
             graph_owner: Default::default(),
             memory: Vec::new(),
             flat: None,
@@ -134,7 +143,12 @@ impl Mapping {
                     None => mapping.map_file(passed()),
                 };
                 let start = start.map_err(|why| format!("that of rank {owner} cannot be mapped: {why}"))?;
-                mapping.parts.push(start + part.start..start + part.end);
+                let part = start + part.start..start + part.end;
+                if owner == team.rank() {
+                    // SAFETY: the mapping keeps the memory for longer, and lends no reference to it.
+                    mapping.exposure = exposed.map(|it| unsafe { it.add(number, part.clone()) });
+                }
+                mapping.parts.push(part);
                 Ok::<_, String>(())
             });
             if let Some(why) =
@@ -162,7 +176,6 @@ impl Mapping {
             let words = team.describe(spacing, range.address() + offset, multicast_offset);
             let description = gpu.blocks.describe(words, &team.distances(spacing, gpu.ranks))?;
             mapping.flat = Some(Flat {
-                number,
                 allocation: (whole.start, allocation_id(start)?),
                 base: spacing.base(range.address()),
                 pitch,
@@ -202,7 +215,7 @@ impl Mapping {
     pub fn offer(&self, buffer: &Range<u64>, allocation: u64, multicasts: bool) -> Option<Offer> {
         let holds = self.buffer.start <= buffer.start && buffer.end <= self.buffer.end;
         let flat = self.flat.as_ref().filter(|flat| holds && flat.allocation.1 == allocation)?;
-        let word = flat.number << OFFSET_BITS | (buffer.start - flat.allocation.0);
+        let word = self.number << OFFSET_BITS | (buffer.start - flat.allocation.0);
         if !multicasts {
             return Some(Offer { word, base: flat.base, pitch: flat.pitch });
         }
@@ -250,6 +263,7 @@ fn import(
 
 impl Drop for Mapping {
     fn drop(&mut self) {
+        self.exposure = None;
         if let Some(Flat { events, users, .. }) = self.flat.take() {
             // A program that aborts cannot have waited for its kernels, which only now leave their barriers.
             if users.may_exist.load(Ordering::Relaxed) && users.abort.is_raised() {

@@ -1,4 +1,4 @@
-//! Windows: buffers that the ranks of a host have mapped. They put into them and get from them, and large collectives on
+//! Windows: buffers that ranks put into and get from. The ranks of a host have mapped each other's, so large collectives on
 //! them need no copy within the host.
 
 mod description;
@@ -14,6 +14,7 @@ use allfold_control::Bootstrap;
 use allfold_cuda::{Stream, allocation_id, relax_capture_mode};
 use allfold_kernels::{IS_IPC, OFFSET_BITS, Offer};
 use allfold_transports::AbortWord;
+use allfold_transports::net::one_sided::{Exposed, Place};
 
 use self::description::{Blocks, Table};
 pub use self::mapping::Outcome;
@@ -30,12 +31,11 @@ use crate::state::resources::Resources;
 const NUMBERS: u64 = (IS_IPC - 1) >> OFFSET_BITS;
 
 /// Memory of each rank that every rank can [put](crate::Op::put) into and [get](crate::Op::get) from, with no call by
-/// its owner. [`Communicator::window`](crate::Communicator::window) makes one. One of
-/// [`local_window`](crate::Communicator::local_window) reaches only the ranks of the caller's host or NVLink domain.
+/// its owner. [`Communicator::window`](crate::Communicator::window) makes one.
 ///
 /// A peer may write at any time, so it lends no slice: a rank puts and gets to reach its own part too. Accesses that no
-/// signal or collective orders may mix their bytes. To drop it waits for no peer: the memory stays until all ranks have
-/// let go, and their calls and graphs that use it have ended.
+/// signal or collective orders may mix their bytes. To drop it waits for no peer: the memory stays until all ranks of its
+/// host have let go, and their calls and graphs that use it have ended. But a later put or get from another host is a fault.
 ///
 /// ```
 /// use allfold::{Host, Location, Op};
@@ -74,11 +74,6 @@ impl<T> Window<T> {
     /// The start of this rank's part, for its own kernels and for raw [`Call`](crate::Call)s.
     pub fn as_ptr(&self) -> *mut T {
         self.mapping.buffer.start as *mut T
-    }
-
-    /// The ranks whose parts this rank can put into and get from, ascending.
-    pub fn ranks(&self) -> &[usize] {
-        self.team.ranks()
     }
 
     /// What a `ncclWindow_t` is. On a GPU, NCCL's device code reads there.
@@ -126,6 +121,7 @@ pub(crate) struct Windows {
     /// Or why the ranks can have no windows.
     team: std::result::Result<(Arc<Team>, Arc<Guards>), &'static str>,
     gpu: Option<Gpu>,
+    exposed: Option<Arc<Exposed>>,
     registrations: AtomicU64,
     /// It is never cleared, because ranks drop a window each in its own time.
     has_had_one: AtomicBool,
@@ -152,7 +148,15 @@ impl Windows {
             resources.kept.push(blocks.clone());
             Gpu { context, events, ranks, blocks, users: users.into(), multicast }
         });
-        Arc::new(Self { team, gpu, registrations, has_had_one, mappings, table })
+        Arc::new(Self {
+            team,
+            gpu,
+            exposed: resources.exposed(),
+            registrations,
+            has_had_one,
+            mappings,
+            table,
+        })
     }
 
     /// The base of their multicast addresses, if they have any.
@@ -186,6 +190,11 @@ impl Windows {
         self.team.as_ref().map(|(team, _)| team).map_err(|why| *why)
     }
 
+    /// Whether one-sided calls do.
+    pub fn reach_other_hosts(&self) -> bool {
+        self.exposed.is_some()
+    }
+
     pub fn guards(&self) -> &Guards {
         &self.team.as_ref().expect("the rank has a window").1
     }
@@ -211,8 +220,9 @@ impl Windows {
         bootstrap: &mut Bootstrap,
     ) -> Outcome<Window<T>> {
         let team = self.team().expect("the caller has asked for the team").clone();
-        let mapped =
-            relax_capture_mode(|| Mapping::new(&team, self.gpu.as_ref(), number, buffer, bootstrap))?;
+        let mapped = relax_capture_mode(|| {
+            Mapping::new(&team, (self.gpu.as_ref(), self.exposed.as_ref()), number, buffer, bootstrap)
+        })?;
         let window = mapped.map(|mut mapping| {
             mapping.memory.extend(memory.map(|memory| Box::new(memory) as _));
             let mapping = Arc::new(mapping);
@@ -227,7 +237,7 @@ impl Windows {
         self.mappings.lock().expect("nothing panics under this lock")
     }
 
-    /// The address at which this rank reaches `bytes` of a peer's part, for a call on a stream.
+    /// The address at which this rank reaches `bytes` of a peer's part, for a call on a stream. On another host it is the op tag of a [`Place`].
     pub fn reach(
         &self,
         at: WindowOffset,
@@ -239,17 +249,22 @@ impl Windows {
         let refuse = |why: &str| ErrorKind::Argument.error(why);
         let found = self.mappings().iter().find(|it| it.id() == at.mapping).cloned();
         let mapping = found.ok_or_else(|| refuse("the window is another communicator's"))?;
-        let place = self.team().ok().and_then(|team| team.place(peer)).ok_or_else(|| {
-            refuse(&format!("rank {peer} is on another host, and puts and gets work only within a host"))
-        })?;
-        let (Range { start, end }, offset) = (mapping.parts[place].clone(), at.offset);
+        let (length, offset) = (mapping.lengths[peer], at.offset as u64);
+        let end = offset.saturating_add(bytes as u64);
         ensure!(
-            offset.saturating_add(bytes) as u64 <= end - start,
+            end <= length,
             Argument,
-            "{bytes} bytes at byte {offset} do not lie within rank {peer}'s part of the window, which has {}",
-            end - start
+            "{bytes} bytes at byte {offset} do not lie within rank {peer}'s part of the window, which has {length}"
         );
-        mapping.graph_owner.keep(&mapping, capture, stream).map(|()| start + offset as u64)
+        let Some(place) = self.team().ok().and_then(|team| team.place(peer)) else {
+            ensure!(
+                end < Place::OFFSETS,
+                Argument,
+                "other hosts reach only the first TiB of a rank's part of a window"
+            );
+            return Ok(Place { window: mapping.number, offset }.op_tag().0);
+        };
+        mapping.graph_owner.keep(&mapping, capture, stream).map(|()| mapping.parts[place].start + offset)
     }
 
     /// For a buffer of a collective with no copy. Its base and pitch hold for the ranks of the team, or if it `multicasts`, give

@@ -62,8 +62,6 @@ impl Team {
             return Err(
                 "the ranks of each host must all be on its CPU, or all on GPUs with P2P between them",
             );
-        } else if largest == 1 && hosts.len() > 1 {
-            return Err("no two ranks are on one host");
         } else if teams.iter().any(|team| span(team) > MAX_SPAN.max(team.len())) {
             return Err("the numbers of a host's ranks are too far apart: give each host successive ranks");
         }
@@ -80,6 +78,11 @@ impl Team {
 
     pub fn by_fabric(self, by_fabric: bool) -> Self {
         Self { by_fabric, ..self }
+    }
+
+    /// The one whose team it is.
+    pub fn rank(&self) -> usize {
+        self.rank
     }
 
     pub fn ranks(&self) -> &[usize] {
@@ -205,7 +208,6 @@ mod tests {
     fn one_host_that_cannot_have_windows_decides_for_all() {
         let without_p2p = Team::of(0, &[0, 0, 1, 1], |a, _| a < 2);
         assert!(without_p2p.unwrap_err().contains("with P2P"));
-        assert!(team(0, 0..4).unwrap_err().contains("no two ranks"));
         assert!(team(5, (0..400).map(|rank| rank % 50)).unwrap_err().contains("too far apart"));
         assert!(team(0, [0]).unwrap().is_everyone() && !team(2, [0, 0, 1]).unwrap().is_everyone());
     }

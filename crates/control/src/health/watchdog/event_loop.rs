@@ -173,7 +173,7 @@ impl EventLoop {
         if let Some(owner) =
             self.health.engine.closed_window().and_then(|it| self.health.membership.processes.get(it))
         {
-            let what = format!("has aborted, so rank {} cannot write into its window", self.health.rank);
+            let what = format!("has aborted or left, so rank {} cannot reach its windows", self.health.rank);
             self.detector.suspect(now + GRACE + GRACE / 4, owner.blame(Kind::Left, what));
         }
         if let Some((time, trouble)) = self.health.trouble.get() {
