@@ -68,7 +68,7 @@ std::vector<short> bits_of(const Eight *memory) {
   return bits;
 }
 
-enum Kind { FUSED, APART, APART_WITH_EARLY_START, KINDS };
+enum Kind { FUSED, APART, APART_WITH_EARLY_START, SUM_ALONE, KINDS };
 
 struct Way {
   Eight *output, *residual;
@@ -101,7 +101,7 @@ void run_rank(ncclUniqueId id, int rank, int ranks) {
         OK(allfoldAllReduceRmsNorm(input, it.output, it.residual, weight, ROWS, WIDTH, EPSILON, ncclBfloat16, comm, stream));
       } else {
         OK(ncclAllReduce(input, it.output, ROWS * WIDTH, ncclBfloat16, ncclSum, comm, stream));
-        OK(cudaLaunchKernelEx(&launch, add_and_normalise, it.output, it.residual, weight));
+        if (kind != SUM_ALONE) OK(cudaLaunchKernelEx(&launch, add_and_normalise, it.output, it.residual, weight));
       }
     }
     OK(cudaStreamEndCapture(stream, &graph));
@@ -122,14 +122,18 @@ void run_rank(ncclUniqueId id, int rank, int ranks) {
   float medians[KINDS];
   for (int kind = 0; kind < KINDS; kind++) {
     Way &it = ways[kind];
+    std::sort(it.microseconds.begin(), it.microseconds.end());
+    medians[kind] = it.microseconds[ROUNDS / 2];
+    if (kind == SUM_ALONE) continue;
     const auto fused = bits_of(ways[FUSED].output), own = bits_of(it.output);
     CHECK(bits_of(it.residual) == bits_of(ways[FUSED].residual));
     CHECK(std::equal(own.begin(), own.end(), fused.begin(), [](short a, short b) { return abs(a - b) <= 1; }));
-    std::sort(it.microseconds.begin(), it.microseconds.end());
-    medians[kind] = it.microseconds[ROUNDS / 2];
   }
-  const auto [fused, apart, early] = medians;
-  if (rank == 0) printf("%d ranks: fused %.2f µs, apart %.2f (%.2f), with an early start %.2f (%.2f)\n", ranks, fused, apart, apart / fused, early, early / fused);
+  const auto [fused, apart, early, sum] = medians;
+  if (rank == 0) {
+    printf("%d ranks: fused %.2f µs, apart %.2f (%.2f), with an early start %.2f (%.2f), the sum alone %.2f\n", ranks, fused, apart,
+           apart / fused, early, early / fused, sum);
+  }
   OK(ncclCommDestroy(comm));
 }
 

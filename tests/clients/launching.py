@@ -18,10 +18,14 @@ def torchrun(ranks):
     return ["-m", "torch.distributed.run", "--nproc-per-node", str(ranks), *place]
 
 
-def run_all(commands, variables):
+def statuses_of(commands, variables):
     """Runs the commands side by side."""
     children = [subprocess.Popen(command, env=os.environ | variables) for command in commands]
-    assert [child.wait() for child in children] == [0] * len(children), "a process failed"
+    return [child.wait() for child in children]
+
+
+def run_all(commands, variables):
+    assert not any(statuses_of(commands, variables)), "a process failed"
 
 
 def run_on_allfold(allfold, commands, ranks, variables=()):
@@ -40,3 +44,13 @@ def run_logged(commands, ranks, variables):
         log = "".join(path.read_text() for path in Path(folder).glob("*.log"))
         for rank in range(ranks):
             assert f"allfold INFO rank {rank} of {ranks}" in log, f"rank {rank} did not use allfold: {log}"
+
+
+def run_beside_nccl(allfold, commands, ranks, variables=()):
+    """Runs `commands()` on allfold. Then it tells whether they pass on ALLFOLD_TEST_NCCL, which they need not."""
+    run_on_allfold(allfold, commands(), ranks, variables)
+    if not (nccl := os.environ.get("ALLFOLD_TEST_NCCL")):
+        return print("not run on NCCL, which ALLFOLD_TEST_NCCL would name")
+    settings = {"LD_PRELOAD": nccl, "NCCL_DEBUG": "VERSION", "NCCL_MULTI_RANK_GPU_ENABLE": "1"}
+    statuses = statuses_of([["timeout", "120", *it] for it in commands()], settings | dict(variables))
+    print("on NCCL it", f"fails with {statuses}" if any(statuses) else "passes too")

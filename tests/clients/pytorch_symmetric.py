@@ -8,7 +8,7 @@ import sys
 import torch
 import torch.distributed as dist
 import torch.distributed._symmetric_memory as symmetric
-from launching import run_on_allfold, torchrun
+from launching import run_beside_nccl, torchrun
 
 RANKS, COUNT = 2, 1024
 
@@ -30,7 +30,7 @@ def run_rank():
     assert torch.ops.symm_mem.one_shot_all_reduce(values, "sum", group).equal(sum(inputs))
     dist.all_reduce(values)
     assert values.equal(sum(inputs))
-    print(f"PyTorch {torch.__version__}, rank {rank}: its own all-reduce and allfold's are right")
+    print(f"PyTorch {torch.__version__}, rank {rank}: its own all-reduce and the library's are right")
     dist.destroy_process_group()
 
 
@@ -39,6 +39,6 @@ if __name__ == "__main__":
         case ["--rank"]:
             run_rank()
         case [allfold]:
-            run_on_allfold(allfold, [[sys.executable, *torchrun(RANKS), __file__, "--rank"]], RANKS)
+            run_beside_nccl(allfold, lambda: [[sys.executable, *torchrun(RANKS), __file__, "--rank"]], RANKS)
         case _:
             sys.exit(__doc__)

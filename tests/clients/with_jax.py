@@ -5,7 +5,7 @@ python3 tests/clients/with_jax.py ALLFOLD
 
 import sys
 
-from launching import free_port, run_on_allfold
+from launching import free_port, run_beside_nccl
 
 RANKS = 2
 
@@ -39,13 +39,16 @@ def run_rank(address, rank):
     print(f"JAX {jax.__version__}, rank {rank}: {', '.join(calls)} are right")
 
 
+def commands():
+    command = [sys.executable, __file__, "--rank", f"127.0.0.1:{free_port()}"]
+    return [[*command, str(rank)] for rank in range(RANKS)]
+
+
 if __name__ == "__main__":
     match sys.argv[1:]:
         case ["--rank", address, rank]:
             run_rank(address, int(rank))
         case [allfold]:
-            command = [sys.executable, __file__, "--rank", f"127.0.0.1:{free_port()}"]
-            variables = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-            run_on_allfold(allfold, [[*command, str(rank)] for rank in range(RANKS)], RANKS, variables)
+            run_beside_nccl(allfold, commands, RANKS, {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"})
         case _:
             sys.exit(__doc__)

@@ -11,7 +11,7 @@ use rustix::process::Signal;
 use super::{ends_soon, names, signal};
 use crate::staged::Staged;
 use crate::windows::in_a_window;
-use crate::world::{Team, World, state};
+use crate::world::{LIBRARY, Team, World, state};
 use crate::{ok, raw};
 
 /// Aborts, and uses the window for something else. `meanwhile` gives the peer every chance to spoil that.
@@ -45,10 +45,9 @@ pub fn no_put_arrives_after_an_abort(world: &mut World) -> Result<()> {
         ends_soon(site)?;
     }
     world.worker.barrier()?;
-    team.expect_failure(
-        code::REMOTE,
-        &format!("{} has aborted or left, so rank 1 cannot reach its windows", names[0]),
-    )?;
+    // Between hosts either rank may be the one to tell.
+    team.expect_failure(code::REMOTE, "has aborted")?;
+    ensure!(LIBRARY.last_error().starts_with(&names[0]), "{}", LIBRARY.last_error());
     team.destroy()
 }
 

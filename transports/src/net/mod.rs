@@ -6,6 +6,7 @@
 
 mod buffers;
 pub mod collnet;
+mod copier;
 pub mod fabric;
 mod failover;
 mod links;

@@ -90,8 +90,11 @@ impl Communicator {
     pub unsafe fn run_raw(&self, call: &Call) -> Result<()> {
         // SAFETY: the caller vouches for the stream and the buffers.
         unsafe {
-            call.check(&self.0, &mut Verified::default())?
-                .map_or(Ok(()), |work| enqueue::run_alone(&self.0, work))
+            // Work is large, so it is not moved.
+            match &mut call.check(&self.0, &mut Verified::default()) {
+                Ok(work) => work.as_mut().map_or(Ok(()), |work| enqueue::run_alone(&self.0, work)),
+                Err(error) => Err(error.clone()),
+            }
         }
     }
 }

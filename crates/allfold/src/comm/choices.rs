@@ -13,7 +13,7 @@ type Named = (&'static str, Choice);
 pub struct Choices {
     last: Cell<Option<Named>>,
     /// The last call, if it has made copies. Programs repeat their calls, and a small one spends a tenth of its time on the choice.
-    pub repeatable: Cell<Option<(Request, Outline)>>,
+    pub repeatable: RefCell<Option<(Request, Outline)>>,
     all: RefCell<HashSet<Named>>,
 }
 
@@ -32,7 +32,7 @@ impl Choices {
     }
 
     pub fn take_last(&self) -> Option<Choice> {
-        self.repeatable.set(None);
+        self.repeatable.take();
         self.last.take().map(|(_, choice)| choice)
     }
 

@@ -38,7 +38,14 @@ impl Observers {
         Self { rank: job.rank, ctas, profiler: Profiler::load(job).ok(), marks, numbers: Default::default() }
     }
 
-    pub fn observe<'a>(&'a self, selector: &Selector, works: &[Work]) -> Span<'a> {
+    #[inline]
+    pub fn observe<'a>(&'a self, selector: &Selector, works: &[Work]) -> Option<Span<'a>> {
+        (self.marks || self.profiler.is_some()).then(|| self.begin(selector, works))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn begin<'a>(&'a self, selector: &Selector, works: &[Work]) -> Span<'a> {
         if self.marks {
             let call = match *works {
                 [Work { operation: Operation::Collective(_), signature, .. }] => {

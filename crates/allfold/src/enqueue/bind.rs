@@ -16,6 +16,7 @@ use crate::select::{BufferPath, Choice, Mapped, Path, Request, Schedule, Selecti
 use crate::state::identity::Identity;
 
 /// For work that can only make copies.
+#[inline(always)]
 pub fn task<'a>(comm: &'a Comm, choices: &Choices, work: &Work) -> Task<'a> {
     let request = Request::of(work, Mapped::default());
     let schedule = recall(comm, choices, &request);
@@ -24,12 +25,14 @@ pub fn task<'a>(comm: &'a Comm, choices: &Choices, work: &Work) -> Task<'a> {
         .bind(work)
 }
 
-#[inline]
+#[inline(always)]
 fn recall<'a>(comm: &'a Comm, choices: &Choices, request: &Request) -> Option<Schedule<'a>> {
-    let (_, outline) = choices.repeatable.get().filter(|(last, _)| last == request)?;
+    let repeatable = choices.repeatable.borrow();
+    let (_, outline) = repeatable.as_ref().filter(|(last, _)| last == request)?;
     Some(comm.selector.recall(request.operation, outline))
 }
 
+#[inline(never)]
 fn note_copies<'a>(
     comm: &Comm,
     choices: &Choices,
@@ -40,7 +43,7 @@ fn note_copies<'a>(
     if !matches!(work.operation, Operation::Signals(..)) {
         choices.note(comm.identity.rank, work, schedule.choice(BufferPath::Copies));
     }
-    choices.repeatable.set(Some((request, schedule.outline())));
+    choices.repeatable.replace(Some((request, schedule.outline())));
     schedule
 }
 
@@ -57,7 +60,7 @@ pub fn job<'a>(
     if let Some(schedule) = recall(comm, choices, &request) {
         return Ok(schedule.bind(work).into());
     }
-    choices.repeatable.set(None);
+    choices.repeatable.take();
     let Selection { schedule, path } = comm.selector.select(&request);
     // A rank with nothing to offer still takes the path, to tell its peers so.
     let (path, choice) = match path {

@@ -218,50 +218,56 @@ impl Call {
         let signature =
             collective.map_or(bytes as u128, |it| signature::of(it, count, data_type, reduction, config));
         let signature = self.norm.map_or(signature, |norm| signature::with_norm(signature, norm.width));
-        let CollConfig { event, tag, .. } = self.config;
-        let mut work = Work {
-            operation,
-            input,
-            output,
-            bytes,
-            data_type,
-            arithmetic,
-            norm: self.norm,
-            config,
-            event,
-            tag,
-            stream,
-            capture: None,
-            signature,
-            op_tag: Default::default(),
-        };
         let _entered = comm.identity.context.map(Context::enter).transpose()?;
+        let mut capture = None;
         if let Some(context) = comm.identity.context {
-            work.capture = stream.capture()?.map(|capture| capture.id);
+            capture = stream.capture()?.map(|capture| capture.id);
             if verified.stream != Some(stream) {
                 check_stream(stream, context)?;
                 verified.stream = Some(stream);
             }
             for (buffer, known) in buffers.iter().zip(&mut verified.allocations) {
                 if buffer.bytes > 0 && !known.contains(&buffer.address) {
-                    *known = buffer.check_reachable(context, work.capture.is_some())?;
+                    *known = buffer.check_reachable(context, capture.is_some())?;
                 }
             }
             for buffer in of_norm.iter().flatten().filter(|it| it.bytes > 0) {
-                buffer.check_reachable(context, work.capture.is_some())?;
+                buffer.check_reachable(context, capture.is_some())?;
             }
         }
-        if let Operation::Access(peer, direction) = operation {
-            let far = if direction == Direction::Send { &mut work.output } else { &mut work.input };
-            *far = comm.registry.windows.reach(self.window_offset, peer, bytes, work.capture, stream)?;
-        }
+        let reach = |peer| comm.registry.windows.reach(self.window_offset, peer, bytes, capture, stream);
+        let (input, output) = match operation {
+            Operation::Access(peer, Direction::Send) => (input, reach(peer)?),
+            Operation::Access(peer, Direction::Receive) => (reach(peer)?, output),
+            _ => (input, output),
+        };
         let stays = parts.1 == 0 || (input == output && !arithmetic.is_some_and(|it| it.scales_input()));
         let is_idle = bytes == 0 || (collective.is_some() && ranks == 1 && stays && self.norm.is_none());
         // An empty send is still a message.
-        Ok((!is_idle || matches!(operation, Operation::Transfer(..))).then_some(work))
+        if is_idle && !matches!(operation, Operation::Transfer(..)) {
+            return Ok(None);
+        }
+        let (CollConfig { event, tag, .. }, norm, op_tag) = (self.config, self.norm, Default::default());
+        Ok(Some(Work {
+            operation,
+            input,
+            output,
+            bytes,
+            data_type,
+            arithmetic,
+            norm,
+            config,
+            event,
+            tag,
+            stream,
+            capture,
+            signature,
+            op_tag,
+        }))
     }
 
     /// Gives its residual and its weight.
+    #[inline(never)]
     fn check_norm(
         &self,
         &Norm { residual, weight, width, epsilon }: &Norm,

@@ -10,13 +10,25 @@ use crate::comm::runner::Engine;
 use crate::error::Result;
 use crate::select::{Mapped, Request};
 
-/// All members open theirs before any waits, since they may be each other's peers.
 #[inline]
 pub(super) fn prepare(on_gpus: &mut [Member], on_host: &mut [Member]) -> Result<()> {
+    if on_gpus.iter().chain(&*on_host).any(may_lack_links) {
+        open_and_await(on_gpus, on_host)
+    } else {
+        Ok(())
+    }
+}
+
+fn may_lack_links(member: &Member) -> bool {
+    member.comm.runner.remote.are_made_on_first_use() || member.has_remote_accesses()
+}
+
+/// All members open theirs before any waits, since they may be each other's peers.
+#[inline(never)]
+fn open_and_await(on_gpus: &mut [Member], on_host: &mut [Member]) -> Result<()> {
     let mut opened = Vec::new();
     let mut visit = |member: &mut Member| {
-        let may_lack = member.comm.runner.remote.are_made_on_first_use() || member.has_remote_accesses();
-        let is_new = may_lack && open_links(member)?;
+        let is_new = may_lack_links(member) && open_links(member)?;
         opened.extend(is_new.then(|| (member.comm.runner.remote.clone(), member.comm.monitor.clone())));
         Result::Ok(())
     };

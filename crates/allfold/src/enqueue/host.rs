@@ -1,14 +1,13 @@
 //! Runs the work of host ranks on the calling thread, every queue a stage at a time.
 
 use allfold_exec::cpu::{Backoff, Run, normalise};
-use smallvec::SmallVec;
 
 use super::bind;
 use super::host_accesses::run_accesses;
 use super::member::Member;
 use crate::comm::runner::{Engine, RunnerState};
 use crate::error::Result;
-use crate::op::work::Work;
+use crate::op::work::{self, Work};
 use crate::state::abort::Running;
 use crate::state::interrupt::Interrupts;
 
@@ -17,7 +16,19 @@ struct Queue<'a> {
     run: Run<'a>,
     /// The first is that of the run.
     works: &'a [Work],
-    _running: Running<'a>,
+    running: Option<Running<'a>>,
+}
+
+impl<'a> Queue<'a> {
+    #[inline(always)]
+    fn new(index: usize, member: &Member<'a>, works: &'a [Work]) -> Self {
+        let run = Run::new(bind::task(member.comm, &member.state.choices, &works[0]));
+        Self { member: index, run, works, running: Some(member.comm.monitor.abort().run()) }
+    }
+
+    fn is_running(&self) -> bool {
+        self.running.is_some()
+    }
 }
 
 /// # Safety
@@ -28,27 +39,36 @@ pub(super) unsafe fn run(members: &mut [Member]) -> Result<()> {
         members.iter().for_each(|member| member.comm.monitor.abort().interrupt(&error));
         return Err(error);
     }
-    let mut queues = SmallVec::<[_; 2]>::new();
-    for (index, member) in members.iter().enumerate() {
-        for works in member.queues() {
-            queues.push(Queue {
-                member: index,
-                run: Run::new(bind::task(member.comm, &member.state.choices, &works[0])),
-                _running: member.comm.monitor.abort().run(),
-                works,
-            });
+    // SAFETY: as above.
+    unsafe {
+        if let [member @ Member { works: works @ [work], .. }] = &*members
+            && work.queue() != work::Queue::Accesses
+        {
+            return advance(&mut [Queue::new(0, member, works)], members);
         }
+        let queues = members
+            .iter()
+            .enumerate()
+            .flat_map(|(at, it)| it.queues().map(move |works| Queue::new(at, it, works)));
+        advance(&mut Vec::from_iter(queues), members)
     }
+}
 
+/// Until all have ended.
+///
+/// # Safety
+/// As for [`run`].
+unsafe fn advance<'a>(queues: &mut [Queue<'a>], members: &mut [Member<'a>]) -> Result<()> {
     let (mut backoff, mut interrupts) = (Backoff::default(), Interrupts::default());
-    while !queues.is_empty() {
-        let failure = queues.iter().find_map(|queue| members[queue.member].comm.monitor.check().err());
+    while queues.iter().any(Queue::is_running) {
+        let running = || queues.iter().filter(|it| it.is_running());
+        let failure = running().find_map(|queue| members[queue.member].comm.monitor.check().err());
         if let Some(error) = failure.or_else(|| interrupts.check().err()) {
-            queues.iter().for_each(|queue| members[queue.member].comm.monitor.abort().interrupt(&error));
+            running().for_each(|queue| members[queue.member].comm.monitor.abort().interrupt(&error));
             return Err(error);
         }
         let mut advanced = false;
-        for queue in &mut queues {
+        for queue in queues.iter_mut().filter(|it| it.is_running()) {
             let Member { comm, state, .. } = &mut members[queue.member];
             let RunnerState { engine: Engine::Host { executor, .. }, choices } = &mut **state else {
                 unreachable!("only host ranks run here")
@@ -66,13 +86,13 @@ pub(super) unsafe fn run(members: &mut [Member]) -> Result<()> {
                 // SAFETY: the caller vouches for the buffers.
                 done.norm.inspect(|norm| unsafe { normalise(norm, done.data_type, done.output, done.bytes) });
                 advanced = true;
-                if let Some(work) = queue.works.first() {
-                    queue.run = Run::new(bind::task(comm, choices, work));
+                match queue.works.first() {
+                    Some(work) => queue.run = Run::new(bind::task(comm, choices, work)),
+                    None => queue.running = None,
                 }
             }
         }
         if advanced {
-            queues.retain(|queue| !queue.works.is_empty());
             backoff = Backoff::default();
         } else {
             backoff.pause();

@@ -47,6 +47,7 @@ unsafe fn access(comm: &Comm, work: &Work) -> Result<()> {
 
 /// # Safety
 /// As for [`run_accesses`].
+#[inline(never)]
 unsafe fn exchange(member: &mut Member, round: &[Exchange]) -> Result<()> {
     let (comm, Engine::Host { executor, .. }) = (member.comm, &mut member.state.engine) else {
         unreachable!("only host ranks run here")

@@ -19,6 +19,7 @@ use crate::select::{Mapped, Request};
 
 /// # Safety
 /// The members must be GPU ranks of one communicator, sorted by launch group, with valid streams and buffers.
+#[inline(never)]
 pub(super) unsafe fn launch(members: &mut [Member]) -> Result<()> {
     let rounds = members.iter().map(|member| member.collectives().len()).max().unwrap_or(0);
     let go_together = |a: &Member, b: &Member| {

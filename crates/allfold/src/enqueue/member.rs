@@ -11,15 +11,16 @@ use crate::state::abort::Running;
 /// A rank and its share of a group, queue by queue.
 pub struct Member<'a> {
     pub comm: &'a Comm,
-    // Declared before the lock, so that a profiler hears from one thread at a time.
-    _span: Span<'a>,
+    // These two are declared before the lock, so that they end under it. A profiler then hears from one thread at a time.
+    _span: Option<Span<'a>>,
+    _launching: Option<Running<'a>>,
     pub state: MutexGuard<'a, RunnerState>,
     pub works: &'a [Work],
-    _launching: Option<Running<'a>>,
 }
 
 impl<'a> Member<'a> {
     /// From here on the other ranks count on the work.
+    #[inline(always)]
     pub fn new(comm: &'a Comm, works: &'a mut [Work]) -> Self {
         let state = comm.runner.lock();
         Work::record(works, comm.identity.rank, comm.monitor.health());

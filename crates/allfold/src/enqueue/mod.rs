@@ -99,12 +99,11 @@ impl Batch {
 
 /// # Safety
 /// The work's stream and buffers must be as [`run_raw`](crate::Communicator::run_raw) demands.
-pub(crate) unsafe fn run_alone(comm: &Comm, work: Work) -> Result<()> {
+pub(crate) unsafe fn run_alone(comm: &Comm, work: &mut Work) -> Result<()> {
     if matches!(work.queue(), Queue::Transfers(peer, _) if peer == comm.identity.rank) {
-        return join_local_transfers(comm.identity.rank, &mut vec![work]);
+        return join_local_transfers(comm.identity.rank, &mut vec![*work]);
     }
-    let mut works = [work];
-    let members = &mut [Member::new(comm, &mut works)];
+    let members = &mut [Member::new(comm, std::slice::from_mut(work))];
     // SAFETY: the caller vouches for the work.
     unsafe { if comm.identity.context.is_some() { start(members, &mut []) } else { start(&mut [], members) } }
 }

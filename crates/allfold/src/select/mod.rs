@@ -194,9 +194,9 @@ impl Selector {
     }
 
     /// The schedule that it has selected for the operation before.
-    #[inline]
-    pub(crate) fn recall(&self, operation: Operation, outline: Outline) -> Schedule<'_> {
-        let Outline { algorithm, class, partition, gates } = outline;
+    #[inline(always)]
+    pub(crate) fn recall(&self, operation: Operation, outline: &Outline) -> Schedule<'_> {
+        let Outline { algorithm, class, partition, gates } = *outline;
         let program = match (operation, algorithm) {
             (Operation::Collective(collective), Some(algorithm)) => self.program(collective, algorithm),
             (Operation::Transfer(peer, direction) | Operation::Signals(peer, direction, _), _) => {

@@ -68,7 +68,7 @@ pub(crate) struct Running<'a>(&'a AbortState);
 
 impl Drop for Running<'_> {
     fn drop(&mut self) {
-        self.0.running.fetch_sub(1, Ordering::Relaxed);
+        self.0.running.store(self.0.running.load(Ordering::Relaxed) - 1, Ordering::Relaxed);
     }
 }
 
@@ -103,6 +103,7 @@ impl AbortState {
         .into())
     }
 
+    #[inline]
     pub fn check(&self) -> Result<()> {
         self.cause.get().filter(|_| self.word.is_raised()).map_or(Ok(()), |(cause, _)| Err(cause.clone()))
     }
@@ -165,8 +166,9 @@ impl AbortState {
         Shrinking(self.clone())
     }
 
+    /// Only for the thread that has the rank's runner locked, and until it lets go. That saves two locked instructions.
     pub fn run(&self) -> Running<'_> {
-        self.running.fetch_add(1, Ordering::Relaxed);
+        self.running.store(self.running.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
         Running(self)
     }
 }

@@ -71,10 +71,13 @@ impl Position {
 impl<'a> Run<'a> {
     #[inline]
     pub fn new(task: Task<'a>) -> Self {
-        let (whole, channels) = (task.program, SmallVec::new());
-        let mut run = Self { task, whole, later_passes: 0..whole.passes(), channels, clash: None };
-        run.begin_pass();
-        run
+        Self {
+            task,
+            whole: task.program,
+            later_passes: 0..task.program.passes(),
+            channels: SmallVec::new(),
+            clash: None,
+        }
     }
 
     #[inline]
@@ -88,7 +91,7 @@ impl<'a> Run<'a> {
     }
 
     pub fn is_done(&self) -> bool {
-        self.channels.is_empty()
+        self.channels.is_empty() && self.later_passes.is_empty()
     }
 }
 
@@ -114,17 +117,21 @@ impl Executor {
         Layout::fill(&mut self.connectors, pairs);
     }
 
-    /// Runs the next stage of each channel whose slots are there, and says whether there was any.
+    /// Runs the next stage of each channel whose slots are there, and says whether it got on.
     ///
     /// # Safety
     /// The task's buffers must be valid host memory, and its buffer class must be one of this rank's.
     pub unsafe fn advance(&mut self, run: &mut Run) -> bool {
-        let Task { program, class, partition, op_tag, .. } = run.task;
-        let mut advanced = false;
+        let mut advanced = run.channels.is_empty();
+        if advanced {
+            run.begin_pass();
+        }
+        let Task { program, class, ref partition, op_tag, .. } = run.task;
         run.channels.retain_mut(|Channel { first_connector, slice, at }| {
             let Position { in_loop, round, stage: number } = *at;
             let stage = &program.plan.loops[in_loop].stages[number];
-            let connectors = || program.stage_connectors[in_loop][number].iter().copied();
+            let of_stage = &program.stage_connectors[in_loop][number][..];
+            let connectors = || of_stage.iter().copied();
             let channel = &mut self.connectors[*first_connector..];
             let (bytes, slots) = (class.op_tag_bytes + partition.bytes(0, *slice), class.queues.slots);
             if !connectors().all(|connector| has_slot(&mut channel[connector], slots)) {
@@ -168,9 +175,6 @@ impl Executor {
             // An empty call has one slice too, so that an empty send is a message.
             *slice * partition.slice < partition.stride
         });
-        if run.channels.is_empty() {
-            run.begin_pass();
-        }
         advanced
     }
 }

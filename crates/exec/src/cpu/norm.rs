@@ -7,6 +7,7 @@ use crate::{DataType, Norm};
 
 /// # Safety
 /// The output must hold so many bytes of sums, in whole rows. The norm's buffers must be valid, and lie apart from it.
+#[inline(never)]
 pub unsafe fn normalise(norm: &Norm, data_type: DataType, output: u64, bytes: usize) {
     // One operation in f64 and a rounding give what it gives in f32.
     let single = |value: f64| f64::from(value as f32);

@@ -3,10 +3,11 @@
 //! It is a place in a table and a serial number, never an address. So a destroyed or made-up handle is
 //! recognised, and a thread that aborts a communicator cannot free it under another that uses it.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use allfold::{AbortHandle, Communicator, DataType, ErrorKind, IpcRegistration, Reduction, UniqueId, Window};
 
@@ -21,8 +22,14 @@ const PLACES: usize = 1 << 14;
 /// Each place has its own lock, so ranks never contend.
 static TABLE: [Mutex<Option<Arc<Handle>>>; PLACES] = [const { Mutex::new(None) }; PLACES];
 
+thread_local! {
+    /// The last that the thread has found. It spares a small call the table's lock.
+    static LATEST: RefCell<(Comm, Weak<Handle>)> = const { RefCell::new((Comm(0), Weak::new())) };
+}
+
 pub struct Handle {
     pub comm: Comm,
+    is_retired: AtomicBool,
     pub config: Config,
     pub abort: AbortHandle,
     pub communicator: OnceLock<Communicator>,
@@ -50,6 +57,7 @@ impl Handle {
             if let free @ None = &mut *lock(&TABLE[serial % PLACES]) {
                 let handle = Self {
                     comm: Comm(serial),
+                    is_retired: false.into(),
                     config,
                     abort,
                     communicator: OnceLock::new(),
@@ -71,10 +79,20 @@ impl Handle {
 
     pub fn find(comm: Comm) -> Result<Arc<Self>> {
         require!(comm.0 != 0, ARGUMENT, "comm is null");
-        let found = lock(&TABLE[comm.0 % PLACES]).clone().filter(|handle| handle.comm == comm);
-        found.ok_or_else(|| {
-            Failure::new(code::ARGUMENT, format!("comm ({:#x}) is destroyed, or is no communicator", comm.0))
-        })
+        let look_up = || lock(&TABLE[comm.0 % PLACES]).clone().filter(|handle| handle.comm == comm);
+        let recall = |latest: &RefCell<(Comm, Weak<Self>)>| match &mut *latest.borrow_mut() {
+            (known, handle) if *known == comm => handle.upgrade(),
+            latest => look_up().inspect(|handle| *latest = (comm, Arc::downgrade(handle))),
+        };
+        // A thread that is ending has no place for it.
+        let found = LATEST.try_with(recall).unwrap_or_else(|_| look_up());
+        match found {
+            Some(handle) if !handle.is_retired.load(Ordering::Relaxed) => Ok(handle),
+            _ => Err(Failure::new(
+                code::ARGUMENT,
+                format!("comm ({:#x}) is destroyed, or is no communicator", comm.0),
+            )),
+        }
     }
 
     /// The one that has a `ncclWindow_t`.
@@ -87,6 +105,7 @@ impl Handle {
 
     /// Makes the handle invalid. The communicator ends with its last user.
     pub fn retire(&self) {
+        self.is_retired.store(true, Ordering::Relaxed);
         lock(&TABLE[self.comm.0 % PLACES]).take_if(|handle| handle.comm == self.comm);
     }
 

@@ -4,7 +4,6 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use allfold_cuda::{Context, Stream, relax_capture_mode};
 use allfold_kernels::{Connector, OpTag};
 use smallvec::SmallVec;
 
@@ -12,6 +11,7 @@ use super::{Place, Request, Target};
 use crate::Error;
 use crate::layout::LINE;
 use crate::net::buffers::{Buffers, Slots};
+use crate::net::copier::{Copier, Piece};
 use crate::shm::HostView;
 
 pub struct Server {
@@ -24,7 +24,7 @@ pub struct Server {
     /// The put or the get that is under way.
     access: Option<Access>,
     /// Once there has been something to copy, as from [`Target::copier`].
-    copier: Option<Option<(Context, Stream)>>,
+    copier: Option<Option<Arc<Copier>>>,
 }
 
 struct Access {
@@ -32,22 +32,6 @@ struct Access {
     bytes: usize,
     /// Of those bytes, once the first of their messages has come.
     place: Option<Place>,
-}
-
-/// The copy that one of its messages stands for.
-#[derive(Clone, Copy)]
-struct Piece {
-    puts: bool,
-    window: u64,
-    slot: u64,
-    bytes: usize,
-}
-
-impl Piece {
-    /// The destination and the source.
-    fn ends(self) -> (u64, u64) {
-        if self.puts { (self.window, self.slot) } else { (self.slot, self.window) }
-    }
 }
 
 fn word<'a>(address: u64) -> &'a AtomicU64 {
@@ -89,13 +73,9 @@ impl Server {
             if let Some(Access { puts, bytes: left, place }) = self.access.take() {
                 let (place, bytes) =
                     (place.unwrap_or_else(|| Place::of(op_tag)), left.min(slot_bytes - LINE));
-                let window = parts.address(place, left).map_err(|why| refusal(why.into()))?;
-                pieces.push(Piece {
-                    puts,
-                    window,
-                    slot: if puts { request } else { reply } + LINE as u64,
-                    bytes,
-                });
+                let address = parts.address(place, left).map_err(|why| refusal(why.into()))?;
+                let host = if puts { request } else { reply } + LINE as u64;
+                pieces.push(Piece { is_write: puts, address, host, bytes });
                 reply_bytes += if puts { 0 } else { bytes };
                 let place = Some(Place { offset: place.offset + bytes as u64, ..place });
                 self.access = (left > bytes).then_some(Access { puts, bytes: left - bytes, place });
@@ -110,9 +90,8 @@ impl Server {
                 .store(reply_bytes as u64, Ordering::Relaxed);
         }
         if !pieces.is_empty() {
-            // SAFETY: the slots are this end's until it posts, and the windows are held. Otherwise the calls would break another thread's capture.
-            relax_capture_mode(|| unsafe { self.copy(&pieces) })
-                .map_err(|error| refusal(error.to_string()))?;
+            // SAFETY: the slots are this end's until it posts, and the windows are held.
+            unsafe { self.copy(&pieces) }.map_err(|error| refusal(error.to_string()))?;
         }
         if !signals.into_iter().all(|channel| target.count_signal(peer, channel)) {
             return Err(refusal("there is no such signal".into()));
@@ -127,19 +106,15 @@ impl Server {
         if self.copier.is_none() {
             self.copier = Some(self.target.copier(&self.slots)?);
         }
-        let Some((context, stream)) = self.copier.flatten() else {
-            for (piece, (to, from)) in pieces.iter().map(|it| (it, it.ends())) {
-                // SAFETY: the caller vouches for both ends.
-                unsafe { (from as *const u8).copy_to(to as *mut u8, piece.bytes) };
+        // SAFETY: the caller vouches for both ends.
+        unsafe {
+            match self.copier.iter().flatten().next() {
+                Some(copier) => copier.copy(pieces)?,
+                None => pieces
+                    .iter()
+                    .for_each(|it| (it.ends().1 as *const u8).copy_to(it.ends().0 as *mut u8, it.bytes)),
             }
-            return Ok(());
-        };
-        let _entered = context.enter()?;
-        // The driver leaves a write of under 32 KiB to the multiprocessors, which this context gets only in its time slice. Behind a
-        // read, all but the shortest keep to the copy engine. The inbox starts with a line that no message has.
-        let read = Piece { puts: false, slot: self.slots.address(), bytes: 1, ..pieces[0] };
-        // SAFETY: the caller vouches for both ends, and the stream is idle before either can end.
-        let start = |it: &Piece| unsafe { stream.copy(it.ends().0, it.ends().1, it.bytes) };
-        Ok([&read].into_iter().chain(pieces).try_for_each(start).and(stream.synchronize())?)
+        }
+        Ok(())
     }
 }

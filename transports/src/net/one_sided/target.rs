@@ -3,11 +3,12 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
-use allfold_cuda::{Context, CopyContext, OwnedStream, Stream};
+use allfold_cuda::Context;
 use allfold_kernels::{Connector, End, Protocol};
 
 use super::Exposed;
 use crate::net::Connectors;
+use crate::net::copier::Copier;
 use crate::shm::HostView;
 use crate::{BufferClass, Error, Layout, Traffic};
 
@@ -19,8 +20,8 @@ pub struct Target {
     signals: BufferClass,
     /// A word that nobody reads, and then for each rank the signals that have come on each channel.
     counts: HostView,
-    /// In the order in which they are to be dropped.
-    copiers: Mutex<Vec<(OwnedStream, HostView, Arc<CopyContext>)>>,
+    /// They must outlive the proxies.
+    copiers: Mutex<Vec<Arc<Copier>>>,
 }
 
 impl Target {
@@ -67,16 +68,10 @@ impl Target {
         exists
     }
 
-    /// For a GPU rank, a stream for copies between a link's slots and the windows, with its context.
-    ///
-    /// The program's own context will not do. A kernel there may be waiting for the put, with the program's thread behind it in a
-    /// call that holds up all other copies.
-    pub(super) fn copier(&self, slots: &HostView) -> Result<Option<(Context, Stream)>, Error> {
-        let Some(own) = self.context else { return Ok(None) };
-        let owner = CopyContext::of(own.device())?;
-        let (stream, pinned) = (OwnedStream::new(owner.0)?, slots.for_context(Some(owner.0))?);
-        let copier = (owner.0, *stream);
-        self.copiers.lock().expect("nothing panics under this lock").push((stream, pinned, owner));
-        Ok(Some(copier))
+    /// A GPU rank's for the slots of a link. The inbox starts with a line that no message has.
+    pub(super) fn copier(&self, slots: &HostView) -> Result<Option<Arc<Copier>>, Error> {
+        let copier = self.context.map(|it| Copier::new(it.device(), slots).map(Arc::new)).transpose()?;
+        self.copiers.lock().expect("nothing panics under this lock").extend(copier.clone());
+        Ok(copier)
     }
 }
