@@ -6,7 +6,6 @@
 
 mod buffers;
 pub mod collnet;
-mod copier;
 pub mod fabric;
 mod failover;
 mod links;

@@ -81,7 +81,7 @@ impl WireSource {
         let Nics { ref ports, stripes, queue_pairs, .. } = *nics;
         let (buffers, gpu) = (Buffers::new(peers, context, reach_gpu)?, context.filter(|_| reach_gpu));
         if let Some(context) = gpu.filter(|_| nics.has_tcp_in_reserve && staging.is_none()) {
-            *staging = Some(Staging::new(context.device()).into());
+            *staging = Some(Staging::new(context)?.into());
         }
         let tcp = Tcp { host_timeout, key: nics.key.clone(), staging: gpu.and(staging.clone()) };
         let tcp = || Box::new(tcp.clone()) as Box<dyn Wire>;

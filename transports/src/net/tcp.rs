@@ -194,7 +194,7 @@ impl Sender {
         let Message { offset, bytes, .. } = self.messages[0].1;
         let data = self.staged.insert(vec![0; bytes]);
         // SAFETY: the message lies in the outbox, and the executor leaves it alone until its credit comes.
-        unsafe { staging.fetch(mirror.route.outbox + offset, data) }
+        unsafe { staging.fetch(mirror.route.outbox + offset, data, self.wire.host_timeout) }
     }
 }
 
@@ -352,7 +352,7 @@ impl Receiver {
         if let Some(staging) = &self.wire.staging {
             let slot = mirror.route.inbox + end - self.staged.len() as u64;
             // SAFETY: that is a slot of the inbox that the executor has given back.
-            unsafe { staging.store(&self.staged, slot) }?;
+            unsafe { staging.store(&self.staged, slot, self.wire.host_timeout) }?;
         }
         mirror.deliver(queue);
         Ok(())

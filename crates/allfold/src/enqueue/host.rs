@@ -41,6 +41,7 @@ pub(super) unsafe fn run(members: &mut [Member]) -> Result<()> {
     }
     // SAFETY: as above.
     unsafe {
+        // A lone call must not allocate.
         if let [member @ Member { works: works @ [work], .. }] = &*members
             && work.queue() != work::Queue::Accesses
         {

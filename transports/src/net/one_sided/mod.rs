@@ -9,6 +9,7 @@
 //! | Get | Likewise | Empty. The first has the place. | The data |
 //! | Signal | The kind and the channel | | |
 
+mod copier;
 mod exposure;
 mod server;
 mod target;

@@ -7,11 +7,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use allfold_kernels::{Connector, OpTag};
 use smallvec::SmallVec;
 
+use super::copier::{Copier, Piece};
 use super::{Place, Request, Target};
 use crate::Error;
 use crate::layout::LINE;
 use crate::net::buffers::{Buffers, Slots};
-use crate::net::copier::{Copier, Piece};
 use crate::shm::HostView;
 
 pub struct Server {
@@ -73,9 +73,9 @@ impl Server {
             if let Some(Access { puts, bytes: left, place }) = self.access.take() {
                 let (place, bytes) =
                     (place.unwrap_or_else(|| Place::of(op_tag)), left.min(slot_bytes - LINE));
-                let address = parts.address(place, left).map_err(|why| refusal(why.into()))?;
-                let host = if puts { request } else { reply } + LINE as u64;
-                pieces.push(Piece { is_write: puts, address, host, bytes });
+                let window = parts.address(place, left).map_err(|why| refusal(why.into()))?;
+                let slot = if puts { request } else { reply } + LINE as u64;
+                pieces.push(Piece { is_write: puts, window, slot, bytes });
                 reply_bytes += if puts { 0 } else { bytes };
                 let place = Some(Place { offset: place.offset + bytes as u64, ..place });
                 self.access = (left > bytes).then_some(Access { puts, bytes: left - bytes, place });

@@ -7,8 +7,8 @@ use allfold_cuda::Context;
 use allfold_kernels::{Connector, End, Protocol};
 
 use super::Exposed;
+use super::copier::Copier;
 use crate::net::Connectors;
-use crate::net::copier::Copier;
 use crate::shm::HostView;
 use crate::{BufferClass, Error, Layout, Traffic};
 
@@ -68,7 +68,7 @@ impl Target {
         exists
     }
 
-    /// A GPU rank's for the slots of a link. The inbox starts with a line that no message has.
+    /// A GPU rank's for the slots of a link.
     pub(super) fn copier(&self, slots: &HostView) -> Result<Option<Arc<Copier>>, Error> {
         let copier = self.context.map(|it| Copier::new(it.device(), slots).map(Arc::new)).transpose()?;
         self.copiers.lock().expect("nothing panics under this lock").extend(copier.clone());
