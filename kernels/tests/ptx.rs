@@ -66,11 +66,14 @@ fn instructions(ptx: &str) -> BTreeSet<(&str, bool)> {
     lines.flat_map(|text| Some((text.split_whitespace().find(is_name)?, text.contains(MARK)))).collect()
 }
 
+/// With those that they call. A function is defined before its callers.
 fn callees(kernel: &Kernel) -> impl Iterator<Item = &'static str> {
-    kernel.functions.split("\n.func").skip(1).filter(|function| {
+    let mut found = vec![kernel.text];
+    for function in Vec::from_iter(kernel.functions.split("\n.func").skip(1)).into_iter().rev() {
         let name = function.split([' ', '(']).find(|word| word.starts_with("_Z")).unwrap();
-        kernel.text.contains(name)
-    })
+        found.extend(found.iter().any(|caller| caller.contains(name)).then_some(function));
+    }
+    found.into_iter().skip(1)
 }
 
 fn faults(ptx: &str) -> Vec<String> {
