@@ -3,6 +3,7 @@
 import ctypes
 import statistics
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -45,7 +46,9 @@ def main() -> None:
     dist.init_process_group("cpu:gloo,cuda:nccl")
     rank, ranks = dist.get_rank(), dist.get_world_size()
     dist.all_reduce(torch.zeros(1, device="cuda"))
-    comm = ctypes.c_void_p(dist.group.WORLD._get_backend(torch.device("cuda"))._comm_ptr())
+    # PyTorch has no public way to its communicator.
+    world: Any = dist.group.WORLD
+    comm = ctypes.c_void_p(world._get_backend(torch.device("cuda"))._comm_ptr())
     library = ctypes.CDLL("libnccl.so.2")
     torch.manual_seed(0)
     ups, downs = (torch.randn(2, BLOCKS, HIDDEN, WIDTH, device="cuda") / 64).bfloat16().chunk(ranks, 2)[rank]
