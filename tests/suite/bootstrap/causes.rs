@@ -24,9 +24,9 @@ pub fn the_root_answers_before_its_process_can_exit() -> Result<()> {
     std::thread::sleep(PAUSE);
     stopped.signal(Signal::STOP)?;
     odd.tell(&format!("join {id} 1 4"))?;
-    first.fails(&["rank 1 expects 4"])?;
+    first.fails(&["rank 1 expects 4", " ranks"])?;
     drop(first);
-    odd.fails(&["rank 1 expects 4"])
+    odd.fails(&["rank 1 expects 4", " ranks"])
 }
 
 /// It cannot say who is absent, which does not mean that nobody is.

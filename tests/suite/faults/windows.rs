@@ -45,9 +45,18 @@ pub fn no_put_arrives_after_an_abort(world: &mut World) -> Result<()> {
         ends_soon(site)?;
     }
     world.worker.barrier()?;
-    // Between hosts either rank may be the one to tell.
-    team.expect_failure(code::REMOTE, "has aborted")?;
-    ensure!(LIBRARY.last_error().starts_with(&names[0]), "{}", LIBRARY.last_error());
+    team.expect_failure(code::REMOTE, &names[0])?;
+    let (error, is_remote) = (LIBRARY.last_error(), std::env::var_os("NCCL_HOSTID").is_some());
+    let says = |words| error.contains(&format!("{} {words}", names[0]));
+    // Between hosts the target's proxy may be the first to tell.
+    ensure!(
+        says("has aborted or left, so rank 1 cannot reach its windows")
+            || is_remote
+                && says(
+                    "cannot use the network: cannot serve a one-sided call of rank 1: this rank has aborted"
+                ),
+        "{error}"
+    );
     team.destroy()
 }
 

@@ -41,8 +41,9 @@ pub struct Mirror {
     pub moved: [u64; 2],
 }
 
-fn word<'a>(address: u64) -> &'a AtomicU64 {
-    // SAFETY: counters are aligned, outlive their proxy, and are only accessed atomically.
+/// A counter or a note in a proxy's memory.
+pub(super) fn word<'a>(address: u64) -> &'a AtomicU64 {
+    // SAFETY: those are aligned, outlive their proxy, and are only accessed atomically.
     unsafe { AtomicU64::from_ptr(address as *mut u64) }
 }
 

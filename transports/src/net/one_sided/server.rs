@@ -2,7 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 
 use allfold_kernels::{Connector, OpTag};
 use smallvec::SmallVec;
@@ -12,6 +12,7 @@ use super::{Place, Request, Target};
 use crate::Error;
 use crate::layout::LINE;
 use crate::net::buffers::{Buffers, Slots};
+use crate::net::mirror::word;
 use crate::shm::HostView;
 
 pub struct Server {
@@ -32,11 +33,6 @@ struct Access {
     bytes: usize,
     /// Of those bytes, once the first of their messages has come.
     place: Option<Place>,
-}
-
-fn word<'a>(address: u64) -> &'a AtomicU64 {
-    // SAFETY: counters and notes are aligned, outlive their proxy, and are only accessed atomically.
-    unsafe { AtomicU64::from_ptr(address as *mut u64) }
 }
 
 impl Server {

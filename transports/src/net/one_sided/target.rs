@@ -1,6 +1,6 @@
 //! What a rank keeps for the one-sided calls of other hosts.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
 use allfold_cuda::Context;
@@ -9,6 +9,7 @@ use allfold_kernels::{Connector, End, Protocol};
 use super::Exposed;
 use super::copier::Copier;
 use crate::net::Connectors;
+use crate::net::mirror::word;
 use crate::shm::HostView;
 use crate::{BufferClass, Error, Layout, Traffic};
 
@@ -59,11 +60,7 @@ impl Target {
     pub(super) fn count_signal(&self, peer: usize, channel: usize) -> bool {
         let exists = channel < self.signals.queues.channels && 2 * peer < self.signals.connector_pitch;
         if exists {
-            // SAFETY: the word lies among the counts, which are only accessed atomically.
-            let count = unsafe {
-                AtomicU64::from_ptr((self.counts.host_address() + self.offset(peer, channel)) as *mut u64)
-            };
-            count.fetch_add(1, Ordering::Release);
+            word(self.counts.host_address() + self.offset(peer, channel)).fetch_add(1, Ordering::Release);
         }
         exists
     }
